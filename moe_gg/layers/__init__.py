@@ -1,0 +1,1 @@
+"""Autograd Functions and modules. The public names are those that `moe_gg` exports."""
