@@ -1,0 +1,288 @@
+"""Number formats, and the quantised tensor that holds values in one.
+
+A value is `element * scale * global_scale`. Scales cover blocks along one axis, the one that a product
+contracts, and the elements are contiguous along it. A *line* is one run of that axis.
+
+With B = `format.span`, the three layouts are:
+
+=====================================  =========  ============  =======================  ================
+tensor                                 data       blocks of B   "row" and "tensor"       square blocks
+=====================================  =========  ============  =======================  ================
+rows [M, K], axis -1                   [M, K]     [M, K/B]      [M, 1]                   [M/B, K/B]
+columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   none
+weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]                [G, N/B, K/B]
+=====================================  =========  ============  =======================  ================
+
+- Divisions round up. "tensor" repeats its group's one scale for each line, so that it reads like "row".
+- E2M1 data is uint8 and half as long along the axis: the even element is in the low four bits.
+- Lines start a multiple of 16 bytes apart. Scales are contiguous, except that the fp32 scales of rows are
+  block-major, with strides (1, M rounded up to 16).
+- In columns each group starts at a multiple of 128 and is padded with zeros to the next. What follows the
+  last group, there and in rows, is undefined. Without `ends` nothing is padded: it is the `.mT` of rows.
+- A Hadamard transform pads the axis to whole runs, and products must contract all of `Quantized.length`.
+- `global_scale` is None, or fp32 [G] ([1] without groups).
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GROUP_ALIGNMENT = 128  # rows; every block and every Hadamard run divides it
+HADAMARD_SIZES = (16, 32, 64)
+
+
+class Element(NamedTuple):
+    """The grid of an element type, and the dtype that stores it."""
+
+    largest: float
+    smallest_normal: float
+    mantissa_bits: int
+    dtype: torch.dtype
+
+
+ELEMENTS = {
+    "e4m3": Element(448.0, 2.0**-6, 3, torch.float8_e4m3fn),
+    "e5m2": Element(57344.0, 2.0**-14, 2, torch.float8_e5m2),
+    "e2m1": Element(6.0, 1.0, 1, torch.uint8),
+}
+
+Block = int | tuple[int, int] | str
+
+
+class _Rule(NamedTuple):
+    dtype: torch.dtype
+    elements: tuple[str, ...]
+    blocks: tuple[Block, ...]
+
+
+_FP32_RULE = _Rule(torch.float32, ("e4m3", "e5m2"), (128, (128, 128), "row", "tensor"))
+_MX_RULE = _Rule(torch.float8_e8m0fnu, ("e4m3", "e5m2", "e2m1"), (32,))
+_RULES = {
+    "exact": _FP32_RULE,
+    "pow2": _FP32_RULE,
+    "rceil": _MX_RULE,
+    "floor": _MX_RULE,
+    "nvfp4": _Rule(torch.float8_e4m3fn, ("e2m1",), (16, (16, 16))),
+}
+
+
+def choose(what: str, value, choices):  # type: ignore[no-untyped-def]
+    """The member of `choices` that `value` names, ignoring letter case."""
+    wanted = value.lower() if isinstance(value, str) else value
+    for choice in choices:
+        if choice == wanted:
+            return choice
+    raise ValueError(f"{what} must be one of {', '.join(repr(c) for c in choices)}; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Format:
+    """An element type, the block that shares a scale, and the rule that picks the scale.
+
+    `block` is a length along the axis, a square such as (128, 128), "row" (a whole line) or "tensor" (a
+    whole group). `scale_rule` is "exact" or "pow2" (fp32 scales), "rceil" or "floor" (MX, E8M0 scales) or
+    "nvfp4" (E4M3 scales under a global one); by default it is the block's usual rule.
+    """
+
+    element: str
+    block: Block
+    scale_rule: str = ""
+
+    def __post_init__(self) -> None:
+        block = tuple(self.block) if isinstance(self.block, list) else self.block
+        if isinstance(block, tuple) and len(block) == 2 and block[0] == 1:
+            block = block[1]
+        block = choose("block", block, (*_FP32_RULE.blocks, *_MX_RULE.blocks, *_RULES["nvfp4"].blocks))
+        fitting = [name for name, rule in _RULES.items() if block in rule.blocks]
+        usual = "pow2" if block == "row" else fitting[0]
+        rule = choose(f"scale_rule for block {block!r}", self.scale_rule or usual, fitting)
+        element = choose(f"element for block {block!r}", self.element, _RULES[rule].elements)
+        object.__setattr__(self, "element", element)
+        object.__setattr__(self, "block", block)
+        object.__setattr__(self, "scale_rule", rule)
+
+    @staticmethod
+    def load(format: "str | Format") -> "Format":
+        """The format of that name. A recipe's name stands for its activations' format."""
+        return format if isinstance(format, Format) else FORMATS[choose("format", format, FORMATS)]
+
+    @property
+    def span(self) -> int:
+        """Elements of a line under one scale; 0 stands for all of them."""
+        if isinstance(self.block, str):
+            return 0
+        return self.block[1] if isinstance(self.block, tuple) else self.block
+
+    @property
+    def lines(self) -> int:
+        """Lines that share one stored scale."""
+        return self.block[0] if isinstance(self.block, tuple) else 1
+
+    @property
+    def packing(self) -> int:
+        """Elements in a byte."""
+        return 2 if self.element == "e2m1" else 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return ELEMENTS[self.element].dtype
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return _RULES[self.scale_rule].dtype
+
+
+FORMATS = {
+    "fp8": Format("e4m3", 128),
+    "fp8_128x128": Format("e4m3", (128, 128)),
+    "fp8_rowwise": Format("e4m3", "row"),
+    "fp8_tensorwise": Format("e4m3", "tensor"),
+    "mxfp8": Format("e4m3", 32),
+    "mxfp4": Format("e2m1", 32),
+    "nvfp4": Format("e2m1", 16),
+    "nvfp4_16x16": Format("e2m1", (16, 16)),
+}
+
+
+def round_up(n: int, multiple: int) -> int:
+    return (n + multiple - 1) // multiple * multiple
+
+
+def mix(h):  # type: ignore[no-untyped-def]
+    """A hash of 32 bits to 32 bits, for an int or an int64 tensor. No product leaves int64."""
+    h = (h ^ (h >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
+    h = (h ^ (h >> 15)) * 0x735A2D97 & 0xFFFFFFFF
+    return h ^ (h >> 15)
+
+
+def hadamard_matrix(size: int, seed: int, device: torch.device) -> Tensor:
+    """`diag(signs) @ H` in fp32, with entries of 1 and -1: divide by `sqrt(size)` for a rotation."""
+    i = torch.arange(size, device=device)
+    bits = i[:, None] & i
+    bits = bits ^ (bits >> 4)
+    bits = bits ^ (bits >> 2)
+    flips = bits ^ (bits >> 1) ^ mix((i + 1 + seed % 2**24 * 64) & 0xFFFFFFFF)[:, None]
+    return 1.0 - 2.0 * (flips & 1).float()
+
+
+def row_groups(ends: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's group, and whether it has one; rows past the last group count as the last group's."""
+    rows = torch.arange(num_rows, device=ends.device)
+    return (rows[:, None] >= ends[:-1]).sum(1), rows < ends[-1]
+
+
+def padded_starts(ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each group starts among the rows, and in the padded layout of columns."""
+    sizes = torch.diff(ends, prepend=ends.new_zeros(1)).long()
+    padded = (sizes + GROUP_ALIGNMENT - 1) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
+    return ends - sizes, padded.cumsum(0) - padded
+
+
+def _elements(data: Tensor) -> Tensor:
+    """Stored elements as fp32, unpacked along the last axis."""
+    if data.dtype != torch.uint8:
+        return data.float()
+    codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).int()
+    magnitude = codes & 7
+    normal = ((magnitude + 252) << 22).view(torch.float32)
+    return torch.where(magnitude < 2, magnitude * 0.5, normal) * (1 - (codes >> 3) * 2)
+
+
+def _scales(scale: Tensor) -> Tensor:
+    """Stored scales as fp32."""
+    if scale.dtype != torch.float8_e8m0fnu:
+        return scale.float()
+    code = scale.view(torch.uint8).int()
+    half_step = ((code == 0) | (code == 255)).int() << 22  # makes 2^-127 and NaN
+    return ((code << 23) | half_step).view(torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A tensor of shape `shape`, stored in `format` with blocks along `axis`.
+
+    `axis` is -1, or the axis before it: 0 for a matrix and -2 for a stack of weights. `ends` holds the end
+    row of each group of a grouped matrix. `hadamard` is the size of the transform that the values went
+    through, if any. A `scale` of None marks `data` as already decoded, but for `global_scale`.
+    """
+
+    data: Tensor
+    scale: Tensor | None
+    global_scale: Tensor | None
+    format: Format
+    shape: tuple[int, ...]
+    axis: int = -1
+    ends: Tensor | None = None
+    hadamard: int | None = None
+    hadamard_seed: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def length(self) -> int:
+        """Stored elements in a line, padding included."""
+        if self.axis != -1 and self.ends is not None:
+            return self.data.shape[0] * (1 if self.scale is None else self.format.packing)
+        return round_up(self.shape[self.axis], self.hadamard or 1)
+
+    @property
+    def mT(self) -> "Quantized":
+        """A view with the last two axes swapped. Blocks keep their elements, so `axis` changes."""
+        if self.ends is not None:
+            raise ValueError("a grouped quantised tensor cannot be transposed: its groups run along the rows")
+        return replace(
+            self,
+            data=self.data.mT,
+            scale=None if self.scale is None else self.scale.mT,
+            shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
+            axis=-1 if self.axis != -1 else 0 if self.ndim == 2 else -2,
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values in their original shape, with any transform undone. Rows of no group are zero."""
+        values = stored_values(self)
+        if self.hadamard:
+            lines = values if self.axis == -1 else values.mT
+            matrix = hadamard_matrix(self.hadamard, self.hadamard_seed, self.device)
+            runs = lines.unflatten(-1, (lines.shape[-1] // self.hadamard, self.hadamard))
+            # In fp64, which neither autocast nor TF32 narrows.
+            lines = (runs.double() @ matrix.T.double() * self.hadamard**-0.5).flatten(-2).float()
+            values = lines if self.axis == -1 else lines.mT
+        if self.ends is None:
+            values = values[..., : self.shape[-2], : self.shape[-1]]
+            if self.global_scale is not None:
+                values = values * self.global_scale.view(-1, *[1] * (self.ndim - 1))
+            return values.to(dtype)
+        group, owned = row_groups(self.ends, self.shape[0])
+        if self.axis != -1:
+            starts, padded = padded_starts(self.ends)
+            position = torch.arange(self.shape[0], device=self.device) + (padded - starts)[group]
+            values = values[torch.where(owned, position, 0)]
+        if self.global_scale is not None:
+            values = values * self.global_scale[group, None]
+        return torch.where(owned[:, None], values[:, : self.shape[1]], 0).to(dtype)
+
+
+def stored_values(q: Quantized) -> Tensor:
+    """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`."""
+    if q.scale is None:
+        return q.data.float()
+    data, scale = (q.data, _scales(q.scale)) if q.axis == -1 else (q.data.mT, _scales(q.scale).mT)
+    values = _elements(data)[..., : q.length]
+    if q.format.span:
+        scale = scale[..., torch.arange(q.length, device=q.device) // q.format.span]
+    elif q.axis != -1 and q.ends is not None:
+        positions = torch.arange(q.length, device=q.device)
+        scale = scale[:, (positions[:, None] >= padded_starts(q.ends)[1][1:]).sum(1)]
+    if q.format.lines > 1:
+        scale = scale[..., torch.arange(values.shape[-2], device=q.device) // q.format.lines, :]
+    values = values * scale
+    return values if q.axis == -1 else values.mT

@@ -1,0 +1,211 @@
+"""Precision recipes as data: how the two operands of each of a layer's three products are cast."""
+
+import functools
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from moe_gg.formats import FORMATS, HADAMARD_SIZES, Format, choose
+
+ROUNDINGS = ("nearest", "stochastic")
+OPERANDS = {"forward": ("x", "w"), "dgrad": ("dy", "w"), "wgrad": ("dy", "x")}
+
+
+@dataclass(frozen=True)
+class Cast:
+    """What happens to one operand. `seed` picks the signs of the Hadamard transform, if there is one."""
+
+    format: Format
+    rounding: str = "nearest"
+    hadamard: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", Format.load(self.format))
+        object.__setattr__(self, "rounding", choose("rounding", self.rounding, ROUNDINGS))
+        if self.hadamard is not None:
+            object.__setattr__(self, "hadamard", choose("hadamard", self.hadamard, HADAMARD_SIZES))
+
+    @property
+    def stochastic(self) -> bool:
+        return self.rounding == "stochastic"
+
+    @property
+    def headroom(self) -> bool:
+        """Whether values shrink by 3/4 before rounding, which `global_scale` undoes.
+
+        The floor rule lets a block's largest values clip, and that would bias stochastic rounding.
+        """
+        return self.stochastic and self.format.scale_rule == "floor"
+
+
+@dataclass(frozen=True)
+class Product:
+    """The casts of (x, w) in forward, (dy, w) in dgrad, or (dy, x) in wgrad."""
+
+    left: Cast
+    right: Cast
+
+    def __post_init__(self) -> None:
+        left, right = self.left, self.right
+        if left.format.span != right.format.span:
+            raise ValueError(
+                "both operands need blocks of one length along the contraction, "
+                f"got {left.format.block!r} and {right.format.block!r}"
+            )
+        if left.hadamard != right.hadamard or (left.hadamard and left.seed != right.seed):
+            raise ValueError("both operands need the same Hadamard transform, or it would not cancel")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The casts of the three products; None leaves a product in the layer's own dtype.
+
+    `seed` fixes the Hadamard signs. `spec` is the recipe as a string, for `from_spec`.
+    """
+
+    name: str
+    forward: Product | None = None
+    dgrad: Product | None = None
+    wgrad: Product | None = None
+    seed: int = 0
+    spec: str = field(init=False, repr=False, compare=False)
+    stochastic: bool = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if type(self.seed) is not int or not 0 <= self.seed < 2**22:
+            raise ValueError(f"seed must be an integer from 0 to {2**22 - 1}, got {self.seed!r}")
+        described: dict[str, Any] = {"name": self.name, "seed": self.seed}
+        stochastic = False
+        for index, (name, operands) in enumerate(OPERANDS.items()):
+            if (product := getattr(self, name)) is None:
+                continue
+            seed = 3 * self.seed + index if product.left.hadamard else 0
+            casts = [replace(cast, seed=seed) for cast in (product.left, product.right)]
+            for operand, cast in zip(operands, casts, strict=True):
+                if operand != "w" and cast.format.lines > 1:
+                    raise ValueError(f"square blocks are for w only, but {name} gives them to {operand}")
+                stochastic |= cast.stochastic
+            object.__setattr__(self, name, Product(*casts))
+            described[name] = [asdict(cast) for cast in casts]
+        object.__setattr__(self, "spec", json.dumps(described))
+        object.__setattr__(self, "stochastic", stochastic)
+
+    @staticmethod
+    def load(recipe: "str | os.PathLike[str] | Recipe") -> "Recipe":
+        """A preset by name, or the `[precision]` table of a TOML file."""
+        if isinstance(recipe, Recipe):
+            return recipe
+        if isinstance(recipe, str) and recipe.lower() in PRESETS:
+            return PRESETS[recipe.lower()]
+        if not isinstance(recipe, str | os.PathLike) or not os.path.isfile(recipe):
+            raise ValueError(
+                f"recipe must be one of {', '.join(PRESETS)}, or the path of a TOML file that exists; "
+                f"got {str(recipe)!r}"
+            )
+        tables = {key.lower(): table for key, table in read_toml(recipe).items()}
+        try:
+            if "precision" not in tables:
+                raise ValueError(f"there is no [precision] table, only {list(tables)}")
+            return recipe_from_table(tables["precision"])
+        except ValueError as error:
+            raise ValueError(f"{recipe}: {error}") from None
+
+    @staticmethod
+    @functools.cache
+    def from_spec(spec: str) -> "Recipe":
+        fields = json.loads(spec)
+        for name in OPERANDS.keys() & fields:
+            fields[name] = Product(*(Cast(**c | {"format": Format(**c["format"])}) for c in fields[name]))
+        return Recipe(**fields)
+
+
+def _preset(name: str, x: Format, w: Format, dy: Format) -> Recipe:
+    return Recipe(name, Product(Cast(x), Cast(w)), Product(Cast(dy), Cast(w)), Product(Cast(dy), Cast(x)))
+
+
+def _presets() -> dict[str, Recipe]:
+    fp8, rowwise, tensorwise = FORMATS["fp8"], FORMATS["fp8_rowwise"], FORMATS["fp8_tensorwise"]
+    mxfp8, nvfp4, nvfp4_weight = FORMATS["mxfp8"], FORMATS["nvfp4"], Cast(FORMATS["nvfp4_16x16"])
+    mxfp4 = Cast(Format("e2m1", 32, "floor"), "stochastic", 64)
+    recipes = [
+        Recipe("bf16"),
+        _preset("fp8", fp8, FORMATS["fp8_128x128"], fp8),
+        _preset("fp8_rowwise", rowwise, rowwise, rowwise),
+        _preset("fp8_tensorwise", tensorwise, tensorwise, Format("e5m2", "tensor")),
+        _preset("mxfp8", mxfp8, mxfp8, mxfp8),
+        Recipe("mxfp4", None, Product(mxfp4, mxfp4), Product(mxfp4, mxfp4)),
+        Recipe(
+            "nvfp4",
+            Product(Cast(nvfp4), nvfp4_weight),
+            Product(Cast(nvfp4, "stochastic"), nvfp4_weight),
+            Product(Cast(nvfp4, "stochastic", 16), Cast(nvfp4, "nearest", 16)),
+        ),
+    ]
+    return {recipe.name: recipe for recipe in recipes}
+
+
+PRESETS = _presets()
+
+
+def read_toml(path: "str | os.PathLike[str]") -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text, which TOML must be: {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+
+
+def recipe_from_table(table: Any) -> Recipe:
+    """The recipe that a `[precision]` table describes."""
+    table = _table("[precision]", table, ("preset", "seed", *OPERANDS))
+    preset = PRESETS[choose("preset in [precision]", table.get("preset"), PRESETS)]
+    changes: dict[str, Any] = {}
+    for name in OPERANDS:
+        if name in table:
+            try:
+                changes[name] = _product(name, table[name], preset)
+            except ValueError as error:
+                raise ValueError(f"in [precision.{name}], {error}") from None
+    recipe = replace(preset, **changes)
+    name = preset.name if recipe == preset else f"{preset.name} (modified)"
+    return replace(recipe, name=name, seed=table.get("seed", 0))
+
+
+def _table(what: str, table: Any, keys: Iterable[str]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"{what} must be a table with keys among {', '.join(keys)}; got {table!r}")
+    checked = {choose(f"a key of {what}", key, keys): value for key, value in table.items()}
+    if len(checked) < len(table):
+        raise ValueError(f"{what} has keys that differ only in letter case: {', '.join(table)}")
+    return checked
+
+
+def _product(name: str, table: Any, preset: Recipe) -> Product | None:
+    table = {"preset": table} if isinstance(table, str) else table
+    table = _table("the product", table, ("preset", "hadamard", *OPERANDS[name]))
+    base = getattr(PRESETS[choose("preset", table.pop("preset", preset.name), PRESETS)], name)
+    if not table:
+        return base
+    hadamard = choose("hadamard", table.get("hadamard", base and base.left.hadamard or 0), (0, *HADAMARD_SIZES))
+    casts = (base.left, base.right) if base else (None, None)
+    left, right = (
+        _cast(operand, table.get(operand, {}), cast, hadamard or None)
+        for operand, cast in zip(OPERANDS[name], casts, strict=True)
+    )
+    return Product(left, right)
+
+
+def _cast(operand: str, table: Any, base: Cast | None, hadamard: int | None) -> Cast:
+    table = {"format": table} if isinstance(table, str) else table
+    table = _table(operand, table, ("format", "element", "scale_rule", "rounding"))
+    format = table.pop("format", base and base.format)
+    if format is None:
+        raise ValueError(f"the preset casts nothing here, so {operand} needs a format: {', '.join(FORMATS)}")
+    rounding = table.pop("rounding", base.rounding if base else "nearest")
+    return Cast(replace(Format.load(format), **table), rounding, hadamard)
