@@ -1,0 +1,69 @@
+"""The function between an expert's two projections."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`, or `function(min(h, limit))` ungated.
+
+    `silu` is `g * sigmoid(alpha * g)`. The gate is the first half of the columns, or the even columns
+    if `interleaved`.
+    """
+
+    function: str = "silu"
+    gated: bool = True
+    limit: float | None = None
+    alpha: float = 1.0
+    offset: float = 0.0
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        if self.function not in _FUNCTIONS:
+            raise ValueError(f"function must be one of {', '.join(_FUNCTIONS)}; got {self.function!r}")
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"limit must be positive or None; got {self.limit}")
+        if self.alpha != 1 and self.function != "silu":
+            raise ValueError(f"alpha applies to silu only; got alpha={self.alpha} with {self.function}")
+        if not self.gated and (self.offset != 0 or self.interleaved):
+            raise ValueError("offset and interleaved apply to gated activations only")
+
+    @staticmethod
+    def load(activation: "str | Activation") -> "Activation":
+        if isinstance(activation, Activation):
+            return activation
+        if not isinstance(activation, str) or activation.lower() not in _NAMED:
+            raise ValueError(f"activation must be an Activation or one of {', '.join(_NAMED)}; got {activation!r}")
+        return _NAMED[activation.lower()]
+
+    def __call__(self, h: torch.Tensor) -> torch.Tensor:
+        if not self.gated:
+            return self._gate(h)
+        gate, up = (h[..., 0::2], h[..., 1::2]) if self.interleaved else h.chunk(2, -1)
+        if self.limit is not None:
+            up = up.clamp(-self.limit, self.limit)
+        return self._gate(gate) * (up + self.offset if self.offset else up)
+
+    def _gate(self, g: torch.Tensor) -> torch.Tensor:
+        if self.limit is not None:
+            g = g.clamp(max=self.limit)
+        if self.function == "silu":
+            return F.silu(g) if self.alpha == 1 else g * torch.sigmoid(self.alpha * g)
+        if self.function in ("gelu", "gelu_tanh"):
+            return F.gelu(g, approximate="none" if self.function == "gelu" else "tanh")
+        return F.relu(g) if self.function == "relu" else F.relu(g).square()
+
+
+_NAMED = {
+    "swiglu": Activation("silu"),
+    "geglu": Activation("gelu"),
+    "reglu": Activation("relu"),
+    "relu2": Activation("relu2", gated=False),
+    "gelu": Activation("gelu", gated=False),
+    "silu": Activation("silu", gated=False),
+}

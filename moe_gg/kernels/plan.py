@@ -1,0 +1,209 @@
+"""Where each group's rows are, and the list of row tiles. Built and read on the device only."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_gg.kernels.runtime import cdiv, launch, power_of_two, tl, triton
+
+TILE_ROWS = 128
+_TILE = tl.constexpr(TILE_ROWS)
+_CHUNK = 128  # slots ranked at a time, each against all the others
+_MOST_SPANS = 256  # every program of the sort reads every other's counts
+
+
+class Plan(NamedTuple):
+    """Rows sorted by group, with no padding. Rows from `groups[-1, 1]` on belong to no group. All int32.
+
+    A slot is a place in the flattened [T, K] expert ids. Only a routed plan has the last three fields.
+    """
+
+    groups: Tensor  # [G, 4]: first row, end row, first tile, end tile
+    tiles: Tensor  # [max_tiles, 4]: group, first row, the group's end row, 0. Unused tiles are all 0.
+    tokens: Tensor | None = None  # [M]: the token of each row
+    slots: Tensor | None = None  # [M]: the slot of each row
+    rows: Tensor | None = None  # [M]: the row of each slot, or -1 if it is skipped
+
+
+def max_tiles(num_rows: int, num_groups: int) -> int:
+    return num_rows // TILE_ROWS + num_groups  # a group ends in at most one partial tile
+
+
+def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device: torch.device) -> Tensor:
+    """The running sum that the public `sizes=` or `ends=` stands for.
+
+    Values are checked on the CPU, where reading them is free. Elsewhere the plan clamps them.
+    """
+    if (sizes is None) == (ends is None):
+        raise ValueError("pass exactly one of sizes and ends")
+    name, given = ("ends", ends) if sizes is None else ("sizes", sizes)
+    if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor; got {getattr(given, 'dtype', type(given))}")
+    if given.ndim != 1 or given.shape[0] == 0:
+        raise ValueError(f"{name} must have one entry per group; got shape {tuple(given.shape)}")
+    if given.device != device:
+        raise ValueError(f"{name} is on {given.device}, but the rows are on {device}")
+    running = given if sizes is None else given.cumsum(0)
+    if not torch.compiler.is_compiling() and type(given) is Tensor and given.is_cpu:
+        if (running.diff(prepend=running.new_zeros(1)) < 0).any():
+            rule = "start at 0 or above and never decrease" if sizes is None else "not be negative"
+            raise ValueError(f"{name} must {rule}; got {given.tolist()}")
+        if running[-1] > num_rows:
+            raise ValueError(f"{name} cover {int(running[-1])} rows, but there are only {num_rows}")
+    return running
+
+
+@triton.jit
+def _write_schedule(groups_ptr, tiles_ptr, starts, ends, G, num_tiles, BINS: tl.constexpr):
+    """`starts` and `ends` [BINS] are equal past group G. The programs share the tile list between them."""
+    STEP: tl.constexpr = (4096 + BINS - 1) // BINS
+    g = tl.arange(0, BINS)
+    counts = (ends - starts + _TILE - 1) // _TILE
+    end_tiles = tl.cumsum(counts, 0)
+    first_tiles = end_tiles - counts
+    mine = (g < G) & (tl.program_id(0) == 0)
+    tl.store(groups_ptr + 4 * g, starts, mine)
+    tl.store(groups_ptr + 4 * g + 1, ends, mine)
+    tl.store(groups_ptr + 4 * g + 2, first_tiles, mine)
+    tl.store(groups_ptr + 4 * g + 3, end_tiles, mine)
+    for first in range(tl.program_id(0) * STEP, num_tiles, tl.num_programs(0) * STEP):
+        t = first + tl.arange(0, STEP)
+        owns = (first_tiles[None, :] <= t[:, None]) & (t[:, None] < end_tiles[None, :])
+        row = (starts - first_tiles * _TILE)[None, :] + t[:, None] * _TILE
+        tl.store(tiles_ptr + 4 * t, tl.sum(tl.where(owns, g[None, :], 0), 1), t < num_tiles)
+        tl.store(tiles_ptr + 4 * t + 1, tl.sum(tl.where(owns, row, 0), 1), t < num_tiles)
+        tl.store(tiles_ptr + 4 * t + 2, tl.sum(tl.where(owns, ends[None, :], 0), 1), t < num_tiles)
+        tl.store(tiles_ptr + 4 * t + 3, 0, t < num_tiles)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize=["G", "M", "num_tiles"])
+def _plan_groups(bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, PADDED: tl.constexpr):
+    g = tl.arange(0, BINS)
+    ends = tl.minimum(tl.maximum(tl.load(bounds_ptr + g, g < G, 0), 0), M).to(tl.int32)
+    if PADDED:
+        starts = tl.minimum(g, G - 1) * M
+        ends += starts
+    else:
+        ends = tl.associative_scan(ends, 0, _larger)
+        starts = tl.where(g > 0, tl.gather(ends, tl.maximum(g - 1, 0), 0), 0)
+    _write_schedule(groups_ptr, tiles_ptr, starts, ends, G, num_tiles, BINS)
+
+
+def _empty(num_rows: int, num_groups: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    if num_rows >= 2**30:
+        raise ValueError(f"a call takes fewer than 2**30 rows; got {num_rows}")
+    groups = like.new_empty(num_groups, 4, dtype=torch.int32)
+    return groups, groups.new_empty(max_tiles(num_rows, num_groups), 4)
+
+
+def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, padded: bool) -> Plan:
+    groups, tiles = _empty(num_rows, len(bounds), bounds)
+    args = bounds.contiguous(), groups, tiles, len(groups), limit, len(tiles)
+    bins = max(32, power_of_two(len(groups)))
+    launch(_plan_groups, (min(cdiv(len(tiles), 32), 128),), bounds.device, *args, BINS=bins, PADDED=padded)
+    return Plan(groups, tiles)
+
+
+def plan_groups(ends: Tensor, num_rows: int) -> Plan:
+    """For rows already sorted by group. Ends that decrease or pass `num_rows` are clamped."""
+    return _plan_bounds(ends, num_rows, num_rows, padded=False)
+
+
+def plan_padded(valid_rows: Tensor, rows_per_group: int) -> Plan:
+    """For groups that start every `rows_per_group` rows. Only the product kernels can skip the gaps."""
+    return _plan_bounds(valid_rows, rows_per_group, rows_per_group * len(valid_rows), padded=True)
+
+
+def plan_groups_torch(ends: Tensor, num_rows: int) -> Plan:
+    ends = ends.clamp(0, num_rows).long().cummax(0).values
+    starts = F.pad(ends, (1, 0))[:-1]
+    counts = (ends - starts + TILE_ROWS - 1) // TILE_ROWS
+    end_tiles = counts.cumsum(0)
+    first_tiles = end_tiles - counts
+    t = torch.arange(max_tiles(num_rows, ends.shape[0]), device=ends.device)
+    g = torch.searchsorted(end_tiles, t, right=True).clamp(max=ends.shape[0] - 1)
+    tiles = torch.stack([g, starts[g] + (t - first_tiles[g]) * TILE_ROWS, ends[g], torch.zeros_like(g)], 1)
+    groups = torch.stack([starts, ends, first_tiles, end_tiles], 1)
+    return Plan(groups.int(), torch.where(t[:, None] < end_tiles[-1], tiles, 0).int())
+
+
+@triton.jit
+def _load_ids(ids_ptr, slot, R, E):
+    ids = tl.load(ids_ptr + slot, slot < R, -1)
+    routed = (ids >= 0) & (ids < E)
+    return tl.where(routed, ids, 0).to(tl.int32), routed
+
+
+@triton.jit(do_not_specialize=["R", "E", "span"])
+def _count_routes(ids_ptr, counts_ptr, R, E, span, BINS: tl.constexpr, CHUNK: tl.constexpr):
+    counts = tl.zeros([BINS], tl.int32)
+    for first in range(tl.program_id(0) * span, (tl.program_id(0) + 1) * span, CHUNK):
+        ids, routed = _load_ids(ids_ptr, first + tl.arange(0, CHUNK), R, E)
+        counts += tl.histogram(ids, BINS, routed)
+    tl.store(counts_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit(do_not_specialize=["R", "E", "K", "span", "num_tiles"])
+def _place_routes(
+    ids_ptr, counts_ptr, groups_ptr, tiles_ptr, tokens_ptr, slots_ptr, rows_ptr, R, E, K, span, num_tiles,
+    BINS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    STEP: tl.constexpr = (8192 + BINS - 1) // BINS
+    sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
+    for first in range(0, tl.num_programs(0), STEP):
+        other = first + tl.arange(0, STEP)[:, None]
+        counts = tl.load(counts_ptr + other * BINS + tl.arange(0, BINS)[None, :], other < tl.num_programs(0), 0)
+        sizes += tl.sum(counts, 0)
+        earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
+    ends = tl.cumsum(sizes, 0)
+    _write_schedule(groups_ptr, tiles_ptr, ends - sizes, ends, E, num_tiles, BINS)
+
+    next_rows = ends - sizes + earlier
+    i = tl.arange(0, CHUNK)
+    for first in range(tl.program_id(0) * span, (tl.program_id(0) + 1) * span, CHUNK):
+        slot = first + i
+        ids, routed = _load_ids(ids_ptr, slot, R, E)
+        ahead = (tl.where(routed, ids, -1)[:, None] == ids[None, :]) & (i[:, None] < i[None, :])
+        row = tl.gather(next_rows, ids, 0) + tl.sum(ahead.to(tl.int32), 0)
+        next_rows += tl.histogram(ids, BINS, routed)
+        tl.store(rows_ptr + slot, tl.where(routed, row, -1), slot < R)
+        tl.store(slots_ptr + row, slot, routed)
+        tl.store(tokens_ptr + row, slot // K, routed)
+
+
+def plan_routes(ids_TK: Tensor, num_experts: int) -> Plan:
+    """A stable counting sort of the slots by expert. Ids outside [0, num_experts) get no row."""
+    ids, R, device = ids_TK.contiguous(), ids_TK.numel(), ids_TK.device
+    groups, tiles = _empty(R, num_experts, ids)
+    plan = Plan(groups, tiles, groups.new_empty(R), groups.new_empty(R), groups.new_empty(R))
+    span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
+    grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
+    counts = groups.new_empty(grid[0], bins)
+    launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
+    sizes = R, num_experts, ids.shape[1], span, len(tiles)
+    launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
+    return plan
+
+
+def plan_routes_torch(ids_TK: Tensor, num_experts: int) -> Plan:
+    ids = ids_TK.flatten()
+    routed = (ids >= 0) & (ids < num_experts)
+    ordered, slots = torch.where(routed, ids, num_experts).int().sort(stable=True)
+    experts = torch.arange(num_experts, device=ids.device, dtype=torch.int32)
+    groups, tiles = plan_groups_torch(torch.searchsorted(ordered, experts, right=True), ids.shape[0])[:2]
+    rows = torch.empty_like(slots).scatter(0, slots, torch.arange(ids.shape[0], device=ids.device))
+    return Plan(groups, tiles, (slots // ids_TK.shape[1]).int(), slots.int(), torch.where(routed, rows, -1).int())
+
+
+def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:
+    """For the twins: each row's group (the last for rows that have none), and whether it has one."""
+    ends = plan.groups[:, 1].contiguous()
+    row = torch.arange(num_rows, device=ends.device, dtype=torch.int32)
+    return torch.searchsorted(ends, row, right=True).clamp(max=ends.shape[0] - 1), row < ends[-1]

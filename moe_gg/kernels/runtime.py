@@ -1,0 +1,88 @@
+"""What every kernel file needs from Triton and the GPU. Without Triton the files import, and their twins run."""
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+
+class _Missing:
+    """Stands for `triton` and `triton.language`: any attribute is itself, any decorator the identity."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self
+
+    def __call__(self, value: Any = None, **options: Any) -> Any:
+        return self if value is None else value
+
+
+if TYPE_CHECKING:
+    triton: Any
+    tl: Any
+else:
+    try:
+        import triton
+        import triton.language as tl
+    except ImportError:
+        triton = tl = _Missing()
+
+HAS_TRITON = not isinstance(triton, _Missing)
+INTERPRETING = HAS_TRITON and bool(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(INTERPRETING)
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for sm_90; 0 in the interpreter
+    sms: int
+    shared_memory: int  # bytes that one block may use
+
+
+def gpu(device: torch.device) -> Gpu:
+    return _describe(device)
+
+
+@functools.cache
+def _describe(device: torch.device) -> Gpu:
+    if device.type != "cuda" or INTERPRETING:
+        return Gpu(0, 4, 99 * 1024)
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """Run `kernel` on the current stream of `device`. An empty grid is no work."""
+    if 0 in grid:
+        return
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+@triton.jit
+def dot(a, b, acc):
+    """acc + a @ b. fp32 operands are multiplied in fp32, never in TF32."""
+    if INTERPRETED:  # its bf16 arithmetic is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round fp32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)

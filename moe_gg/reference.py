@@ -1,0 +1,150 @@
+"""What each operator means, as Python loops with autograd.
+
+Slow, and independent: this file imports nothing else of the package. It computes in the dtype that it is given.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+__all__ = [
+    "batched_dense_vec_jagged_2d_mul",
+    "grouped_experts",
+    "grouped_gemm",
+    "grouped_gemm_dynamic",
+    "grouped_gemm_static",
+    "moe",
+    "moe_experts",
+]
+
+_Function = Callable[[Tensor], Tensor]
+
+
+def _gated(function: _Function) -> _Function:
+    def apply(h: Tensor) -> Tensor:
+        gate, up = h.chunk(2, -1)
+        return function(gate) * up
+
+    return apply
+
+
+_ACTIVATIONS: dict[str, _Function] = {
+    "swiglu": _gated(F.silu),
+    "geglu": _gated(F.gelu),
+    "reglu": _gated(F.relu),
+    "relu2": lambda h: F.relu(h).square(),
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+def _function(activation: str | _Function) -> _Function:
+    if callable(activation):
+        return activation
+    if activation.lower() not in _ACTIVATIONS:
+        raise ValueError(f"activation must be a function or one of {', '.join(_ACTIVATIONS)}; got {activation!r}")
+    return _ACTIVATIONS[activation.lower()]
+
+
+def _each(stack: Tensor | None, count: int, rank: int) -> Sequence[Tensor | None]:
+    """One tensor per group, from a stack of them or from one that all groups share."""
+    return [stack] * count if stack is None or stack.ndim == rank else stack.unbind()
+
+
+def grouped_gemm(
+    x: Tensor, w: Tensor, *, sizes: Tensor | None = None, ends: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """Each group of the rows of x [M, K] times its w [G, N, K], or one shared w [N, K]. Later rows give 0."""
+    if sizes is not None and ends is None:
+        ends = sizes.cumsum(0)
+    elif ends is None or sizes is not None:
+        raise ValueError("pass exactly one of sizes and ends")
+    stops = ends.tolist()
+    weights = [w] * len(stops) if w.ndim == 2 else w.unbind()
+    groups = zip([0, *stops], stops, weights, _each(bias, len(stops), 1), strict=False)
+    y = torch.cat([F.linear(x[start:stop], weight, b) for start, stop, weight, b in groups])
+    return F.pad(y, (0, 0, 0, len(x) - len(y)))
+
+
+def grouped_experts(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    sizes: Tensor | None = None,
+    ends: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    activation: str | _Function = "swiglu",
+) -> Tensor:
+    """Each group of rows through its own expert."""
+    h = grouped_gemm(x, w_up, sizes=sizes, ends=ends, bias=b_up)
+    return grouped_gemm(_function(activation)(h), w_down, sizes=sizes, ends=ends, bias=b_down)
+
+
+def moe_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    activation: str | _Function = "swiglu",
+) -> Tensor:
+    """Each token's weighted sum over its experts. A slot whose id names no expert is skipped."""
+    function, count, top_k = _function(activation), len(w_up), expert_ids.shape[-1]
+    x_TD, ids_TK, p_TK = x.reshape(-1, x.shape[-1]), expert_ids.reshape(-1, top_k), expert_weights.reshape(-1, top_k)
+    experts = zip(w_up.unbind(), w_down.unbind(), _each(b_up, count, 1), _each(b_down, count, 1), strict=True)
+    out = x_TD.new_zeros(len(x_TD), w_down.shape[1])
+    for expert, (up, down, up_bias, down_bias) in enumerate(experts):
+        token, slot = torch.where(ids_TK == expert)
+        y = F.linear(function(F.linear(x_TD[token], up, up_bias)), down, down_bias)
+        out.index_add_(0, token, (y * p_TK[token, slot, None]).to(out.dtype))
+    return out.to(y.dtype).view(*x.shape[:-1], out.shape[-1])
+
+
+def moe(
+    x: Tensor,
+    w_router: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    top_k: int,
+    *,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    activation: str | _Function = "swiglu",
+    expert_ids: Tensor | None = None,
+) -> Tensor:
+    """The layer with its default routing: a softmax over the top k logits, or over those of `expert_ids`."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    logits = F.linear(x.to(wide), w_router.to(wide))
+    if expert_ids is None:
+        expert_ids = logits.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+    weights = logits.gather(-1, expert_ids.long().reshape(*x.shape[:-1], top_k)).softmax(-1)
+    return moe_experts(x, expert_ids, weights, w_up, w_down, b_up=b_up, b_down=b_down, activation=activation)
+
+
+def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
+    """Each x [M, K] times its w [N, K]."""
+    return [F.linear(x, w) for x, w in zip(xs, ws, strict=True)]
+
+
+def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
+    """The first valid_rows[g] rows of x[g] [M, K] times w[g] [N, K]. Later rows give 0."""
+    ys = [F.linear(rows[:count], weight) for rows, weight, count in zip(x, w, valid_rows.tolist(), strict=True)]
+    return torch.stack([F.pad(y, (0, 0, 0, x.shape[1] - len(y))) for y in ys])
+
+
+def batched_dense_vec_jagged_2d_mul(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
+    """Per segment of a [total_L, H * D] and head: v [B * H, max_L] times the segment's first max_L rows."""
+    bounds = offsets.tolist()
+    heads = len(v) // (len(bounds) - 1)
+    outs = []
+    for weights, start, stop in zip(v.split(heads), bounds, bounds[1:], strict=False):
+        rows = a[start : min(stop, start + v.shape[1])].unflatten(1, (heads, -1))
+        outs += [weights[head, : len(rows)] @ rows[:, head] for head in range(heads)]
+    return torch.stack(outs)

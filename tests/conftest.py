@@ -1,0 +1,49 @@
+"""The same tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(scope="session", params=["torch", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Fresh buffers hold NaN, or the largest integer, so that reading what was never written shows."""
+
+    def dirty(allocate):
+        def allocate_dirty(*args, **kwargs):
+            fresh = allocate(*args, **kwargs)
+            if fresh.dtype in (torch.int32, torch.int64):
+                return fresh.fill_(torch.iinfo(fresh.dtype).max)
+            fresh.untyped_storage().fill_(0xFF)
+            return fresh
+
+        return allocate_dirty
+
+    for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
+        monkeypatch.setattr(owner, name, dirty(getattr(owner, name)))

@@ -1,0 +1,95 @@
+"""Compile kernels for a GPU that is not there: compile_kernels.py CASES_MODULE [CAPABILITY ...]
+
+A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors, whose
+kernels are compiled and not run, and after each call yields what the PTX of the last kernel must contain: a string,
+or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills.
+"""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import types
+from pathlib import Path
+
+os.environ.pop("TRITON_INTERPRET", None)
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moe_gg.kernels import runtime
+
+GPUS = {
+    80: runtime.Gpu(80, 108, 163 * 1024),
+    89: runtime.Gpu(89, 128, 99 * 1024),
+    90: runtime.Gpu(90, 132, 227 * 1024),
+    100: runtime.Gpu(100, 148, 227 * 1024),
+}
+compiled = []
+_run = triton.runtime.JITFunction.run
+
+
+def pretend(capability):
+    """From now on launchers see this GPU, and a launch appends the compiled kernel to `compiled`."""
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton keeps one cache per device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    runtime._describe = lambda device: GPUS[capability]
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        compiled.append(_run(kernel, *args, grid=grid, warmup=True, **options))
+
+    triton.runtime.JITFunction.run = compile_only
+
+
+def dump(kernel, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
+
+
+def main_loop_spills(kernel):
+    """Local-memory instructions inside the innermost loops that use the tensor cores."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(kernel, "-sass"))]
+    last_exit = max(at for at, text in code if "EXIT" in text)  # barrier retries jump back from beyond it
+    jumps = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), at) for at, text in code if at < last_exit]
+    loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
+    loops = [(a, b) for a, b in loops if any(a <= at <= b and "MMA" in text for at, text in code)]
+    inner = [(a, b) for a, b in loops if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in loops)]
+    return sum(any(a <= at <= b for a, b in inner) for at, text in code if re.search(r"\b(LDL|STL)", text))
+
+
+def check(kernel, capability):
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
+    shared = kernel.metadata.shared
+    print(f"  {kernel.name}: {registers} registers, {stack} B stack, {shared} B shared", flush=True)
+    assert shared <= GPUS[capability].shared_memory, f"{kernel.name} does not fit shared memory"
+    assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
+
+
+def main(module, *capabilities):
+    cases = {name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")}
+    for capability in map(int, capabilities or (80, 90, 100)):
+        pretend(capability)
+        for name, case in cases.items():
+            start = time.process_time()
+            print(f"{name} for sm_{capability}, Triton {triton.__version__}", flush=True)
+            for wanted in case(capability):
+                assert compiled, f"{name} launched nothing"
+                for kernel in compiled:
+                    check(kernel, capability)
+                assert wanted is None or wanted in compiled[-1].asm["ptx"], f"no {wanted} in {compiled[-1].name}"
+                compiled.clear()
+            print(f"  {time.process_time() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
