@@ -1,0 +1,92 @@
+"""What a training loop calls on a model's routers: the bias update, the loss scale and the statistics."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_gg.layers.router import Router
+from moe_gg.layers.router_losses import LOSSES
+
+
+@dataclass(frozen=True)
+class RoutingStats:
+    """One layer's routing on this rank, over the backward passes made in training mode.
+
+    load: int64 [E] on the CPU, the slots that chose each expert, dropped ones included.
+    dropped: the slots past an expert's capacity.
+    balance_loss, sequence_loss, z_loss: means over passes, before the coefficient; None if not computed.
+    """
+
+    load: Tensor
+    dropped: int
+    balance_loss: float | None
+    sequence_loss: float | None
+    z_loss: float | None
+
+
+def _routers(model: nn.Module) -> dict[str, Router]:
+    routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
+    if not routers:
+        raise ValueError(
+            f"{type(model).__name__} has no moe_gg.MoE layer; a swapped model keeps its own routers"
+        )
+    return routers
+
+
+@torch.no_grad()
+def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
+    """Move each selection bias by `bias_rate` toward even load. Call it once per optimizer step.
+
+    Counts are summed over `group`, by default all ranks, so every rank in it must make the call.
+    """
+    routers = [router for router in _routers(model).values() if router.config.bias_rate]
+    if not routers:
+        return
+    device = routers[0].selection_bias.device
+    counts = torch.cat([router.tally.pending.to(device) for router in routers])
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(counts, group=group)
+    for router, load in zip(routers, counts.split([router.num_experts for router in routers]), strict=True):
+        step = (load.sum() - load * router.num_experts).sign()
+        router.selection_bias.add_(step.to(router.selection_bias.device), alpha=router.config.bias_rate)
+        router.tally.earlier += router.tally.pending
+        router.tally.pending.zero_()
+
+
+@torch.no_grad()
+def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
+    """Multiply the auxiliary losses by what the caller multiplies the main loss by, from the next backward on.
+
+    That is `1 / steps` under gradient accumulation, times the loss scale under fp16. The value is copied.
+    """
+    if isinstance(scale, Tensor) and scale.numel() != 1:
+        raise ValueError(f"scale must be one number, got shape {list(scale.shape)}")
+    if not isinstance(scale, Tensor) and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    for router in _routers(model).values():
+        if isinstance(scale, Tensor):
+            router.tally.aux_scale.copy_(scale.reshape(1))
+        else:
+            router.tally.aux_scale.fill_(scale)
+
+
+def routing_stats(model: nn.Module, *, reset: bool = False) -> dict[str, RoutingStats]:
+    """Each MoE layer's statistics by its module name. `reset` starts them afresh. Waits for the device."""
+    stats = {}
+    for name, router in _routers(model).items():
+        tally = router.tally
+        *sums, passes = tally.losses.tolist()
+        means = [
+            total / passes if passes and getattr(router.config, loss) else None
+            for loss, total in zip(LOSSES, sums, strict=True)
+        ]
+        load = (tally.earlier + tally.pending).cpu()
+        stats[name.removesuffix("router").removesuffix(".")] = RoutingStats(load, int(tally.dropped), *means)
+        if reset:
+            tally.earlier.copy_(-tally.pending)  # `update_balance` still needs `pending`
+            tally.dropped.zero_()
+            tally.losses.zero_()
+    return stats

@@ -1,0 +1,15 @@
+"""The top-k kernels, for the default rule and for DeepSeek's."""
+
+import torch
+
+from moe_gg.kernels.top_k import top_k, top_k_backward
+
+
+def case_top_k(capability):
+    rules = (128, "softmax", True, 1, 1), (256, "sigmoid", True, 8, 4), (60, "sqrt_softplus", False, 1, 1)
+    for experts, score, renormalize, groups, top_groups in rules:
+        logits, load = torch.empty(64, experts), torch.zeros(experts, dtype=torch.int64)
+        ids, weights = top_k(logits, torch.zeros(experts), 8, score, renormalize, 1.0, groups, top_groups, 2)
+        yield None
+        top_k_backward(weights, weights, ids, logits, load, score, renormalize, 1.0, torch.bfloat16)
+        yield None
