@@ -44,10 +44,14 @@ class Activation:
     def __call__(self, h: torch.Tensor) -> torch.Tensor:
         if not self.gated:
             return self._gate(h)
-        gate, up = (h[..., 0::2], h[..., 1::2]) if self.interleaved else h.chunk(2, -1)
+        gate, up = self._split(h)
         if self.limit is not None:
             up = up.clamp(-self.limit, self.limit)
         return self._gate(gate) * (up + self.offset if self.offset else up)
+
+    def _split(self, h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        half = h.shape[-1] // 2
+        return (h[..., 0::2], h[..., 1::2]) if self.interleaved else (h[..., :half], h[..., half:])
 
     def _gate(self, g: torch.Tensor) -> torch.Tensor:
         if self.limit is not None:

@@ -86,3 +86,8 @@ def narrow(x, dtype: tl.constexpr):
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(dtype)
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """For the twins: x in the dtype that sums and activations are computed in."""
+    return x if x.dtype == torch.float64 else x.float()

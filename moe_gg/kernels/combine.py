@@ -1,0 +1,111 @@
+"""Moving rows between token order and expert order."""
+
+import torch
+from torch import Tensor
+
+from moe_gg.kernels.plan import Plan, row_groups
+from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, triton, wide
+
+_TILE_ELEMENTS = 2048
+
+
+def _tile(width: int) -> tuple[int, int]:
+    columns = min(power_of_two(width), 512)
+    return min(_TILE_ELEMENTS // columns, 128), columns
+
+
+@triton.jit
+def _coordinates(D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    blocks = tl.cdiv(D, COLUMNS)
+    rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return rows, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit(do_not_specialize=["T"])
+def _combine(y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    tokens, columns = _coordinates(D, ROWS, COLUMNS)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in tl.static_range(K):
+        rows = tl.load(rows_ptr + tokens * K + k, tokens < T, -1)
+        y = tl.load(y_ptr + rows.to(tl.int64) * D + columns, (rows >= 0) & (columns < D), 0.0).to(tl.float32)
+        if p_ptr is not None:
+            y *= tl.load(p_ptr + tokens * K + k, rows >= 0, 0.0).to(tl.float32)
+        acc += y
+    tl.store(out_ptr + tokens * D + columns, narrow(acc, out_ptr.dtype.element_ty), (tokens < T) & (columns < D))
+
+
+def combine(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> Tensor:
+    """`out[t] = sum_k p[t, k] * y[rows[t, k]]`, in order and in fp32. A negative row is skipped."""
+    (T, K), D = rows_TK.shape, y_RD.shape[1]
+    out, (rows, columns) = y_RD.new_empty(T, D), _tile(D)
+    inputs = y_RD.contiguous(), rows_TK.contiguous(), None if p_TK is None else p_TK.contiguous()
+    launch(_combine, (cdiv(T, rows) * cdiv(D, columns),), out.device, *inputs, out, T, D, K, rows, columns)
+    return out
+
+
+def combine_torch(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> Tensor:
+    if y_RD.shape[0] == 0:
+        return y_RD.new_zeros(rows_TK.shape[0], y_RD.shape[1])
+    y_TKD = wide(y_RD[rows_TK.clamp(min=0)])
+    if p_TK is not None:
+        y_TKD = y_TKD * p_TK[..., None]
+    return torch.where(rows_TK[..., None] >= 0, y_TKD, 0).sum(1).to(y_RD.dtype)
+
+
+@triton.jit
+def _gather(x_ptr, stride, tokens_ptr, end_ptr, out_ptr, D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns = _coordinates(D, ROWS, COLUMNS)
+    live = rows < tl.load(end_ptr)
+    tokens = tl.load(tokens_ptr + rows, live, 0).to(tl.int64)
+    mask = live & (columns < D)
+    tl.store(out_ptr + rows * D + columns, tl.load(x_ptr + tokens * stride + columns, mask), mask)
+
+
+def gather_rows(x_TD: Tensor, plan: Plan) -> Tensor:
+    """`x[plan.tokens]`, for an x that is contiguous along its rows."""
+    assert plan.tokens is not None and x_TD.stride(1) == 1
+    R, D = len(plan.tokens), x_TD.shape[1]
+    out, (rows, columns) = x_TD.new_empty(R, D), _tile(D)
+    inputs = x_TD, x_TD.stride(0), plan.tokens, plan.groups[-1, 1]
+    launch(_gather, (cdiv(R, rows) * cdiv(D, columns),), out.device, *inputs, out, D, rows, columns)
+    return out
+
+
+@triton.jit(do_not_specialize=["M"])
+def _zero_tail(y_ptr, end_ptr, M, N, BLOCK: tl.constexpr):
+    first, end = tl.load(end_ptr).to(tl.int64) * N, M.to(tl.int64) * N
+    for start in range(first + tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(y_ptr + at, 0.0, at < end)
+
+
+def zero_tail(y: Tensor, plan: Plan) -> Tensor:
+    """Zero, in place, the rows of the contiguous y that belong to no group."""
+    grid = (min(cdiv(y.numel(), _TILE_ELEMENTS), 512),)
+    launch(_zero_tail, grid, y.device, y, plan.groups[-1, 1], *y.shape, _TILE_ELEMENTS)
+    return y
+
+
+def zero_tail_torch(y: Tensor, plan: Plan) -> Tensor:
+    return torch.where(row_groups(plan, y.shape[0])[1][:, None], y, 0)
+
+
+@triton.jit(do_not_specialize=["R"])
+def _sum_by_slot(parts_ptr, rows_ptr, out_ptr, R, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    slots = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows, columns = tl.load(rows_ptr + slots, slots < R, -1)[:, None], tl.arange(0, COLUMNS)[None, :]
+    parts = tl.load(parts_ptr + rows.to(tl.int64) * width + columns, (rows >= 0) & (columns < width), 0.0)
+    tl.store(out_ptr + slots, narrow(tl.sum(parts, 1), out_ptr.dtype.element_ty), slots < R)
+
+
+def sum_by_slot(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each slot, the sum of its row of the contiguous `parts`; 0 for a skipped slot."""
+    out, columns = parts.new_empty(len(rows), dtype=dtype), power_of_two(parts.shape[1])
+    block = max(1, min(_TILE_ELEMENTS // columns, 256))
+    sizes = len(rows), parts.shape[1], block, columns
+    launch(_sum_by_slot, (cdiv(len(rows), block),), out.device, parts, rows, out, *sizes)
+    return out
+
+
+def sum_by_slot_torch(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return combine_torch(parts.sum(1, keepdim=True), rows[:, None])[:, 0].to(dtype)

@@ -1,0 +1,211 @@
+"""What happens to a tile of a product before it reaches memory: bias, the activation, and its derivative.
+
+The plain kernels, the Gluon kernels and the stand-alone activation steps all call these functions, so they
+create no tensor from nothing: Gluon would need its layout. Each takes
+
+- `value`, fp32 [rows, columns], and `up`, its partner if `value` is a gate and None otherwise;
+- `place`: the group, the row numbers [rows, 1], which of them exist, the column numbers [1, columns], and
+  the number of that block of columns;
+- `io`, a `Buffers`, and `ACT`, an `Activation` or None.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.activation import Activation
+from moe_gg.kernels.runtime import narrow, tl, triton
+
+
+class Buffers(NamedTuple):
+    """Contiguous tensors that an epilogue reads or writes; None for those it does not."""
+
+    width: int  # N, or F where there is an activation
+    y: Tensor | None = None  # the product, h, or dh
+    a: Tensor | None = None  # the activation; in backward, times p
+    bias: Tensor | None = None
+    h: Tensor | None = None
+    p: Tensor | None = None  # by slot
+    slots: Tensor | None = None
+    dp: Tensor | None = None  # [rows, blocks of columns]: partial sums
+
+
+class Epilogue(NamedTuple):
+    function: Any
+    buffers: Buffers
+    activation: Activation | None = None
+
+    @property
+    def paired(self) -> bool:
+        """Whether the product's columns are gates and their partners."""
+        return self.function is activate and self.activation is not None and self.activation.gated
+
+
+@triton.jit
+def _curve(g, ACT: tl.constexpr):
+    """The gate's function and its slope."""
+    clamped = g
+    if ACT.limit is not None:
+        clamped = tl.where(g > ACT.limit, ACT.limit, g)
+    if ACT.function == "silu":
+        s = 1 / (1 + tl.exp(-ACT.alpha * clamped))
+        value = clamped * s
+        slope = s + ACT.alpha * value * (1 - s)
+    elif ACT.function == "gelu":
+        s = 0.5 + 0.5 * tl.erf(clamped * 0.7071067811865476)
+        value = clamped * s
+        slope = s + clamped * 0.3989422804014327 * tl.exp(-0.5 * clamped * clamped)
+    elif ACT.function == "gelu_tanh":
+        square = 0.044715 * clamped * clamped
+        s = 1 / (1 + tl.exp(-1.5957691216057308 * clamped * (1 + square)))
+        value = clamped * s
+        slope = s + value * (1 - s) * 1.5957691216057308 * (1 + 3 * square)
+    else:
+        value = tl.where(clamped < 0, 0.0, clamped)
+        if ACT.function == "relu":
+            slope = (clamped > 0).to(tl.float32)
+        else:
+            slope = 2 * value
+            value *= value
+    if ACT.limit is not None:
+        slope = tl.where(g > ACT.limit, 0.0, slope)
+    return value, slope
+
+
+@triton.jit
+def _factor(up, ACT: tl.constexpr):
+    if ACT.limit is not None:
+        up = tl.where(up > ACT.limit, ACT.limit, tl.where(up < -ACT.limit, -ACT.limit, up))
+    if ACT.offset != 0:
+        up += ACT.offset
+    return up
+
+
+@triton.jit
+def activation_value(gate, up, ACT: tl.constexpr):
+    value, _ = _curve(gate, ACT)
+    if ACT.gated:
+        value *= _factor(up, ACT)
+    return value
+
+
+@triton.jit
+def activation_gradients(da, gate, up, ACT: tl.constexpr):
+    """The activation, and the gradients of gate and up. Ungated, `up` and its gradient mean nothing."""
+    value, slope = _curve(gate, ACT)
+    d_gate, d_up = da * slope, da * value
+    if ACT.gated:
+        if ACT.limit is not None:
+            d_up = tl.where(tl.abs(up) > ACT.limit, 0.0, d_up)
+        factor = _factor(up, ACT)
+        d_gate *= factor
+        value *= factor
+    return value, d_gate, d_up
+
+
+@triton.jit
+def gate_offsets(rows, columns, width, ACT: tl.constexpr):
+    """Where gates lie in a contiguous h, and how far on their partners are."""
+    if not ACT.gated:
+        return rows.to(tl.int64) * width + columns, 0
+    elif ACT.interleaved:
+        return 2 * (rows.to(tl.int64) * width + columns), 1
+    else:
+        return rows.to(tl.int64) * (2 * width) + columns, width
+
+
+@triton.jit
+def _put(pointers, value, mask):
+    tl.store(pointers, narrow(value, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def store(value, up, place, io, ACT: tl.constexpr):
+    group, rows, live, columns, _ = place
+    if io.bias is not None:
+        value += tl.load(io.bias + group.to(tl.int64) * io.width + columns, columns < io.width).to(tl.float32)
+    _put(io.y + rows.to(tl.int64) * io.width + columns, value, live & (columns < io.width))
+
+
+@triton.jit
+def _pre_activation(value, place, io, ACT: tl.constexpr, UP: tl.constexpr):
+    """Add the bias and store. The result is rounded as h is, so that backward finds the same activation."""
+    group, rows, live, columns, _ = place
+    if io.bias is not None:
+        at, gap = gate_offsets(group, columns, io.width, ACT)
+        value += tl.load(io.bias + at + UP * gap, columns < io.width).to(tl.float32)
+    value = narrow(value, io.a.dtype.element_ty)
+    if io.y is not None:
+        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
+        tl.store(io.y + offsets + UP * gap, value, live & (columns < io.width))
+    return value.to(tl.float32)
+
+
+@triton.jit
+def activate(value, up, place, io, ACT: tl.constexpr):
+    _, rows, live, columns, _ = place
+    value = _pre_activation(value, place, io, ACT, 0)
+    if ACT.gated:
+        up = _pre_activation(up, place, io, ACT, 1)
+    a = activation_value(value, up, ACT)
+    _put(io.a + rows.to(tl.int64) * io.width + columns, a, live & (columns < io.width))
+
+
+@triton.jit
+def differentiate(da, place, io, ACT: tl.constexpr):
+    """From the unweighted `da`: store this tile's share of dp = <da, a>; return p * a and dh's two parts."""
+    _, rows, live, columns, block = place
+    mask = live & (columns < io.width)
+    offsets, gap = gate_offsets(rows, columns, io.width, ACT)
+    gate = tl.load(io.h + offsets, mask, 0.0).to(tl.float32)
+    up = tl.load(io.h + offsets + gap, mask, 0.0).to(tl.float32) if ACT.gated else gate
+    a, d_gate, d_up = activation_gradients(da, gate, up, ACT)
+    if io.p is not None:
+        p = tl.load(io.p + tl.load(io.slots + rows, live, 0), live, 0.0).to(tl.float32)
+        blocks = (io.width + da.shape[1] - 1) // da.shape[1]
+        dp = tl.sum(tl.where(columns < io.width, da * a, 0.0), 1, keep_dims=True)
+        tl.store(io.dp + rows.to(tl.int64) * blocks + block, dp, live & (block < blocks))
+        a, d_gate, d_up = p * a, p * d_gate, p * d_up
+    return a, d_gate, d_up
+
+
+@triton.jit
+def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
+    _, rows, live, columns, _ = place
+    mask = live & (columns < io.width)
+    if io.a is not None:
+        _put(io.a + rows.to(tl.int64) * io.width + columns, a, mask)
+    if io.y is not None:
+        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
+        _put(io.y + offsets, d_gate, mask)
+        if ACT.gated:
+            _put(io.y + offsets + gap, d_up, mask)
+
+
+@triton.jit
+def activate_backward(value, up, place, io, ACT: tl.constexpr):
+    a, d_gate, d_up = differentiate(value, place, io, ACT)
+    store_gradients(a, d_gate, d_up, place, io, ACT)
+
+
+def _curve_slope_torch(g: Tensor, activation: Activation) -> Tensor:
+    if activation.function == "silu":
+        s = torch.sigmoid(activation.alpha * g)
+        return s + activation.alpha * g * s * (1 - s)
+    if activation.function in ("gelu", "gelu_tanh"):
+        approximate = "none" if activation.function == "gelu" else "tanh"
+        return torch.ops.aten.gelu_backward(torch.ones_like(g), g, approximate=approximate)
+    return (g > 0).to(g.dtype) if activation.function == "relu" else 2 * g.relu()
+
+
+def activation_gradient_torch(da: Tensor, h: Tensor, activation: Activation) -> Tensor:
+    """dh, written out so that it traces inside a backward pass."""
+    limit = float("inf") if activation.limit is None else activation.limit
+    gate, up = activation._split(h) if activation.gated else (h, h)
+    d_gate = torch.where(gate > limit, 0, da * _curve_slope_torch(gate, activation))
+    if not activation.gated:
+        return d_gate
+    d_gate = d_gate * (up.clamp(-limit, limit) + activation.offset)
+    d_up = torch.where(up.abs() > limit, 0, da * activation._gate(gate))
+    return torch.stack([d_gate, d_up], -1 if activation.interleaved else -2).flatten(-2)
