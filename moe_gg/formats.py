@@ -157,13 +157,18 @@ def mix(h):  # type: ignore[no-untyped-def]
     return h ^ (h >> 15)
 
 
+def sign_offset(seed: int) -> int:
+    """Sign i of a Hadamard transform is the low bit of `mix(i + sign_offset(seed))`."""
+    return 1 + seed % 2**24 * 64
+
+
 def hadamard_matrix(size: int, seed: int, device: torch.device) -> Tensor:
     """`diag(signs) @ H` in fp32, with entries of 1 and -1: divide by `sqrt(size)` for a rotation."""
     i = torch.arange(size, device=device)
     bits = i[:, None] & i
     bits = bits ^ (bits >> 4)
     bits = bits ^ (bits >> 2)
-    flips = bits ^ (bits >> 1) ^ mix((i + 1 + seed % 2**24 * 64) & 0xFFFFFFFF)[:, None]
+    flips = bits ^ (bits >> 1) ^ mix(i + sign_offset(seed))[:, None]
     return 1.0 - 2.0 * (flips & 1).float()
 
 

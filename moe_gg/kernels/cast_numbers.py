@@ -1,0 +1,127 @@
+"""Scales, rounding and element codes inside kernels. Elementwise and reductions only, so Gluon can call it.
+
+Each function has its counterpart in `cast_twins.py`, and gives the same bits.
+"""
+
+from moe_gg.kernels import cast_twins
+from moe_gg.kernels.runtime import INTERPRETED, tl, triton
+
+SMALLEST_SCALE = tl.constexpr(cast_twins.SMALLEST_SCALE)
+SMALLEST_GLOBAL_SCALE = tl.constexpr(cast_twins.SMALLEST_GLOBAL_SCALE)
+
+
+@triton.jit
+def bits_of(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(x):
+    if INTERPRETED and x.dtype == tl.bfloat16:  # it misreads subnormals
+        return float_of(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax(x, axis: tl.constexpr):
+    """The largest magnitude along `axis`, or NaN if there is one."""
+    if INTERPRETED:  # its general reduction is a Python loop, and its maximum skips NaN
+        return float_of(tl.max(bits_of(x) & 0x7FFFFFFF, axis))
+    else:
+        return tl.reduce(tl.abs(x), axis, larger)
+
+
+@triton.jit
+def fp32_scales(peak, LARGEST: tl.constexpr, POW2: tl.constexpr):
+    """The multipliers that encode and decode a block whose largest magnitude is `peak`."""
+    encode = tl.div_rn(LARGEST, larger(peak, LARGEST * SMALLEST_SCALE))
+    if POW2:
+        encode = tl.where(encode != encode, encode, float_of(bits_of(encode) & 0x7F800000))
+    return encode, tl.div_rn(1.0, encode)
+
+
+@triton.jit
+def mx_scales(peak, BIAS: tl.constexpr):
+    """The multipliers that encode and decode, and the E8M0 code."""
+    code = tl.maximum(bits_of(peak) - BIAS, 0) >> 23
+    finite = bits_of(peak) < 0x7F800000
+    decode = float_of(tl.where(finite, tl.maximum(code << 23, 1 << 22), 0x7FC00000))
+    return float_of((254 - code) << 23), decode, tl.where(finite, code, 255).to(tl.uint8)
+
+
+@triton.jit
+def nvfp4_global(peak):
+    return larger(tl.div_rn(peak, 448.0 * 6.0), SMALLEST_GLOBAL_SCALE)
+
+
+@triton.jit
+def nvfp4_scales(peak, outer):
+    """The multipliers that encode and decode under the global scale `outer`, and the E4M3 code."""
+    decode = snap(tl.maximum(tl.div_rn(tl.div_rn(peak, 6.0), outer), 2.0**-6), None, 448.0, 2.0**-6, 3)
+    return tl.div_rn(tl.div_rn(1.0, outer), decode), decode, code_of(decode, 2.0**-6, 3, 8)
+
+
+@triton.jit
+def snap(x, noise, LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    """The nearest value of an element's grid, ties to even, after adding `noise` steps. Zero has no sign."""
+    x = tl.clamp(x, -LARGEST, LARGEST)
+    binade = tl.maximum(float_of(bits_of(x) & 0x7F800000), SMALLEST_NORMAL)
+    if noise is not None:
+        x += noise * 2.0**-MANTISSA_BITS * binade
+    SHIFT: tl.constexpr = 1.5 * 2.0 ** (23 - MANTISSA_BITS)  # times `binade`, its last bit is one step
+    return tl.fma(binade, -SHIFT, tl.fma(binade, SHIFT, x))
+
+
+@triton.jit
+def code_of(value, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr, BITS: tl.constexpr):
+    """The unsigned code of a value on the grid. Scaled so, the grid's subnormals are fp32's."""
+    aligned = bits_of(value * (SMALLEST_SCALE / SMALLEST_NORMAL))
+    return ((aligned >> (23 - MANTISSA_BITS)) & (2 ** (BITS - 1) - 1)).to(tl.uint8)
+
+
+@triton.jit
+def sign_of(x, BITS: tl.constexpr):
+    return ((bits_of(x) >> (32 - BITS)) & 2 ** (BITS - 1)).to(tl.uint8)
+
+
+@triton.jit
+def fp8_blocks(x, axis: tl.constexpr):
+    """The `fp8` format of an fp32 tile whose `axis` is one block: (E4M3 values, decode scales).
+
+    For epilogues. On sm_89 Triton converts through fp16, so there a rare value differs from the twin's.
+    """
+    encode, decode = fp32_scales(amax(x, axis), 448.0, False)
+    x *= tl.expand_dims(encode, axis)
+    if INTERPRETED:  # its conversion loses carries
+        codes = code_of(snap(x, None, 448.0, 2.0**-6, 3), 2.0**-6, 3, 8) | sign_of(x, 8)
+        return codes.to(tl.float8e4nv, bitcast=True), decode
+    else:
+        return x.to(tl.float8e4nv), decode
+
+
+@triton.jit
+def mix(h):
+    h = h.to(tl.uint32)
+    h = (h ^ (h >> 16)) * 0x21F0AAAD
+    h = (h ^ (h >> 15)) * 0x735A2D97
+    return h ^ (h >> 15)
+
+
+@triton.jit
+def uniform_noise(seed, STREAM: tl.constexpr, line, position):
+    """[lines, positions] on (-1/2, 1/2), for one multiply-add per element where Philox takes dozens."""
+    key = mix(mix(seed >> 32) ^ seed.to(tl.uint32) ^ STREAM)
+    slope = mix(line.to(tl.uint32) ^ key)
+    hashed = slope[:, None] * (mix(position.to(tl.uint32) ^ mix(key)) >> 1)[None, :] + mix(slope)[:, None]
+    return float_of((hashed >> 9) & 0x7FFF80 | 0x3F800040) - 1.5

@@ -1,0 +1,232 @@
+"""The one cast kernel: it reads a tile once and casts it along its rows, its columns or both."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moe_gg.kernels import plan
+from moe_gg.kernels.cast_numbers import (
+    amax,
+    bits_of,
+    code_of,
+    fp32_scales,
+    mix,
+    mx_scales,
+    nvfp4_global,
+    nvfp4_scales,
+    sign_of,
+    snap,
+    uniform_noise,
+    widen,
+)
+from moe_gg.kernels.runtime import dot, narrow, tl, triton
+
+PLAN_ROWS = tl.constexpr(plan.TILE_ROWS)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A cast, as the constants that the kernel is compiled for."""
+
+    bits: int
+    largest: float
+    smallest_normal: float
+    mantissa_bits: int
+    rule: str
+    mx_bias: int
+    span: int
+    lines: int
+    peaks: str  # what the first pass measures: each "line", each "group", or "" if there is no such pass
+    stochastic: bool
+    stream: int
+    headroom: bool
+    hadamard: int
+    signs: int
+    decoded: bool
+    converts: bool  # the GPU's own conversion does the rounding
+
+
+class Target(NamedTuple):
+    """Where a cast goes. Strides are by group, line and position; bytes are passed as uint8."""
+
+    data: Any
+    data_strides: tuple[int, ...]
+    scale: Any
+    scale_strides: tuple[int, ...]
+    global_scale: Any
+    peaks: Any  # int32, the bits of fp32 magnitudes
+    peaks_stride: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's tile, and the patch of it that each thread holds."""
+
+    rows: int
+    columns: int
+    thread_rows: int
+    thread_columns: int
+
+
+@triton.jit
+def _load(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, width, TILE: tl.constexpr):
+    """[rows, columns]. Triton spreads threads over the last axes, so the first two stay in registers."""
+    R: tl.constexpr = TILE.rows
+    C: tl.constexpr = TILE.columns
+    TR: tl.constexpr = TILE.thread_rows
+    TC: tl.constexpr = TILE.thread_columns
+    row = tl.arange(0, TR)[:, None, None, None, None] + tl.arange(0, R // TR)[None, None, :, None, None] * TR
+    column = tl.arange(0, TC // 8)[None, :, None, None, None] * 8 + tl.arange(0, 8)[None, None, None, None, :]
+    column += tl.arange(0, C // TC)[None, None, None, :, None] * TC
+    row, column = row + first_row, column + first_column
+    source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
+    pointers = x_ptr + source.to(tl.int64) * strides[1] + column.to(tl.int64) * strides[2]
+    x = tl.load(pointers, (row < end_row) & (column < width), 0.0)
+    return tl.reshape(tl.permute(x, 2, 0, 3, 1, 4), R, C)
+
+
+@triton.jit
+def _transform(x, SPEC: tl.constexpr):
+    """The lines of `x` in fp32, after the Hadamard transform if there is one."""
+    N: tl.constexpr = SPEC.hadamard
+    if N:
+        i = tl.arange(0, N)
+        bits = i[:, None] & i[None, :]
+        bits ^= bits >> 4
+        bits ^= bits >> 2
+        flips = bits ^ (bits >> 1) ^ mix(i + SPEC.signs).to(tl.int32)[:, None]
+        matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
+        runs = tl.reshape(narrow(widen(x), tl.bfloat16), x.numel // N, N)
+        mixed = dot(runs, matrix, tl.zeros(runs.shape, tl.float32)) * N**-0.5
+        x = tl.reshape(narrow(mixed, tl.bfloat16), x.shape)
+    return widen(x)
+
+
+@triton.jit
+def _to_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
+    """[blocks down, blocks across, a block's elements]. No data moves."""
+    DOWN: tl.constexpr = x.shape[0] // LINES
+    ACROSS: tl.constexpr = x.shape[1] // SPAN
+    return tl.reshape(tl.permute(tl.reshape(x, DOWN, LINES, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, LINES * SPAN)
+
+
+@triton.jit
+def _from_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
+    DOWN: tl.constexpr = x.shape[0]
+    ACROSS: tl.constexpr = x.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(x, DOWN, ACROSS, LINES, SPAN), 0, 2, 1, 3), DOWN * LINES, ACROSS * SPAN)
+
+
+@triton.jit
+def _offsets(strides, group, line, position):
+    return group * strides[0] + line.to(tl.int64)[:, None] * strides[1] + position.to(tl.int64)[None, :] * strides[2]
+
+
+@triton.jit
+def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr):
+    """Integer maxima are exact in any order, and NaN is the largest."""
+    peaks_ptr = out.peaks + group * out.peaks_stride
+    if SPEC.peaks == "line":
+        line = first_line + tl.arange(0, x.shape[0])
+        tl.atomic_max(peaks_ptr + line, bits_of(amax(x, 1)), line < end_line, sem="relaxed")
+    else:
+        tl.atomic_max(peaks_ptr, bits_of(amax(tl.reshape(x, x.numel), 0)), sem="relaxed")
+
+
+@triton.jit
+def _elements(x, noise, SPEC: tl.constexpr):
+    """Scaled values as uint8 codes or, for a decoded result, as the fp32 values of those codes."""
+    if SPEC.converts:  # it saturates
+        return x.to(tl.float8e4nv if SPEC.mantissa_bits == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        values = snap(x, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
+        if not SPEC.decoded:
+            values = code_of(values, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(x, SPEC.bits)
+        return values
+
+
+@triton.jit
+def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, length, SPEC: tl.constexpr):
+    """Cast the lines of `x`, which start at position `first` of `length`."""
+    LINES: tl.constexpr = SPEC.lines
+    SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
+    blocks = _to_blocks(x, LINES, SPAN)
+    down = first_line // LINES + tl.arange(0, blocks.shape[0])
+    across = first // SPAN + tl.arange(0, blocks.shape[1])
+    real = (down * LINES < end_line)[:, None]
+
+    if SPEC.peaks:
+        peaks_ptr = out.peaks + group * out.peaks_stride
+        peak = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
+        peak = peak.to(tl.float32, bitcast=True)
+    if SPEC.rule == "nvfp4":
+        outer = nvfp4_global(peak)
+        tl.store(out.global_scale + group, outer)
+        encode, decode, scale = nvfp4_scales(amax(blocks, 2), outer)
+    elif SPEC.mx_bias:
+        encode, decode, scale = mx_scales(amax(blocks, 2), SPEC.mx_bias)
+    else:
+        encode, decode = fp32_scales(amax(blocks, 2) if SPEC.span else peak, SPEC.largest, SPEC.rule == "pow2")
+        encode, decode = tl.broadcast_to(encode, blocks.shape[:2]), tl.broadcast_to(decode, blocks.shape[:2])
+        scale = decode
+    if SPEC.headroom:
+        encode *= 0.75
+
+    line = first_line + tl.arange(0, x.shape[0])
+    position = first + tl.arange(0, x.shape[1])
+    noise = None
+    if SPEC.stochastic:
+        noise = _to_blocks(uniform_noise(tl.load(seed_ptr), SPEC.stream, line_base + line, position), LINES, SPAN)
+    values = _elements(blocks * encode[:, :, None], noise, SPEC)
+    if SPEC.decoded:
+        values = narrow(values * decode[:, :, None], tl.bfloat16)
+    else:
+        scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
+        tl.store(scale_ptr, scale, real & (across * SPAN < length)[None, :])
+    values = _from_blocks(values, LINES, SPAN)
+    if SPEC.bits == 4 and not SPEC.decoded:
+        even, odd = tl.split(tl.reshape(values, x.shape[0], x.shape[1] // 2, 2))
+        values, position, length = even | (odd << 4), first // 2 + tl.arange(0, x.shape[1] // 2), (length + 1) // 2
+    # Lines are padded to 16 units, so the mask leaves the stores whole.
+    inside = (line < end_line)[:, None] & (position < (length + 15) // 16 * 16)[None, :]
+    tl.store(out.data + _offsets(out.data_strides, group, line, position), values, inside)
+
+
+@triton.jit(do_not_specialize=["height", "padded_height", "band"])
+def cast_tiles(
+    x_ptr, x_strides, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, padded_height, width,
+    padded_width, band, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """`x` is [G, height, width], or grouped rows if there are `tiles`. Padded sizes are lines' stored lengths.
+
+    Programs walk down a band of `band` tiles' columns, then down the next band.
+    """
+    tile = tl.program_id(0) // band
+    first_column = (tl.program_id(1) * band + tl.program_id(0) % band) * TILE.columns
+    if tiles_ptr is None:
+        tiles_down = tl.cdiv(height, TILE.rows)
+        group = (tile // tiles_down).to(tl.int64)
+        first_row, end_row = tile % tiles_down * TILE.rows, height
+        position, stack = first_row, group
+        used = first_column < width
+    else:
+        position = tile * TILE.rows
+        entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
+        group, stack = tl.load(entry_ptr).to(tl.int64), 0
+        first_row, end_row = tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
+        used = (first_column < width) & (end_row > 0)
+    if used:
+        x = _load(x_ptr + group * x_strides[0], x_strides, tokens_ptr, first_row, end_row, first_column, width, TILE)
+        if ROWS is not None:
+            lines = _transform(x, ROWS)
+            if MEASURE:
+                _measure(lines, rows_out, group, first_row, end_row, ROWS)
+            else:
+                base = stack * height
+                _encode(lines, rows_out, seed_ptr, group, base, first_row, end_row, first_column, padded_width, ROWS)
+        if COLUMNS is not None:
+            lines = _transform(tl.trans(x), COLUMNS)
+            if MEASURE:
+                _measure(lines, columns_out, group, first_column, width, COLUMNS)
+            else:
+                base = stack * width
+                _encode(lines, columns_out, seed_ptr, group, base, first_column, width, position, padded_height, COLUMNS)

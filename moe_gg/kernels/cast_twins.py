@@ -1,0 +1,246 @@
+"""The casts in plain traceable torch: the specification of the kernels in `cast_tiles.py`."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_gg.formats import (
+    ELEMENTS,
+    Element,
+    Format,
+    Quantized,
+    hadamard_matrix,
+    mix,
+    round_up,
+    stored_values,
+)
+from moe_gg.kernels.plan import TILE_ROWS, Plan, row_groups
+from moe_gg.recipe import Cast
+
+# Scales stop where fp32 does: a scale and its reciprocal are both normal numbers.
+SMALLEST_SCALE = 2.0**-126
+SMALLEST_GLOBAL_SCALE = 2.0**-120  # times NVFP4's smallest block scale, 2^-6
+ROWS_STREAM, COLUMNS_STREAM = 0, 1  # two casts from one seed get independent noise
+
+
+def require_seed(seed: Tensor | None, *casts: Cast | None) -> None:
+    if seed is None and any(cast is not None and cast.stochastic for cast in casts):
+        raise ValueError("stochastic rounding needs a seed; without one it would round to nearest")
+
+
+def cast_rows_torch(
+    x: Tensor,
+    plan: Plan,
+    rows: Cast | None,
+    columns: Cast | None,
+    *,
+    gather: bool = False,
+    seed: Tensor | None = None,
+    decoded: bool = False,
+) -> tuple[Quantized | None, Quantized | None]:
+    require_seed(seed, rows, columns)
+    if gather:
+        assert plan.tokens is not None
+        x = x[torch.where(row_groups(plan, plan.tokens.shape[0])[1], plan.tokens, 0)]
+    return (
+        None if rows is None else _along_rows(x.float(), plan, rows, seed, decoded),
+        None if columns is None else _along_columns(x.float(), plan, columns, seed, decoded),
+    )
+
+
+def cast_weight_torch(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False) -> Quantized:
+    require_seed(seed, cast)
+    lines = _transform(w.float(), cast)
+    line_peaks = _amax(lines)
+    group_peaks = _amax(line_peaks)
+    peaks = line_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(line_peaks)
+    noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
+    data, scale = _encode(lines, cast, peaks[:, :: cast.format.lines, None], noise, decoded)
+    return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(w.shape), -1, None)
+
+
+def decode_torch(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return q.data.to(dtype) if q.scale is None else stored_values(q).to(dtype)
+
+
+def quantized(
+    data: Tensor,
+    scale: Tensor | None,
+    global_scale: Tensor | None,
+    cast: Cast,
+    shape: tuple[int, ...],
+    axis: int,
+    ends: Tensor | None,
+) -> Quantized:
+    return Quantized(data, scale, global_scale, cast.format, shape, axis, ends, cast.hadamard, cast.seed)
+
+
+def _along_rows(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded: bool) -> Quantized:
+    ends = plan.groups[:, 1]
+    group, owned = row_groups(plan, x.shape[0])
+    lines = _transform(torch.where(owned[:, None], x, 0), cast)
+    line_peaks = _amax(lines)
+    group_peaks = _group_max(line_peaks, group, ends.shape[0])
+    peaks = line_peaks if cast.format.block == "row" else group_peaks[group]
+    noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
+    data, scale = _encode(lines, cast, peaks[:, None], noise, decoded)
+    if scale is not None and scale.dtype == torch.float32:
+        scale = _aligned(scale.T, 16).T
+    return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(x.shape), -1, ends)
+
+
+def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded: bool) -> Quantized:
+    group, first, end = plan.tiles[:, 0].long(), plan.tiles[:, 1:2], plan.tiles[:, 2:3]
+    source = first + torch.arange(TILE_ROWS, device=x.device)
+    source = torch.where(source < end, source, x.shape[0]).flatten()  # padding reads an added row of zeros
+    lines = _transform(F.pad(x, (0, 0, 0, 1))[source].T, cast)
+    tile_peaks = _amax(lines.unflatten(1, (group.shape[0], TILE_ROWS)))
+    line_peaks = _group_max(tile_peaks.T, group, plan.groups.shape[0])
+    group_peaks = _amax(line_peaks)
+    peaks = line_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(line_peaks)
+    span = cast.format.span or TILE_ROWS
+    block_peaks = peaks[group].repeat_interleave(TILE_ROWS // span, dim=0).T
+    noise = _noise(lines, seed, COLUMNS_STREAM) if cast.stochastic else None
+    data, scale = _encode(lines, cast, block_peaks, noise, decoded, span)
+    if scale is not None:
+        scale = (scale.T if cast.format.span else _fp32_scales(peaks, cast.format)[1]).contiguous()
+    global_scale = _global_scale(group_peaks, cast)
+    return quantized(data.T, scale, global_scale, cast, tuple(x.shape), 0, plan.groups[:, 1])
+
+
+def _transform(lines: Tensor, cast: Cast) -> Tensor:
+    """The Hadamard transform of each run of the last axis, from bf16 to bf16."""
+    if not (size := cast.hadamard):
+        return lines
+    lines = F.pad(lines, (0, -lines.shape[-1] % size)).bfloat16().float()
+    runs = lines.unflatten(-1, (lines.shape[-1] // size, size))
+    mixed = runs @ hadamard_matrix(size, cast.seed, lines.device) * size**-0.5
+    return mixed.flatten(-2).bfloat16().float()
+
+
+def _amax(x: Tensor) -> Tensor:
+    return x.abs().amax(-1) if x.shape[-1] else x.new_zeros(x.shape[:-1])
+
+
+def _group_max(peaks: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    """As integers, where NaN is the largest magnitude on every device."""
+    bits = peaks.view(torch.int32)
+    index = group.view(-1, *[1] * (peaks.ndim - 1)).expand_as(bits)
+    return bits.new_zeros(num_groups, *bits.shape[1:]).scatter_reduce(0, index, bits, "amax").view(torch.float32)
+
+
+def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """The correctly rounded fp32 quotient. In fp32, torch may multiply by a reciprocal instead."""
+    a, b = (v.double() if isinstance(v, Tensor) else v for v in (a, b))
+    return torch.as_tensor(a / b).float()
+
+
+def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """The multipliers that encode and decode."""
+    largest = ELEMENTS[format.element].largest
+    encode = _divide(largest, amax.clamp(min=largest * SMALLEST_SCALE))
+    if format.scale_rule == "pow2":
+        encode = torch.where(encode.isnan(), encode, _power_of_two(encode))
+    return encode, _divide(1.0, encode)
+
+
+def _mx_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
+    """The multipliers that encode and decode, and the E8M0 scale."""
+    code = (amax.view(torch.int32) - mx_bias(format)).clamp(min=0) >> 23
+    encode = ((254 - code) << 23).view(torch.float32)
+    decode = (code << 23).clamp(min=1 << 22).view(torch.float32)
+    finite = amax < math.inf
+    stored = torch.where(finite, code, 255).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return encode, torch.where(finite, decode, math.nan), stored
+
+
+def mx_bias(format: Format) -> int:
+    """What to take from the bits of a block's maximum so that its exponent field becomes the E8M0 code."""
+    exponent, mantissa = {"e4m3": (8, 0x600000), "e5m2": (15, 0x600000), "e2m1": (2, 0x400000)}[format.element]
+    return (exponent << 23) - (0x7FFFFF - mantissa if format.scale_rule == "rceil" else 0)
+
+
+def _nvfp4_global(peaks: Tensor) -> Tensor:
+    return _divide(peaks, 448.0 * 6.0).clamp(min=SMALLEST_GLOBAL_SCALE)
+
+
+def _global_scale(group_peaks: Tensor, cast: Cast) -> Tensor | None:
+    if cast.format.scale_rule == "nvfp4":
+        return _nvfp4_global(group_peaks)
+    return torch.full_like(group_peaks, 4 / 3) if cast.headroom else None
+
+
+def _power_of_two(x: Tensor) -> Tensor:
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
+    """The nearest value of the element's grid, ties to even, after adding `noise` steps. Saturates."""
+    x = x.clamp(-element.largest, element.largest)
+    step = _power_of_two(x).clamp(min=element.smallest_normal) * 2.0**-element.mantissa_bits
+    steps = x / step if noise is None else x / step + noise
+    return torch.copysign(steps.round() * step, x)
+
+
+def _noise(lines: Tensor, seed: Tensor | None, stream: int) -> Tensor:
+    """Uniform on (-1/2, 1/2) and pairwise independent: a multiply-add hash of line and position."""
+    assert seed is not None
+    key = mix((mix((seed >> 32) & 0xFFFFFFFF) ^ seed ^ stream) & 0xFFFFFFFF)
+    line = torch.arange(math.prod(lines.shape[:-1]), device=lines.device).view(*lines.shape[:-1], 1)
+    slope = mix(line ^ key)
+    position = mix(torch.arange(lines.shape[-1], device=lines.device) ^ mix(key))
+    top_bits = ((slope * (position >> 1) + mix(slope)) >> 16) & 0xFFFF
+    return (top_bits.float() + 0.5) * 2.0**-16 - 0.5
+
+
+def _encode(
+    lines: Tensor, cast: Cast, peaks: Tensor, noise: Tensor | None, decoded: bool, span: int = 0
+) -> tuple[Tensor, Tensor | None]:
+    """Data and scales of `lines`. `peaks` is, for each block, the maximum of its whole line or group."""
+    format, element = cast.format, ELEMENTS[cast.format.element]
+    *stack, count, length = lines.shape
+    height, span = format.lines, span or format.span or max(length, 1)
+    down = (count + height - 1) // height
+    across = (length + span - 1) // span if format.span else peaks.shape[-1]
+
+    def to_blocks(x: Tensor) -> Tensor:
+        padded = F.pad(x, (0, across * span - length, 0, down * height - count))
+        return padded.reshape(*stack, down, height, across, span)
+
+    blocks = to_blocks(lines)
+    amax = blocks.abs().amax((-3, -1)) if format.span else peaks
+    if format.scale_rule == "nvfp4":
+        outer = _nvfp4_global(peaks)
+        decode = _snap(_divide(_divide(amax, 6.0), outer).clamp(min=2.0**-6), ELEMENTS["e4m3"])
+        encode, scale = _divide(_divide(1.0, outer), decode), decode.to(torch.float8_e4m3fn)
+    elif format.scale_dtype == torch.float32:
+        encode, decode = _fp32_scales(amax, format)
+        scale = decode
+    else:
+        encode, decode, scale = _mx_scales(amax, format)
+    encode = encode * 0.75 if cast.headroom else encode
+    values = _snap(blocks * encode[..., None, :, None], element, None if noise is None else to_blocks(noise))
+    if decoded:
+        values = values * decode[..., None, :, None]
+    values = values.reshape(*stack, down * height, across * span)[..., :count, :length]
+    if decoded:
+        return _aligned(values.bfloat16(), 16), None
+    data = _pack(values) if format.packing == 2 else values.to(element.dtype).view(torch.uint8)
+    return _aligned(data, 16).view(element.dtype), scale.contiguous()
+
+
+def _pack(values: Tensor) -> Tensor:
+    """Values on the E2M1 grid as codes, two to a byte."""
+    values = F.pad(values, (0, values.shape[-1] % 2))
+    size = values.abs()
+    codes = torch.where(size < 1, (size * 2).int(), (size.view(torch.int32) >> 22) - 252) & 7
+    codes = codes | ((values.view(torch.int32) >> 28) & 8)
+    return (codes[..., 0::2] | (codes[..., 1::2] << 4)).to(torch.uint8)
+
+
+def _aligned(x: Tensor, multiple: int) -> Tensor:
+    """A copy whose lines are contiguous and start a multiple of `multiple` elements apart."""
+    length = x.shape[-1]
+    return F.pad(x, (0, round_up(length, multiple) - length)).contiguous()[..., :length]

@@ -1,0 +1,132 @@
+"""The Triton casts give the bits of their twins."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import relative_error
+
+from moe_gg.formats import FORMATS, Format
+from moe_gg.kernels import cast as casts
+from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
+from moe_gg.recipe import PRESETS, Cast
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+LINE_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.lines == 1} | {
+    "e5m2_tensor": Cast(Format("e5m2", "tensor")),
+    "fp8_pow2_stochastic": Cast(Format("e4m3", 128, "pow2"), "stochastic"),
+    "mxfp8_floor": Cast(Format("e4m3", 32, "floor")),
+    "mxfp4_training": PRESETS["mxfp4"].wgrad.left,
+    "nvfp4_training": PRESETS["nvfp4"].wgrad.left,
+}
+CASTS = LINE_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.lines > 1}
+
+
+def varied(*shape, device, dtype=torch.bfloat16):
+    """Rows and columns of different sizes, so that a scale in the wrong place shows."""
+    sizes = 2 ** (2 * torch.randn(*shape[:-1], 1)) * 2 ** torch.randn(shape[-1])
+    return (torch.randn(shape) * sizes).to(device, dtype)
+
+
+def assert_same(got, want, plan=None):
+    """Compares all that is defined: the rows that have a group, or the tiles in use."""
+    assert (got.format, got.shape, got.axis, got.length) == (want.format, want.shape, want.axis, want.length)
+    for name in ("data", "scale", "global_scale"):
+        a, b = getattr(got, name), getattr(want, name)
+        assert (a is None) == (b is None)
+        if a is None:
+            continue
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if plan is not None and name != "global_scale":
+            if got.axis == -1:
+                a, b = (t[: plan.groups[-1, 1]] for t in (a, b))
+            elif name == "data" or got.format.span:
+                a, b = (t[: len(t) // len(plan.tiles) * plan.groups[-1, 3]] for t in (a, b))
+        if a.element_size() == 1:
+            a, b = a.view(torch.uint8), b.view(torch.uint8)
+        # The order of a Hadamard sum is free, and a last bit of it now and then decides a rounding.
+        assert (a != b).sum() <= (1e-3 * a.numel() if got.hadamard else 0), name
+    got, want = got.dequantize(), want.dequantize()
+    assert torch.equal(got, want) or relative_error(got, want) < 0.01
+
+
+def check_rows(x, plan, rows, columns, **options):
+    options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=x.device)
+    got, want = (f(x, plan, rows, columns, **options) for f in (casts.cast_rows, casts.cast_rows_torch))
+    for cast, a, b in zip((rows, columns), got, want, strict=True):
+        assert (a is None) == (b is None) == (cast is None)
+        if cast is not None:
+            assert_same(a, b, plan)
+
+
+def check_weight(w, cast, **options):
+    options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=w.device)
+    assert_same(casts.cast_weight(w, cast, **options), casts.cast_weight_torch(w, cast, **options))
+
+
+@pytest.mark.parametrize("name", LINE_CASTS)
+def test_grouped_rows_along_both_axes(name, device):
+    x = varied(190, 171, device=device)
+    x[177:] = torch.nan
+    plan = plan_groups_torch(torch.tensor([133, 133, 134, 177], device=device), len(x))
+    check_rows(x, plan, LINE_CASTS[name], LINE_CASTS[name])
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "mxfp8", "mxfp4", "nvfp4"])
+def test_gathered_gradients_of_each_recipe(name, decoded, device):
+    plan = plan_routes_torch(torch.randint(-1, 3, (70, 2), device=device), 3)
+    rows, columns = PRESETS[name].dgrad.left, PRESETS[name].wgrad.left
+    check_rows(varied(70, 144, device=device), plan, rows, columns, gather=True, decoded=decoded)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", CASTS)
+def test_weights(name, transposed, device):
+    w = varied(2, 150, 139, device=device)
+    check_weight(w.mT if transposed else w, CASTS[name])
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4_training", "nvfp4_16x16"])
+def test_decoded_weights_are_the_packed_ones_decoded(name, device):
+    w, seed = varied(2, 40, 75, device=device).mT, torch.tensor([7], device=device)
+    check_weight(w, CASTS[name], decoded=True)
+    packed, decoded = (casts.cast_weight(w, CASTS[name], seed=seed, decoded=d) for d in (False, True))
+    assert torch.equal(casts.decode(packed), decoded.data)
+
+
+@pytest.mark.parametrize("name", ["fp8", "e5m2_tensor", "mxfp8", "mxfp8_floor", "mxfp4", "nvfp4"])
+def test_every_finite_bf16_value(name, device):
+    values = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
+    values = torch.where(values.isfinite(), values, 0)
+    check_weight(values.view(4, 32, 512), CASTS[name])
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 15, 33, 127, 128, 129]), min_size=1, max_size=3),
+    spare=st.integers(0, 3),
+    width=st.integers(1, 140),
+    layout=st.sampled_from(["contiguous", "transposed", "sliced", "broadcast"]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    rows=st.sampled_from([None, *LINE_CASTS]),
+    columns=st.sampled_from([None, *LINE_CASTS]),
+)
+def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns, device):
+    torch.manual_seed(0)
+    x = varied(sum(sizes) + spare, 2 * width, device=device, dtype=dtype)
+    x = {
+        "contiguous": x[:, :width].contiguous(),
+        "transposed": x[:, :width].T.contiguous().T,
+        "sliced": x[:, 1::2],
+        "broadcast": x[:, :1].expand(-1, width),
+    }[layout]
+    plan = plan_groups_torch(torch.tensor(sizes, device=device).cumsum(0), len(x))
+    check_rows(x, plan, LINE_CASTS.get(rows), LINE_CASTS.get(columns))
+
+
+def test_stochastic_rounding_without_a_seed_is_an_error(device):
+    for cast_weight in casts.cast_weight, casts.cast_weight_torch:
+        with pytest.raises(ValueError, match="needs a seed"):
+            cast_weight(torch.ones(1, 4, 32, device=device), CASTS["mxfp4_training"])
