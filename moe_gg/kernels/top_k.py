@@ -118,28 +118,26 @@ def _top_k_kernel(
 def _top_k_backward_kernel(
     dweights_ptr, weights_ptr, ids_ptr, logits_ptr, load_ptr, dlogits_ptr, T, scale,
     E: tl.constexpr, K: tl.constexpr, SCORE: tl.constexpr, RENORMALIZE: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    experts = tl.arange(0, BLOCK_E)[None, :]
-    dense = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)  # each slot's weight, at its expert's column
-    dlog = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)  # the gradient of the log scores
-    taken = tl.zeros((BLOCK_T, BLOCK_E), tl.int32)
-    for slot in tl.static_range(K):
-        at = tokens * K + slot
-        expert = tl.load(ids_ptr + at, tokens < T, -1)
-        hit = experts == tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32)
-        weight = tl.load(weights_ptr + at, tokens < T, 0.0)
-        dense += tl.where(hit, weight, 0.0)
-        dlog += tl.where(hit, weight * tl.load(dweights_ptr + at, tokens < T, 0.0), 0.0)
-        taken += hit.to(tl.int32)
-
+    experts, slots = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)[None, :]
+    at, inside = tokens * K + slots, (tokens < T) & (slots < K)
+    ids = tl.load(ids_ptr + at, inside, -1)
+    ids = tl.where((ids >= 0) & (ids < E), ids, -1).to(tl.int32)
+    weights = tl.load(weights_ptr + at, inside, 0.0)
+    dchosen = tl.where(ids >= 0, weights * tl.load(dweights_ptr + at, inside, 0.0), 0.0)
     if RENORMALIZE:
-        dlog -= dense * (tl.sum(dlog, 1)[:, None] / scale)
+        dchosen -= weights * (tl.sum(dchosen, 1)[:, None] / scale)
+
+    dlog = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)  # the gradient of every log score
+    for slot in range(K):
+        expert = tl.sum(tl.where(slots == slot, ids, 0), 1)[:, None]
+        dlog += tl.where(experts == expert, tl.sum(tl.where(slots == slot, dchosen, 0.0), 1)[:, None], 0.0)
     if SCORE != "softmax" or not RENORMALIZE:
         logits = tl.load(logits_ptr + tl.minimum(tokens, T - 1) * E + experts, experts < E, float("-inf"))
         if SCORE == "softmax":
-            dlog -= _softmax(logits) * tl.sum(dlog, 1)[:, None]
+            dlog -= _softmax(logits) * tl.sum(dchosen, 1)[:, None]
         elif SCORE == "sigmoid":
             dlog *= tl.sigmoid(-logits)
         else:
@@ -148,8 +146,9 @@ def _top_k_backward_kernel(
     dlogits = narrow(dlog, dlogits_ptr.dtype.element_ty)
     tl.store(dlogits_ptr + tokens * E + experts, dlogits, (tokens < T) & (experts < E))
     if load_ptr is not None:
-        counts = tl.sum(taken, 0)[None, :].to(tl.int64)
-        tl.atomic_add(load_ptr + experts, counts, counts > 0, sem="relaxed")
+        flat = tl.reshape(ids, (BLOCK_T * BLOCK_K,))
+        counts = tl.histogram(flat, BLOCK_E, mask=flat >= 0).to(tl.int64)
+        tl.atomic_add(load_ptr + tl.arange(0, BLOCK_E), counts, counts > 0, sem="relaxed")
 
 
 def top_k(
@@ -159,8 +158,8 @@ def top_k(
     """int64 ids [T, K], best first, and their fp32 weights, from fp32 logits [T, E] and a bias [E]."""
     T, E = logits.shape
     ids, weights = logits.new_empty((T, k), dtype=torch.int64), logits.new_empty((T, k))
-    block_e = power_of_two(E)
-    block_t = max(1, 2048 // max(block_e, 32))
+    block_e = max(32, power_of_two(E))
+    block_t = max(1, 2048 // block_e)
     launch(
         _top_k_kernel, (cdiv(T, block_t),), logits.device,
         logits.contiguous(), bias.contiguous(), ids, weights, T, scale,
@@ -174,14 +173,14 @@ def top_k_backward(
     score: str, renormalize: bool, scale: float, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """The logits' gradient in `dtype`. Adds each expert's slot count to the int64 `load`, if given."""
-    T, E = logits.shape
+    (T, E), k = logits.shape, ids.shape[1]
     dlogits = logits.new_empty((T, E), dtype=dtype)
-    block_e = power_of_two(E)
-    block_t = max(1, 4096 // max(block_e, 32))
+    block_e = max(32, power_of_two(E))
+    block_t = max(1, 4096 // block_e)
     launch(
         _top_k_backward_kernel, (cdiv(T, block_t),), logits.device,
         dweights.contiguous(), weights.contiguous(), ids.contiguous(), logits.contiguous(), load, dlogits,
-        T, scale, E, ids.shape[1], score, renormalize, block_t, block_e,
+        T, scale, E, k, score, renormalize, block_t, block_e, power_of_two(k),
     )  # fmt: skip
     return dlogits
 
