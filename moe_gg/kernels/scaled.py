@@ -1,0 +1,308 @@
+"""Grouped products that read quantised operands as they are stored: ragged rows, and a ragged contraction."""
+
+import enum
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Format, Quantized, stored_values
+from moe_gg.kernels import products
+from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups_torch
+from moe_gg.kernels.runtime import Gpu, cdiv, gpu, launch, narrow, tl, triton
+from moe_gg.kernels.scaled_operands import (
+    STEP,
+    Coding,
+    Window,
+    coding,
+    decoded_tile,
+    operand,
+    stored_scales,
+    stored_tile,
+    sum_scales,
+)
+
+_TILE = tl.constexpr(TILE_ROWS)
+_BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share the other operand in L2
+
+
+class Route(enum.Enum):
+    """How a product's operands reach the tensor cores."""
+
+    FP8 = "fp8 tensor cores"
+    BLOCK_SCALED = "block-scaled tensor cores"
+    DECODED = "decoded to bf16"
+    TWIN = "decoded by torch"
+
+    @property
+    def native(self) -> bool:
+        return self in (Route.FP8, Route.BLOCK_SCALED)
+
+
+def route(left: Format | None, right: Format | None, capability: int | None) -> Route:
+    """How operands with blocks along the contraction are multiplied. A format of None is a plain tensor.
+
+    `capability` is the GPU's, 0 in the interpreter, and None where the twins run and no kernel does.
+    """
+    if capability is None:
+        return Route.TWIN
+    if left is None or right is None or left.scale_dtype != right.scale_dtype:
+        return Route.DECODED
+    if left.scale_dtype == torch.float32:
+        return Route.FP8 if capability >= 89 else Route.DECODED
+    return Route.BLOCK_SCALED if capability // 10 == 10 else Route.DECODED
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A tile of few rows is computed at half the height and twice the step, up to `levels - 1` times over."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    levels: int = 1
+    longest_k: int = STEP
+
+
+def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: bool, found: Gpu) -> Tiles:
+    """`wide` says that operands are multiplied as fp32. No token count enters, so none recompiles."""
+    if not found.capability:
+        return Tiles(128, 128, 128, 4, 1, 2)
+    if how is Route.FP8:
+        return Tiles(128, 128, 128, 8, 3)
+    if how is Route.BLOCK_SCALED:
+        return Tiles(128, 128, 128, 4, 4)
+    if wide:
+        return Tiles(64, 64, 32, 4, 2)
+    return Tiles(128, 128, 64, 8, 3, 3 if left.element == "plain" else 1)
+
+
+@dataclass(frozen=True)
+class _Method:
+    """How a kernel multiplies: the route's name, and the dtype and precision of decoded operands."""
+
+    route: str
+    dtype: Any
+    precision: str
+
+
+@triton.jit
+def _contract(
+    a, aw, b, bw, length, A: tl.constexpr, B: tl.constexpr, HOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr,
+):  # fmt: skip
+    """[M, N] fp32 sums over `length` positions of two windows, in steps of K, with all scales applied."""
+    acc = tl.zeros([M, N], tl.float32)
+    # The fp8 accumulator keeps about 14 bits. Scaling each step's sum adds it in fp32 at no extra cost.
+    A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
+    for k in range(0, length, K):
+        if HOW.route == "DECODED":
+            left, right = decoded_tile(a, aw, k, A, M, K, HOW.dtype), decoded_tile(b, bw, k, B, N, K, HOW.dtype)
+        else:
+            left, right = stored_tile(a, aw, k, A, M, K), stored_tile(b, bw, k, B, N, K)
+        if HOW.route == "BLOCK_SCALED":
+            a_scales, b_scales = stored_scales(a, aw, k, A, M, K), stored_scales(b, bw, k, B, N, K)
+            acc = tl.dot_scaled(
+                left, a_scales, tl.constexpr(A.element), right.T, b_scales, tl.constexpr(B.element), acc
+            )
+        elif A_AT == "step" or B.scaled_at == "step":
+            one = tl.full([1], 1.0, tl.float32)
+            a_scales = sum_scales(a, aw, k, A, M) if A_AT == "step" else one
+            b_scales = sum_scales(b, bw, k, B, N) if B.scaled_at == "step" else one
+            sums = tl.dot(left, right.T, input_precision=HOW.precision)
+            if a_scales.shape[0] == 1 or b_scales.shape[0] == 1:
+                acc += sums * (a_scales[:, None] * b_scales[None, :])
+            else:
+                acc += sums * a_scales[:, None] * b_scales[None, :]
+        else:
+            acc = tl.dot(left, right.T, acc, input_precision=HOW.precision)
+    if A_AT == "end":
+        acc *= sum_scales(a, aw, 0, A, M)[:, None]
+    if B.scaled_at == "end":
+        acc *= sum_scales(b, bw, 0, B, N)[None, :]
+    if A.has_factor:
+        acc *= tl.load(a.factor + aw.group * a.factor_stride)
+    if B.has_factor:
+        acc *= tl.load(b.factor + bw.group * b.factor_stride)
+    return acc
+
+
+@triton.jit
+def _banded(index, rows, columns):
+    first = index // (_BAND * columns) * _BAND
+    height, within = tl.minimum(rows - first, _BAND), index % (_BAND * columns)
+    return first + within % height, within // height
+
+
+@triton.jit
+def _rows_tile(
+    x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    if HOW.route == "DECODED":
+        # Hopper takes only its left operand from registers, so decoded weights go on that side.
+        acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K).T
+    else:
+        acc = _contract(x, xw, w, ww, xw.k_end, X, W, HOW, M, N, K)
+    rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, columns < ww.outer_end).to(tl.float32)
+    inside = (rows < xw.outer_end) & (columns < ww.outer_end)
+    tl.store(out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside)
+
+
+@triton.jit
+def _scaled_rows(
+    x, w, bias_ptr, bias_stride, out_ptr, tiles_ptr, N: tl.constexpr, K: tl.constexpr, X: tl.constexpr,
+    W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = _TILE // T.m
+    COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
+    part, column = _banded(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
+    tile = tiles_ptr + 4 * (part // PARTS)
+    group, row, row_end = tl.load(tile).to(tl.int64), tl.load(tile + 1) + part % PARTS * T.m, tl.load(tile + 2)
+    xw, ww = Window(group, row, row_end, 0, K), Window(group, column * T.n, N, 0, K)
+    height = tl.minimum(row_end - row, T.m)
+    for level in tl.static_range(tl.constexpr(T.levels)):
+        if (height <= T.m >> level) & (height > (T.m >> (level + 1) if level + 1 < T.levels else 0)):
+            _rows_tile(
+                x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X, W, HOW, T.m >> level, T.n,
+                min(T.k << level, T.longest_k),
+            )  # fmt: skip
+
+
+@triton.jit
+def _columns_window(bounds, group, outer, outer_end, C: tl.constexpr):
+    """Plain rows lie where the plan says. A cast pads each group to whole tiles, so it needs no mask."""
+    if C.mask_k:
+        return Window(group, outer, outer_end, tl.load(bounds), tl.load(bounds + 1))
+    else:
+        return Window(group, outer, outer_end, tl.load(bounds + 2) * _TILE, tl.load(bounds + 3) * _TILE)
+
+
+@triton.jit
+def _scaled_wgrad(
+    dy, x, out_ptr, groups_ptr, N: tl.constexpr, K: tl.constexpr, DY: tl.constexpr, X: tl.constexpr,
+    HOW: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = (N + T.m - 1) // T.m
+    COLUMNS: tl.constexpr = (K + T.n - 1) // T.n
+    group = (tl.program_id(0) // (ROWS * COLUMNS)).to(tl.int64)
+    row, column = _banded(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
+    bounds = groups_ptr + 4 * group
+    length = (tl.load(bounds + 3) - tl.load(bounds + 2)) * _TILE
+    dyw, xw = _columns_window(bounds, group, row * T.m, N, DY), _columns_window(bounds, group, column * T.n, K, X)
+    acc = _contract(dy, dyw, x, xw, length, DY, X, HOW, T.m, T.n, T.k)
+    acc = tl.where(length > 0, acc, 0.0)  # whatever an empty group's scales hold
+    rows, columns = row * T.m + tl.arange(0, T.m)[:, None], column * T.n + tl.arange(0, T.n)[None, :]
+    out_ptr += (group * N + rows) * K + columns
+    tl.store(out_ptr, narrow(acc, out_ptr.dtype.element_ty), (rows < N) & (columns < K))
+
+
+class _Kind(NamedTuple):
+    """All that the choice of a kernel takes from an operand."""
+
+    format: Format | None  # None if the data is plain or decoded
+    dtype: torch.dtype
+    axis: int | None  # None for a plain tensor
+    has_factor: bool
+
+
+def _kind(t: Tensor | Quantized) -> _Kind:
+    if isinstance(t, Tensor):
+        return _Kind(None, t.dtype, None, False)
+    return _Kind(None if t.scale is None else t.format, t.data.dtype, t.axis, t.global_scale is not None)
+
+
+@functools.cache
+def _specialise(
+    left: _Kind, right: _Kind, N: int, K: int, wgrad: bool, found: Gpu
+) -> tuple[Coding, Coding, _Method, Tiles]:
+    crosswise = not wgrad and right.axis != -1
+    A, B = coding(left.format, False, left.has_factor), coding(right.format, crosswise, right.has_factor)
+    how = route(left.format, None if crosswise else right.format, found.capability)
+    plain = {kind.dtype for kind in (left, right) if kind.format is None}
+    # Decoded values pass fp16's range, but TF32 holds both them and fp16. The interpreter has no bf16 product.
+    wide = bool(plain - {torch.bfloat16}) or not found.capability
+    method = _Method(how.name, tl.float32 if wide else tl.bfloat16, "ieee" if torch.float32 in plain else "tf32")
+    T = choose_tiles(how, A, B, wgrad, wide, found)
+    if wgrad:
+        A = replace(A, mask_outer=N % T.m != 0, mask_k=left.axis is None)
+        B = replace(B, mask_outer=K % T.n != 0, mask_k=right.axis is None)
+    else:
+        A = replace(A, aligned=False, mask_k=K % T.longest_k != 0)
+        B = replace(B, mask_outer=N % T.n != 0, mask_k=A.mask_k)
+    return A, B, method, T
+
+
+def scaled_rows(
+    x: Tensor | Quantized, w: Tensor | Quantized, plan: Plan, *, bias: Tensor | None = None, out_dtype: torch.dtype
+) -> Tensor:
+    """`x[rows of g] @ w[g].T + bias[g]` for x [M, K] and w [G, N, K], whose blocks may run along either axis."""
+    M, N, K, found = x.shape[0], w.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length, gpu(x.device)
+    *_, T = fixed = _specialise(_kind(x), _kind(w), N, K, False, found)
+    a, b = (operand(t, columns=False, has_fp8=found.capability >= 89) for t in (x, w))
+    out = a.data.new_empty((M, N), dtype=out_dtype)
+    grid = (len(plan.tiles) * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
+    biases = (None, 0) if bias is None else (bias.contiguous(), N if bias.ndim == 2 else 0)
+    args = a, b, *biases, out, plan.tiles, N, K, *fixed
+    launch(_scaled_rows, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
+    return out
+
+
+def scaled_wgrad(dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype) -> Tensor:
+    """`dy[rows of g].T @ x[rows of g]` as [G, N, K]. Quantised operands are casts of grouped columns."""
+    G, N, K, found = len(plan.groups), dy.shape[1], x.shape[1], gpu(x.device)
+    *_, T = fixed = _specialise(_kind(dy), _kind(x), N, K, True, found)
+    a, b = (operand(t, columns=True, has_fp8=found.capability >= 89) for t in (dy, x))
+    out = a.data.new_empty((G, N, K), dtype=out_dtype)
+    grid, args = (G * cdiv(N, T.m) * cdiv(K, T.n),), (a, b, out, plan.groups, N, K, *fixed)
+    launch(_scaled_wgrad, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
+    return out
+
+
+def _twin_dtype(out_dtype: torch.dtype, *operands: Tensor | Quantized) -> torch.dtype:
+    """bf16 where it holds both operands exactly. An fp8 element times an fp32 scale is not such a value."""
+    kinds = [_kind(t) for t in operands]
+    dtypes = [out_dtype, *(kind.dtype for kind in kinds if kind.format is None)]
+    if torch.float64 in dtypes:
+        return torch.float64
+    exact = all(kind.format is None or kind.format.scale_dtype != torch.float32 for kind in kinds)
+    return torch.bfloat16 if exact and all(dtype == torch.bfloat16 for dtype in dtypes) else torch.float32
+
+
+def _factor(plan: Plan, *operands: Tensor | Quantized) -> Tensor | None:
+    factors = [t.global_scale for t in operands if isinstance(t, Quantized) and t.global_scale is not None]
+    if not factors:
+        return None
+    return (factors[0] if len(factors) == 1 else factors[0] * factors[1]).expand(plan.groups.shape[0])
+
+
+def scaled_rows_torch(
+    x: Tensor | Quantized, w: Tensor | Quantized, plan: Plan, *, bias: Tensor | None = None, out_dtype: torch.dtype
+) -> Tensor:
+    dtype, G = _twin_dtype(out_dtype, x, w), plan.groups.shape[0]
+    a, b = ((t if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (x, w))
+    bias = None if bias is None else bias.expand(G, -1)
+    scale = _factor(plan, x, w)
+    return products.multiply_torch(a, b.expand(G, -1, -1), plan, bias=bias, scale=scale, out_dtype=out_dtype)
+
+
+def scaled_wgrad_torch(
+    dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype
+) -> Tensor:
+    dtype = _twin_dtype(out_dtype, dy, x)
+    a, b = ((_padded(t, plan) if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (dy, x))
+    padded = plan_groups_torch(plan.groups[:, 3] * TILE_ROWS, a.shape[0])
+    return products.weight_gradient_torch(a, b, padded, scale=_factor(plan, dy, x), out_dtype=out_dtype)
+
+
+def _padded(rows: Tensor, plan: Plan) -> Tensor:
+    """Plain rows in the layout of a cast of columns."""
+    index = plan.tiles[:, 1:2] + torch.arange(TILE_ROWS, device=rows.device)
+    index = torch.where(index < plan.tiles[:, 2:3], index, rows.shape[0])
+    return torch.nn.functional.pad(rows, (0, 0, 0, 1))[index.flatten()]

@@ -1,0 +1,199 @@
+"""Grouped products of operands that are already quantised."""
+
+import torch
+from torch import Tensor
+
+from moe_gg.backends import compiled, resolve_backend
+from moe_gg.formats import Format, Quantized
+from moe_gg.kernels import scaled
+from moe_gg.kernels.combine import zero_tail, zero_tail_torch
+from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
+from moe_gg.kernels.runtime import cdiv
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def scaled_grouped_gemm(
+    x_q: Quantized | Tensor,
+    w_q: Quantized | Tensor,
+    *,
+    sizes: Tensor | None = None,
+    ends: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    backend: str = "auto",
+) -> Tensor:
+    """Each group of the rows of x_q [M, K] times its w_q [G, N, K], transposed: [M, N]. Later rows give 0.
+
+    One operand may be a plain tensor. w_q may be one [N, K] for all groups, or the `.mT` of a cast. The
+    groups default to those that x_q was cast with. There is no gradient: `grouped_gemm` has one.
+    """
+    _check_operands({"x_q": x_q, "w_q": w_q}, out_dtype)
+    if x_q.ndim != 2 or w_q.ndim not in (2, 3) or x_q.shape[1] != w_q.shape[-1]:
+        raise ValueError(f"x_q must be [M, K] and w_q [G, N, K]; got {tuple(x_q.shape)} and {tuple(w_q.shape)}")
+    if isinstance(x_q, Quantized) and x_q.axis != -1:
+        raise ValueError(f"x_q must be cast along the contracted axis, axis=-1; got axis={x_q.axis}")
+    if isinstance(w_q, Quantized) and w_q.ends is not None:
+        raise ValueError("w_q was cast as grouped rows; cast it as [G, N, K], without sizes or ends")
+    if isinstance(w_q, Quantized) and w_q.hadamard and w_q.axis != -1:
+        raise ValueError("w_q's Hadamard transform is not along the contracted axis, so it would not cancel")
+
+    cast_with = x_q.ends if isinstance(x_q, Quantized) else None
+    given = cast_with if sizes is None and ends is None else ends
+    ends = group_ends(sizes, given, x_q.shape[0], x_q.device)
+    if cast_with is not None:
+        _check_same_groups(cast_with, ends, "x_q was cast with other groups than the ones given")
+    if w_q.ndim == 3 and w_q.shape[0] != ends.shape[0]:
+        raise ValueError(f"w_q holds {w_q.shape[0]} groups, but the rows are in {ends.shape[0]}")
+    return _run(x_q, w_q, ends, False, out_dtype, backend)
+
+
+def scaled_grouped_wgrad(
+    dy_q: Quantized | Tensor,
+    x_q: Quantized | Tensor,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    backend: str = "auto",
+) -> Tensor:
+    """Each group's rows of dy_q [M, N], transposed, times its rows of x_q [M, K]: [G, N, K].
+
+    The operands are cast with `axis=0` and the same groups; one may be a plain tensor. An empty group gives 0.
+    """
+    operands = {"dy_q": dy_q, "x_q": x_q}
+    _check_operands(operands, out_dtype)
+    if dy_q.ndim != 2 or x_q.ndim != 2 or dy_q.shape[0] != x_q.shape[0]:
+        raise ValueError(f"dy_q must be [M, N] and x_q [M, K]; got {tuple(dy_q.shape)} and {tuple(x_q.shape)}")
+    groups = []
+    for name, q in operands.items():
+        if isinstance(q, Quantized):
+            if q.axis == -1 or q.ends is None:
+                raise ValueError(f"{name} must be cast along each group's rows: axis=0, with sizes or ends")
+            groups.append(q.ends)
+    _check_same_groups(groups[0], groups[-1], "dy_q and x_q were cast with different groups")
+    return _run(dy_q, x_q, group_ends(None, groups[0], x_q.shape[0], x_q.device), True, out_dtype, backend)
+
+
+def _check_operands(operands: dict[str, Quantized | Tensor], out_dtype: torch.dtype) -> None:
+    for name, t in operands.items():
+        if isinstance(t, Quantized):
+            check_storage(name, t)
+        elif not isinstance(t, Tensor) or t.dtype not in _FLOATS:
+            found = t.dtype if isinstance(t, Tensor) else type(t).__name__
+            raise TypeError(f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {found}")
+        elif t.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, which this product does not give: detach it, or use "
+                "grouped_gemm, which takes quantised weights too"
+            )
+    (left, a), (right, b) = operands.items()
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        raise TypeError(f"neither {left} nor {right} is quantised: use grouped_gemm for plain tensors")
+    if a.device != b.device:
+        raise ValueError(f"{left} is on {a.device}, but {right} is on {b.device}")
+    if _transform(a) != _transform(b):
+        raise ValueError(
+            f"a Hadamard transform cancels only if both operands have the same; {left} has {_transform(a)}, "
+            f"and {right} has {_transform(b)}"
+        )
+    if out_dtype not in _FLOATS:
+        raise TypeError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32; got {out_dtype}")
+
+
+def _transform(t: Quantized | Tensor) -> str:
+    return f"size {t.hadamard}, seed {t.hadamard_seed}" if isinstance(t, Quantized) and t.hadamard else "none"
+
+
+def _check_same_groups(a: Tensor, b: Tensor, problem: str) -> None:
+    """Values are compared on the CPU only, where reading them is free."""
+    if a.shape != b.shape:
+        raise ValueError(f"{problem}: {a.shape[0]} groups and {b.shape[0]}")
+    if not torch.compiler.is_compiling() and type(a) is Tensor and a.is_cpu and (a != b).any():
+        raise ValueError(f"{problem}: they end at {a.tolist()} and at {b.tolist()}")
+
+
+def check_storage(name: str, q: Quantized) -> None:
+    """Refuse a tensor whose parts disagree with its shape and format: kernels would read out of bounds."""
+    if q.ndim not in (2, 3):
+        raise ValueError(f"{name} must have 2 or 3 axes; got shape {tuple(q.shape)}")
+    format, G = q.format, q.ends.shape[0] if q.ends is not None else q.shape[0] if q.ndim == 3 else 1
+    lines, columns = q.shape[-2 if q.axis == -1 else -1], q.axis != -1 and q.ends is not None
+    length = TILE_ROWS * max_tiles(q.shape[0], G) if columns else q.length
+    blocks = cdiv(length, format.span) if format.span else G if columns else 1
+    parts = {
+        "data": (q.data, format.dtype, lines, cdiv(length, format.packing)),
+        "scale": (q.scale, format.scale_dtype, cdiv(lines, format.lines), blocks),
+    }
+    for part, (t, dtype, across, along) in parts.items():
+        shape = (*q.shape[:-2], across, along) if q.axis == -1 else (*q.shape[:-2], along, across)
+        if t is None or t.dtype != dtype or tuple(t.shape) != shape or t.device != q.device:
+            found = None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"
+            raise ValueError(f"{name}.{part} must be {dtype} {shape} on {q.device} for {format}; got {found}")
+    factor = q.global_scale
+    if factor is not None and (factor.dtype != torch.float32 or factor.shape not in ((1,), (G,))):
+        raise ValueError(
+            f"{name}.global_scale must be torch.float32 ({G},); got {factor.dtype} {tuple(factor.shape)}"
+        )
+
+
+def _run(
+    left: Quantized | Tensor, right: Quantized | Tensor, ends: Tensor, wgrad: bool, dtype: torch.dtype, backend: str
+) -> Tensor:
+    backend = resolve_backend(backend, left if isinstance(left, Tensor) else left.data)
+    if backend == "triton":
+        return _scaled_product(*_flatten(left), *_flatten(right), ends, wgrad, dtype)
+    twin = _wgrad_torch if wgrad else _rows_torch
+    return (compiled(twin) if backend == "inductor" else twin)(left, right, ends, dtype)
+
+
+def _rows_torch(x: Quantized | Tensor, w: Quantized | Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    plan = plan_groups_torch(ends, x.shape[0])
+    return zero_tail_torch(scaled.scaled_rows_torch(x, w, plan, out_dtype=dtype), plan)
+
+
+def _wgrad_torch(dy: Quantized | Tensor, x: Quantized | Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    return scaled.scaled_wgrad_torch(dy, x, plan_groups_torch(ends, x.shape[0]), out_dtype=dtype)
+
+
+def _flatten(t: Quantized | Tensor) -> tuple[list[Tensor], list[int], str]:
+    """An operand as op arguments. Narrow floats cross as bytes, which every part of torch can handle."""
+    if isinstance(t, Tensor):
+        return [t], [*t.shape], ""
+    assert t.scale is not None
+    parts = [part.view(torch.uint8) if part.element_size() == 1 else part for part in (t.data, t.scale)]
+    block = t.format.block if isinstance(t.format.block, str) else f"{t.format.lines}x{t.format.span}"
+    coding = f"{t.format.element} {block} {t.format.scale_rule} {t.axis} {t.hadamard or 0}"
+    return parts if t.global_scale is None else [*parts, t.global_scale], [*t.shape], coding
+
+
+def _unflatten(parts: list[Tensor], shape: list[int], coding: str, ends: Tensor | None) -> Quantized | Tensor:
+    if not coding:
+        return parts[0]
+    element, block, rule, axis, hadamard = coding.split()
+    lines, _, span = block.partition("x")
+    format = Format(element, (int(lines), int(span)) if span else block, rule)
+    data, scale = parts[0].view(format.dtype), parts[1].view(format.scale_dtype)
+    factor = parts[2] if len(parts) > 2 else None
+    return Quantized(data, scale, factor, format, tuple(shape), int(axis), ends, int(hadamard) or None)
+
+
+@torch.library.custom_op("moe_gg::scaled_product", mutates_args=())
+def _scaled_product(
+    left: list[Tensor], left_shape: list[int], left_coding: str,
+    right: list[Tensor], right_shape: list[int], right_coding: str,
+    ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    a = _unflatten(left, left_shape, left_coding, ends)
+    b = _unflatten(right, right_shape, right_coding, ends if wgrad else None)
+    plan = plan_groups(ends, left_shape[0])
+    if wgrad:
+        return scaled.scaled_wgrad(a, b, plan, out_dtype=out_dtype)
+    return zero_tail(scaled.scaled_rows(a, b, plan, out_dtype=out_dtype), plan)
+
+
+@_scaled_product.register_fake
+def _(
+    left: list[Tensor], left_shape: list[int], left_coding: str,
+    right: list[Tensor], right_shape: list[int], right_coding: str,
+    ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    shape = (ends.shape[0], left_shape[1], right_shape[1]) if wgrad else (left_shape[0], right_shape[-2])
+    return ends.new_empty(shape, dtype=out_dtype)
