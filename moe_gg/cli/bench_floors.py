@@ -1,0 +1,52 @@
+"""Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from moe_gg.cli.bench_shapes import Shape
+from moe_gg.cli.bench_timing import Ceilings
+
+
+class Kernel(NamedTuple):
+    name: str
+    ms: float
+    step: str = ""
+    floor_ms: float | None = None
+
+
+# A part of a kernel's name -> the steps that its launches run, in order.
+_LAUNCHES = {
+    "GroupProblemShape": ("up", "down", "down wgrad", "down dgrad", "up wgrad", "up dgrad"),
+}
+
+
+def _floors(shape: Shape, active: int, ceilings: Ceilings, fp8: bool) -> dict[str, float]:
+    """ms per step. Each operand is read once and each result written once; `active` experts have rows."""
+    tokens, dim, hidden, experts, _ = shape
+    width, rate = (1, ceilings.fp8) if fp8 else (2, ceilings.bf16)
+    x, y, a, w = tokens * dim, shape.rows * dim, shape.rows * hidden, dim * hidden
+    products = {  # in units of rows x dim x hidden; elements read; bf16 elements written
+        "up": (2, x + 2 * w * active, 2 * a),
+        "down": (1, a + w * active, y),
+        "down dgrad": (1, x + w * active, a),
+        "down wgrad": (1, x + a, w * experts),
+        "up dgrad": (2, 2 * a + 2 * w * active, y),
+        "up wgrad": (2, 2 * a + x, 2 * w * experts),
+    }
+    floors = {
+        step: max(2 * size * y * hidden / rate, (width * read + 2 * written) / ceilings.copy) / 1e9
+        for step, (size, read, written) in products.items()
+    }
+    return floors | dict.fromkeys(("combine", "gather"), 2 * (x + y) / ceilings.copy / 1e9)
+
+
+def name_steps(
+    trace: list[tuple[str, float]], shape: Shape, active: int, ceilings: Ceilings, fp8: bool = False
+) -> list[Kernel]:
+    """A kernel is left unnamed unless it was launched as often as expected."""
+    floors = _floors(shape, active, ceilings, fp8)
+    parts = [next((part for part in _LAUNCHES if part in name), "") for name, _ in trace]
+    launches = Counter(parts)
+    steps = {part: iter(steps) for part, steps in _LAUNCHES.items() if launches[part] == len(steps)}
+    named = [next(steps[part]) if part in steps else "" for part in parts]
+    return [Kernel(*launch, step, floors.get(step)) for launch, step in zip(trace, named, strict=True)]
