@@ -21,6 +21,10 @@ from moe_gg.recipe import Cast
 __all__ = ["cast_rows", "cast_rows_torch", "cast_weight", "cast_weight_torch", "decode", "decode_torch"]
 
 decode = decode_torch
+_CONVERSION = (
+    "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+)
 
 
 class _Output(NamedTuple):
@@ -78,6 +82,7 @@ def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: b
 def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
     format, element = cast.format, ELEMENTS[cast.format.element]
     grouped = format.block == "tensor" or format.scale_rule == "nvfp4"
+    converts = capability >= 89 and format.packing == 1 and not (cast.stochastic or decoded)
     return Spec(
         bits=8 // format.packing,
         largest=element.largest,
@@ -94,8 +99,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
         hadamard=cast.hadamard or 0,
         signs=sign_offset(cast.seed),
         decoded=decoded,
-        # Before sm_90, Triton has no E4M3 or rounds twice on the way to it.
-        converts=capability >= 90 and format.packing == 1 and not (cast.stochastic or decoded),
+        conversion=_CONVERSION.replace("TYPE", format.element) if converts else "",
     )
 
 

@@ -43,12 +43,33 @@ def amax(x, axis: tl.constexpr):
 
 
 @triton.jit
+def reciprocal(x):
+    """1 / x, correctly rounded where both are normal: the steps of `div_rn` without its branch for the rest."""
+    if INTERPRETED:
+        return tl.div_rn(1.0, x)
+    else:
+        guess = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        return tl.fma(guess, tl.fma(-x, guess, 1.0), guess)
+
+
+@triton.jit
+def divide(a, b, inverse):
+    """a / b, likewise, given `inverse = 1 / b`."""
+    if INTERPRETED:
+        return tl.div_rn(a, b)
+    else:
+        guess = a * inverse
+        return tl.fma(tl.fma(guess, -b, a), inverse, guess)
+
+
+@triton.jit
 def fp32_scales(peak, LARGEST: tl.constexpr, POW2: tl.constexpr):
     """The multipliers that encode and decode a block whose largest magnitude is `peak`."""
-    encode = tl.div_rn(LARGEST, larger(peak, LARGEST * SMALLEST_SCALE))
+    peak = larger(peak, LARGEST * SMALLEST_SCALE) * (1.75 / LARGEST)  # a power of two, to stay normal
+    encode = divide(1.75, peak, reciprocal(peak))
     if POW2:
         encode = tl.where(encode != encode, encode, float_of(bits_of(encode) & 0x7F800000))
-    return encode, tl.div_rn(1.0, encode)
+    return encode, reciprocal(encode)
 
 
 @triton.jit
@@ -68,8 +89,9 @@ def nvfp4_global(peak):
 @triton.jit
 def nvfp4_scales(peak, outer):
     """The multipliers that encode and decode under the global scale `outer`, and the E4M3 code."""
-    decode = snap(tl.maximum(tl.div_rn(tl.div_rn(peak, 6.0), outer), 2.0**-6), None, 448.0, 2.0**-6, 3)
-    return tl.div_rn(tl.div_rn(1.0, outer), decode), decode, code_of(decode, 2.0**-6, 3, 8)
+    inverse = reciprocal(outer)
+    decode = snap(tl.maximum(divide(divide(peak, 6.0, 1 / 6), outer, inverse), 2.0**-6), None, 448.0, 2.0**-6, 3)
+    return divide(inverse, decode, reciprocal(decode)), decode, code_of(decode, 2.0**-6, 3, 8)
 
 
 @triton.jit

@@ -42,7 +42,7 @@ class Spec:
     hadamard: int
     signs: int
     decoded: bool
-    converts: bool  # the GPU's own conversion does the rounding
+    conversion: str  # PTX that rounds four values to fp8, or "" to round by arithmetic
 
 
 class Target(NamedTuple):
@@ -68,20 +68,40 @@ class Tile:
 
 
 @triton.jit
-def _load(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, width, TILE: tl.constexpr):
-    """[rows, columns]. Triton spreads threads over the last axes, so the first two stay in registers."""
-    R: tl.constexpr = TILE.rows
-    C: tl.constexpr = TILE.columns
-    TR: tl.constexpr = TILE.thread_rows
-    TC: tl.constexpr = TILE.thread_columns
-    row = tl.arange(0, TR)[:, None, None, None, None] + tl.arange(0, R // TR)[None, None, :, None, None] * TR
-    column = tl.arange(0, TC // 8)[None, :, None, None, None] * 8 + tl.arange(0, 8)[None, None, None, None, :]
-    column += tl.arange(0, C // TC)[None, None, None, :, None] * TC
-    row, column = row + first_row, column + first_column
-    source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
-    pointers = x_ptr + source.to(tl.int64) * strides[1] + column.to(tl.int64) * strides[2]
-    x = tl.load(pointers, (row < end_row) & (column < width), 0.0)
-    return tl.reshape(tl.permute(x, 2, 0, 3, 1, 4), R, C)
+def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The patches of ROWS x COLUMNS that start at each `row` and each run of 8 in `column`.
+
+    Halves are loaded apart and joined, because a join is Triton's one promise that values share a thread.
+    """
+    if ROWS > 1:
+        upper = _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS // 2, COLUMNS)
+        lower = _load(x_ptr, strides, tokens_ptr, row + ROWS // 2, end_row, column, width, ROWS // 2, COLUMNS)
+        halves = tl.reshape(tl.join(upper, lower), row.shape[0], ROWS // 2, upper.shape[1], 2)
+        return tl.reshape(tl.permute(halves, 0, 3, 1, 2), 2 * upper.shape[0], upper.shape[1])
+    elif COLUMNS > 8:
+        left = _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, 1, COLUMNS // 2)
+        right = _load(x_ptr, strides, tokens_ptr, row, end_row, column + COLUMNS // 2, width, 1, COLUMNS // 2)
+        halves = tl.reshape(tl.join(left, right), row.shape[0], column.shape[0] // 8, COLUMNS // 2, 2)
+        return tl.reshape(tl.permute(halves, 0, 1, 3, 2), row.shape[0], 2 * left.shape[1])
+    else:
+        source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
+        pointers = x_ptr + source.to(tl.int64)[:, None] * strides[1] + column.to(tl.int64)[None, :] * strides[2]
+        return tl.load(pointers, (row < end_row)[:, None] & (column < width)[None, :], 0.0)
+
+
+@triton.jit
+def _pairs(x):
+    """The even and the odd elements of each line."""
+    return tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def _convert(x, SPEC: tl.constexpr):
+    """fp8 by the GPU's saturating conversion, four to an int32. Left to Triton, packing costs twice as much."""
+    even, odd = _pairs(x)
+    first, third = _pairs(even)
+    second, fourth = _pairs(odd)
+    return tl.inline_asm_elementwise(SPEC.conversion, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1)
 
 
 @triton.jit
@@ -133,18 +153,6 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _elements(x, noise, SPEC: tl.constexpr):
-    """Scaled values as uint8 codes or, for a decoded result, as the fp32 values of those codes."""
-    if SPEC.converts:  # it saturates
-        return x.to(tl.float8e4nv if SPEC.mantissa_bits == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
-    else:
-        values = snap(x, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
-        if not SPEC.decoded:
-            values = code_of(values, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(x, SPEC.bits)
-        return values
-
-
-@triton.jit
 def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, length, SPEC: tl.constexpr):
     """Cast the lines of `x`, which start at position `first` of `length`."""
     LINES: tl.constexpr = SPEC.lines
@@ -154,7 +162,7 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
     across = first // SPAN + tl.arange(0, blocks.shape[1])
     real = (down * LINES < end_line)[:, None]
 
-    if SPEC.peaks:
+    if SPEC.peaks != "":
         peaks_ptr = out.peaks + group * out.peaks_stride
         peak = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
         peak = peak.to(tl.float32, bitcast=True)
@@ -176,19 +184,32 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
     noise = None
     if SPEC.stochastic:
         noise = _to_blocks(uniform_noise(tl.load(seed_ptr), SPEC.stream, line_base + line, position), LINES, SPAN)
-    values = _elements(blocks * encode[:, :, None], noise, SPEC)
-    if SPEC.decoded:
-        values = narrow(values * decode[:, :, None], tl.bfloat16)
-    else:
+    values = blocks * encode[:, :, None]
+    if SPEC.conversion == "":
+        snapped = snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
+        if SPEC.decoded:
+            values = narrow(snapped * decode[:, :, None], tl.bfloat16)
+        else:
+            values = code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(values, SPEC.bits)
+    if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
         tl.store(scale_ptr, scale, real & (across * SPAN < length)[None, :])
-    values = _from_blocks(values, LINES, SPAN)
+    _store(_from_blocks(values, LINES, SPAN), out, group, line, end_line, first, length, SPEC)
+
+
+@triton.jit
+def _store(values, out, group, line, end_line, first, length, SPEC: tl.constexpr):
     if SPEC.bits == 4 and not SPEC.decoded:
-        even, odd = tl.split(tl.reshape(values, x.shape[0], x.shape[1] // 2, 2))
-        values, position, length = even | (odd << 4), first // 2 + tl.arange(0, x.shape[1] // 2), (length + 1) // 2
-    # Lines are padded to 16 units, so the mask leaves the stores whole.
-    inside = (line < end_line)[:, None] & (position < (length + 15) // 16 * 16)[None, :]
-    tl.store(out.data + _offsets(out.data_strides, group, line, position), values, inside)
+        even, odd = _pairs(values)
+        values, first, length = even | (odd << 4), first // 2, (length + 1) // 2
+    length = (length + 15) // 16 * 16  # lines are padded, so the mask leaves 16-byte stores whole
+    line_ptr = out.data + group * out.data_strides[0] + line.to(tl.int64)[:, None] * out.data_strides[1]
+    if SPEC.conversion != "":
+        values, first, length = _convert(values, SPEC), first // 4, length // 4
+        line_ptr = line_ptr.to(tl.pointer_type(tl.int32))
+    position = (first + tl.arange(0, values.shape[1]))[None, :]
+    inside = (line < end_line)[:, None] & (position < length)
+    tl.store(line_ptr + position.to(tl.int64) * out.data_strides[2], values, inside)
 
 
 @triton.jit(do_not_specialize=["height", "padded_height", "band"])
@@ -215,7 +236,11 @@ def cast_tiles(
         first_row, end_row = tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
         used = (first_column < width) & (end_row > 0)
     if used:
-        x = _load(x_ptr + group * x_strides[0], x_strides, tokens_ptr, first_row, end_row, first_column, width, TILE)
+        row = first_row + tl.arange(0, TILE.rows // TILE.thread_rows) * TILE.thread_rows
+        column = tl.arange(0, TILE.columns // TILE.thread_columns * 8)
+        column = tl.max_contiguous(tl.multiple_of(first_column + column // 8 * TILE.thread_columns + column % 8, 8), 8)
+        x_ptr += group * x_strides[0]
+        x = _load(x_ptr, x_strides, tokens_ptr, row, end_row, column, width, TILE.thread_rows, TILE.thread_columns)
         if ROWS is not None:
             lines = _transform(x, ROWS)
             if MEASURE:
