@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_gg.backends import resolve_backend
+from moe_gg.backends import BACKENDS, resolve_backend
 from moe_gg.kernels import top_k as steps
 from moe_gg.layers.router_losses import Tally, auxiliary_losses, drop_overflow, record
 
@@ -138,6 +138,8 @@ class Router(nn.Module):
         check_sizes(dim=dim, num_experts=num_experts, top_k=top_k)
         if not isinstance(config, RoutingConfig):
             raise TypeError(f"routing must be a RoutingConfig, got {type(config).__name__}")
+        if str(backend).lower() not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
         if num_experts % config.groups:
             raise ValueError(f"groups={config.groups} does not divide num_experts={num_experts}")
         eligible = num_experts // config.groups * config.top_groups

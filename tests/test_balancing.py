@@ -1,0 +1,146 @@
+"""The selection bias, the auxiliary losses and the statistics."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support import relative_error
+from torch.utils.checkpoint import checkpoint
+
+import moe_gg
+from moe_gg import MoE, RoutingConfig
+
+CHECKPOINTING = {
+    "plain": lambda layer, x: layer(x),
+    "reentrant": lambda layer, x: checkpoint(layer, x, use_reentrant=True),
+    "non_reentrant": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+}
+
+
+def logits_layer(experts, top_k, device, **routing):
+    """A layer whose router's logits are its input."""
+    layer = MoE(experts, 8, experts, top_k, routing=RoutingConfig(**routing), backend="torch", device=device)
+    torch.nn.init.eye_(layer.router.weight)
+    return layer
+
+
+def stats(layer, **options):
+    return moe_gg.routing_stats(layer, **options)[""]
+
+
+def plain_losses(logits_BSE, ids_BSK, score):
+    """The Switch loss over all tokens, its mean over sequences, and the z-loss."""
+    experts = logits_BSE.shape[-1]
+    scores = logits_BSE.softmax(-1) if score == "softmax" else logits_BSE.sigmoid()
+    probs = scores / scores.sum(-1, keepdim=True)
+
+    def switch(probs, ids):
+        return experts * (ids.flatten().bincount(minlength=experts) / ids.numel() * probs.mean(0)).sum()
+
+    sequences = [switch(*each) for each in zip(probs, ids_BSK, strict=True)]
+    z = logits_BSE.logsumexp(-1).square().mean()
+    return switch(probs.flatten(0, 1), ids_BSK), sum(sequences) / len(sequences), z
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTING)
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_auxiliary_gradients_follow_accumulation_and_checkpointing(score, mode, backend, device):
+    routing = RoutingConfig(score, balance_loss=0.5, sequence_loss=0.25, z_loss=0.125)
+    layer = MoE(16, 8, 4, 2, routing=routing, backend="torch", device=device)
+    layer.router.backend = backend
+    batches = 2 * torch.randn(2, 3, 4, 16, device=device, requires_grad=True)
+    moe_gg.set_aux_loss_scale(layer, torch.tensor(1024 / 2))
+    for x in batches.detach().requires_grad_():
+        (0 * CHECKPOINTING[mode](layer, x).sum()).backward()
+
+    weight = layer.router.weight.detach().double().requires_grad_()
+    logits = batches.detach().double() @ weight.T
+    means = sum(torch.stack(plain_losses(each, each.topk(2).indices, score)) for each in logits) / 2
+    (1024 * means @ means.new_tensor([0.5, 0.25, 0.125])).backward()
+    found = stats(layer)
+    assert relative_error(layer.router.weight.grad, weight.grad) < 1e-5
+    assert [found.balance_loss, found.sequence_loss, found.z_loss] == pytest.approx(means.tolist(), rel=1e-5)
+    assert torch.equal(found.load, logits.topk(2).indices.flatten().bincount().cpu())
+
+
+def test_auxiliary_losses_add_to_the_main_gradient_and_scale_after_forward(device):
+    x, gradients = torch.randn(12, 4, device=device), []
+    for scale in 0.0, 1.0, 3.0:
+        torch.manual_seed(1)
+        layer = logits_layer(4, 2, device, balance_loss=0.1)
+        loss = layer(x).square().sum()
+        moe_gg.set_aux_loss_scale(layer, scale)
+        loss.backward()
+        gradients.append(layer.router.weight.grad)
+    main, once, thrice = gradients
+    assert main.any() and not torch.equal(once, main)
+    assert relative_error(thrice - main, 3 * (once - main)) < 1e-4
+
+
+@pytest.mark.parametrize(("chosen", "want"), [([0, 0, 0, 0], 4.0), ([0, 1, 2, 3], 1.0)])
+def test_balance_loss_of_collapsed_and_even_routing(chosen, want, device):
+    layer = logits_layer(4, 1, device, balance_loss=0.01)
+    layer(20 * torch.eye(4, device=device)[chosen]).sum().backward()
+    assert stats(layer).balance_loss == pytest.approx(want) and stats(layer).z_loss is None
+
+
+def test_bias_stays_fp32_and_counts_stay_exact_in_a_bf16_layer(device):
+    layer = logits_layer(2, 1, device, bias_rate=1e-3)
+    layer.router.selection_bias.fill_(0.5001)
+    layer.to(torch.bfloat16)
+    x = torch.eye(2, device=device, dtype=torch.bfloat16)[[0] * 1001 + [1] * 999]
+    for part in x.split(1200):  # the first part alone, or the last, would move it otherwise
+        layer(part).sum().backward()
+    assert stats(layer, reset=True).load.tolist() == [1001, 999]
+    for _ in range(2):  # the second call has no new tokens
+        moe_gg.update_balance(layer)
+        assert layer.router.selection_bias.tolist() == pytest.approx([0.4991, 0.5011], abs=1e-6)
+    assert stats(layer).load.tolist() == [0, 0]
+
+
+def test_a_bf16_checkpoint_gives_an_fp32_bias():
+    layer = logits_layer(2, 1, "cpu")
+    state = {key: torch.full_like(value, 0.5, dtype=torch.bfloat16) for key, value in layer.state_dict().items()}
+    layer.load_state_dict(state, assign=True)
+    assert layer.router.selection_bias.dtype == torch.float32 and (layer.router.selection_bias == 0.5).all()
+
+
+def test_the_bias_evens_out_a_skewed_router(device):
+    layer = logits_layer(4, 1, device, score="sigmoid", bias_rate=0.01)
+    x = torch.randn(256, 4, device=device) + torch.tensor([2.0, 0, 0, -1], device=device)
+    loads = []
+    for _ in range(40):
+        layer.router(x)[1].sum().backward()
+        moe_gg.update_balance(layer)
+        loads.append(stats(layer, reset=True).load)
+    assert loads[0].max() > 180 and loads[-1].max() < 80
+
+
+def test_evaluation_adds_no_counts_and_no_auxiliary_gradient(device):
+    layer = logits_layer(4, 2, device, z_loss=1.0, capacity_factor=0.5)
+    x = torch.randn(8, 4, device=device)
+    with torch.no_grad():
+        layer(x)
+    (0 * layer.eval()(x).sum()).backward()
+    found = stats(layer)
+    assert not found.load.any() and found.dropped == 0 and found.z_loss is None
+    assert not layer.router.weight.grad.any()
+
+
+def test_counts_are_not_buffers_and_copies_keep_their_own(device):
+    model = torch.nn.Sequential(logits_layer(4, 2, device, capacity_factor=0.5))
+    assert [name for name, _ in model.named_buffers()] == ["0.router.selection_bias"]
+    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        other(torch.ones(8, 4, device=device)).sum().backward()
+        found = moe_gg.routing_stats(other)["0"]
+        assert found.load.tolist() == [8, 8, 0, 0] and found.dropped == 12
+    assert not moe_gg.routing_stats(model)["0"].load.any()
+
+
+def test_bad_calls_are_named():
+    with pytest.raises(ValueError, match="Linear has no moe_gg.MoE"):
+        moe_gg.update_balance(torch.nn.Linear(2, 2))
+    for scale in torch.ones(2), float("nan"):
+        with pytest.raises(ValueError, match="scale must be"):
+            moe_gg.set_aux_loss_scale(logits_layer(2, 1, "cpu"), scale)

@@ -1,0 +1,131 @@
+"""Tiny random-weight transformers MoE models for tests. Nothing is downloaded.
+
+Every model has one or two MoE layers, hidden size 64, and 8 routed experts of width 96
+with top-2 routing. The widths differ so that a transposed weight cannot pass by
+accident, and both are multiples of 32 (one MX block). Token ids are below ``VOCAB``.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+VOCAB, HIDDEN, WIDTH, EXPERTS, TOP_K = 128, 64, 96, 8, 2
+
+
+def _kw(*groups: dict[str, Any], **extra: Any) -> dict[str, Any]:
+    """Merge groups of config arguments; later values win."""
+    return {key: value for group in (*groups, extra) for key, value in group.items()}
+
+
+_TOKENS = _kw(vocab_size=VOCAB, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+_BASE = _kw(
+    _TOKENS, hidden_size=HIDDEN, intermediate_size=WIDTH, num_hidden_layers=2,
+    num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=TOP_K,
+    initializer_range=0.1,  # at the usual 0.02 the experts barely move the logits
+)  # fmt: skip
+_LOCAL = _kw(_BASE, num_local_experts=EXPERTS, head_dim=16)
+_QWEN = _kw(_BASE, num_experts=EXPERTS, moe_intermediate_size=WIDTH, head_dim=16)
+_GROUPED = _kw(
+    _BASE, n_routed_experts=EXPERTS, moe_intermediate_size=WIDTH, n_shared_experts=1,
+    n_group=4, topk_group=2, routed_scaling_factor=2.5,
+)  # fmt: skip
+_MLA = _kw(
+    num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=16, qk_rope_head_dim=8,
+    qk_nope_head_dim=8, v_head_dim=16,
+)  # fmt: skip
+_LINEAR = _kw(layer_types=["linear_attention", "full_attention"])
+_DELTA = _kw(
+    _QWEN, _LINEAR, shared_expert_intermediate_size=32, linear_key_head_dim=16,
+    linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4,
+)  # fmt: skip
+
+# Keys are transformers ``model_type`` names.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mixtral": _LOCAL,
+    "qwen2_moe": _kw(_QWEN, shared_expert_intermediate_size=32),
+    "qwen3_moe": _kw(_QWEN, norm_topk_prob=True),
+    "qwen3_next": _DELTA,
+    "qwen3_5_moe_text": _DELTA,
+    "olmoe": _kw(_BASE, num_experts=EXPERTS),
+    "deepseek_v2": _kw(_GROUPED, _MLA, topk_method="group_limited_greedy"),
+    "deepseek_v3": _kw(_GROUPED, _MLA, first_k_dense_replace=0),
+    "deepseek_v4": _kw(
+        _BASE, n_routed_experts=EXPERTS, moe_intermediate_size=WIDTH, head_dim=32,
+        num_key_value_heads=1, q_lora_rank=16, o_groups=2, o_lora_rank=16,
+        partial_rotary_factor=0.25, layer_types=["sliding_attention"] * 2,
+        mlp_layer_types=["hash_moe", "moe"], swiglu_limit=1.0,
+    ),
+    "glm4_moe": _kw(_GROUPED, head_dim=16, first_k_dense_replace=0),
+    "gpt_oss": _LOCAL,
+    "granitemoe": _kw(_BASE, num_local_experts=EXPERTS),
+    "phimoe": _kw(_BASE, num_local_experts=EXPERTS),
+    "ernie4_5_moe": _kw(
+        _BASE, moe_num_experts=EXPERTS, moe_k=TOP_K, moe_intermediate_size=WIDTH,
+        moe_layer_start_index=0,
+    ),
+    "hunyuan_v1_moe": _kw(_BASE, num_experts=EXPERTS, moe_topk=TOP_K, head_dim=16),
+    "minimax": _kw(_LOCAL, _LINEAR, block_size=16),
+    "minimax_m2": _LOCAL,
+    "jamba": _kw(
+        _BASE, num_experts=EXPERTS, expert_layer_period=1, expert_layer_offset=0,
+        attn_layer_period=2, attn_layer_offset=1, mamba_d_state=4,
+        use_mamba_kernels=False,
+    ),
+    "nemotron_h": _kw(
+        _GROUPED, head_dim=16, layers_block_type=["attention", "moe"],
+        moe_shared_expert_intermediate_size=32, use_mamba_kernels=False,
+    ),
+    "lfm2_moe": _kw(_QWEN, num_dense_layers=0, layer_types=["conv", "full_attention"]),
+    "gemma4_text": _kw(
+        _QWEN, enable_moe_block=True, top_k_experts=TOP_K, global_head_dim=16,
+        hidden_size_per_layer_input=0, vocab_size_per_layer_input=VOCAB,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
+    "aria_text": _kw(_BASE, moe_num_experts=EXPERTS, moe_topk=TOP_K, head_dim=16),
+    "longcat_flash": _kw(
+        _BASE, _MLA, num_layers=1, head_dim=8, n_routed_experts=EXPERTS, moe_topk=TOP_K,
+        zero_expert_num=4, ffn_hidden_size=WIDTH, expert_ffn_hidden_size=WIDTH,
+    ),
+    "llama4_text": _kw(_LOCAL, intermediate_size_mlp=WIDTH),
+    "dbrx": _kw(
+        _TOKENS, d_model=HIDDEN, n_heads=4, n_layers=2, initializer_range=0.1,
+        attn_config=_kw(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
+        ffn_config=_kw(
+            hidden_size=HIDDEN, ffn_hidden_size=WIDTH, moe_num_experts=EXPERTS,
+            moe_top_k=TOP_K,
+        ),
+    ),
+    "jetmoe": _kw(_BASE, num_local_experts=EXPERTS, kv_channels=16),
+}  # fmt: skip
+
+
+def config(name: str, **overrides: Any) -> PreTrainedConfig:
+    return AutoConfig.for_model(name, **copy.deepcopy(FAMILIES[name] | overrides))
+
+
+def build(name: str, seed: int = 0, **overrides: Any) -> PreTrainedModel:
+    """Return a seeded fp32 causal LM on CPU, in training mode, with eager experts.
+
+    ``overrides`` replace config arguments. The global random state is left alone.
+    Biases, routers and hash tables that transformers fills with zeros are randomised,
+    so that tokens spread over the experts and code that ignores a bias is caught.
+    """
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(
+            config(name, **overrides), experts_implementation="eager"
+        )
+        for key, tensor in model.state_dict().items():
+            if key.endswith(("bias", "gate.weight")) and not tensor.any():
+                tensor.normal_(std=0.05)
+            elif key.endswith("tid2eid"):
+                order = torch.rand(len(tensor), model.config.n_routed_experts).argsort()
+                tensor.copy_(order[:, : tensor.shape[1]])
+    return model.train()
