@@ -1,6 +1,7 @@
 """The function between an expert's two projections."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ class Activation:
     alpha: float = 1.0
     offset: float = 0.0
     interleaved: bool = False
+    _spec: str = field(init=False, repr=False, compare=False)  # the fields as a string, for registered ops
 
     def __post_init__(self) -> None:
         if self.function not in _FUNCTIONS:
@@ -32,6 +34,12 @@ class Activation:
             raise ValueError(f"alpha applies to silu only; got alpha={self.alpha} with {self.function}")
         if not self.gated and (self.offset != 0 or self.interleaved):
             raise ValueError("offset and interleaved apply to gated activations only")
+        values = [self.function, self.gated, self.limit, self.alpha, self.offset, self.interleaved]
+        object.__setattr__(self, "_spec", json.dumps(values))
+
+    @staticmethod
+    def _from_spec(spec: str) -> "Activation":
+        return Activation(*json.loads(spec))
 
     @staticmethod
     def load(activation: "str | Activation") -> "Activation":

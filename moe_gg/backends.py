@@ -46,5 +46,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     if torch.compiler.is_compiling():
         return function
     if function not in _compiled:
-        _compiled[function] = torch.compile(function, fullgraph=True)
+        # Every layer shares this wrapper, and under fullgraph the usual limit of 8 variants is an error.
+        roomy = torch._dynamo.config.patch(recompile_limit=256)
+        _compiled[function] = roomy(torch.compile(function, fullgraph=True))
     return _compiled[function]

@@ -23,7 +23,7 @@ def test_routes_are_a_stable_sort_that_skips_bad_ids(device, backend, monkeypatc
     ids[5:6] = 2**32  # would be expert 0 if narrowed first
     flat = ids.flatten().tolist()
     slots = sorted((s for s, e in enumerate(flat) if 0 <= e < experts), key=flat.__getitem__)
-    plan = ROUTERS[backend](ids.to(device), experts)
+    plan = ROUTERS[backend](ids.to(device), experts, ids.numel())
     assert plan.slots[: len(slots)].tolist() == slots
     assert plan.tokens[: len(slots)].tolist() == [s // top_k for s in slots]
     assert plan.rows.tolist() == [slots.index(s) if s in slots else -1 for s in range(len(flat))]

@@ -57,7 +57,7 @@ def backward_buffers(h: Tensor, p: Tensor | None, plan: Plan, width: int, column
     io = Buffers(width, torch.empty_like(h), h.new_empty(len(h), width), h=h)
     if p is None:
         return io
-    return io._replace(p=p, slots=plan.slots, dp=h.new_empty(len(h), cdiv(width, columns), dtype=torch.float32))
+    return io._replace(p=p.contiguous(), slots=plan.slots, dp=h.new_empty(len(h), cdiv(width, columns), dtype=torch.float32))
 
 
 def activate_backward(

@@ -63,12 +63,16 @@ def _gather(x_ptr, stride, tokens_ptr, end_ptr, out_ptr, D, ROWS: tl.constexpr, 
 
 def gather_rows(x_TD: Tensor, plan: Plan) -> Tensor:
     """`x[plan.tokens]`, for an x that is contiguous along its rows."""
-    assert plan.tokens is not None and x_TD.stride(1) == 1
+    assert plan.tokens is not None and (x_TD.stride(1) == 1 or x_TD.shape[1] == 1)
     R, D = len(plan.tokens), x_TD.shape[1]
     out, (rows, columns) = x_TD.new_empty(R, D), _tile(D)
     inputs = x_TD, x_TD.stride(0), plan.tokens, plan.groups[-1, 1]
     launch(_gather, (cdiv(R, rows) * cdiv(D, columns),), out.device, *inputs, out, D, rows, columns)
     return out
+
+
+def gather_rows_torch(x_TD: Tensor, plan: Plan) -> Tensor:
+    return x_TD[plan.tokens]
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     tiles: Tensor  # [max_tiles, 4]: group, first row, the group's end row, 0. Unused tiles are all 0.
     tokens: Tensor | None = None  # [M]: the token of each row
     slots: Tensor | None = None  # [M]: the slot of each row
-    rows: Tensor | None = None  # [M]: the row of each slot, or -1 if it is skipped
+    rows: Tensor | None = None  # [T * K]: the row of each slot, or -1 if it is skipped
 
 
 def max_tiles(num_rows: int, num_groups: int) -> int:
@@ -150,9 +150,9 @@ def _count_routes(ids_ptr, counts_ptr, R, E, span, BINS: tl.constexpr, CHUNK: tl
     tl.store(counts_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
-@triton.jit(do_not_specialize=["R", "E", "K", "span", "num_tiles"])
+@triton.jit(do_not_specialize=["R", "M", "E", "K", "span", "num_tiles"])
 def _place_routes(
-    ids_ptr, counts_ptr, groups_ptr, tiles_ptr, tokens_ptr, slots_ptr, rows_ptr, R, E, K, span, num_tiles,
+    ids_ptr, counts_ptr, groups_ptr, tiles_ptr, tokens_ptr, slots_ptr, rows_ptr, R, M, E, K, span, num_tiles,
     BINS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     STEP: tl.constexpr = (8192 + BINS - 1) // BINS
@@ -163,7 +163,7 @@ def _place_routes(
         sizes += tl.sum(counts, 0)
         earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
     ends = tl.cumsum(sizes, 0)
-    _write_schedule(groups_ptr, tiles_ptr, ends - sizes, ends, E, num_tiles, BINS)
+    _write_schedule(groups_ptr, tiles_ptr, tl.minimum(ends - sizes, M), tl.minimum(ends, M), E, num_tiles, BINS)
 
     next_rows = ends - sizes + earlier
     i = tl.arange(0, CHUNK)
@@ -173,33 +173,36 @@ def _place_routes(
         ahead = (tl.where(routed, ids, -1)[:, None] == ids[None, :]) & (i[:, None] < i[None, :])
         row = tl.gather(next_rows, ids, 0) + tl.sum(ahead.to(tl.int32), 0)
         next_rows += tl.histogram(ids, BINS, routed)
+        routed &= row < M
         tl.store(rows_ptr + slot, tl.where(routed, row, -1), slot < R)
         tl.store(slots_ptr + row, slot, routed)
         tl.store(tokens_ptr + row, slot // K, routed)
 
 
-def plan_routes(ids_TK: Tensor, num_experts: int) -> Plan:
-    """A stable counting sort of the slots by expert. Ids outside [0, num_experts) get no row."""
+def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Plan:
+    """A stable counting sort of the slots by expert, into `num_rows` rows. Ids that name no expert get none."""
     ids, R, device = ids_TK.contiguous(), ids_TK.numel(), ids_TK.device
-    groups, tiles = _empty(R, num_experts, ids)
-    plan = Plan(groups, tiles, groups.new_empty(R), groups.new_empty(R), groups.new_empty(R))
+    num_rows = R if num_rows is None else num_rows
+    groups, tiles = _empty(num_rows, num_experts, ids)
+    plan = Plan(groups, tiles, groups.new_empty(num_rows), groups.new_empty(num_rows), groups.new_empty(R))
     span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
     counts = groups.new_empty(grid[0], bins)
     launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
-    sizes = R, num_experts, ids.shape[1], span, len(tiles)
+    sizes = R, num_rows, num_experts, ids.shape[1], span, len(tiles)
     launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
     return plan
 
 
-def plan_routes_torch(ids_TK: Tensor, num_experts: int) -> Plan:
-    ids = ids_TK.flatten()
+def plan_routes_torch(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Plan:
+    ids, num_rows = ids_TK.flatten(), ids_TK.numel() if num_rows is None else num_rows
     routed = (ids >= 0) & (ids < num_experts)
     ordered, slots = torch.where(routed, ids, num_experts).int().sort(stable=True)
     experts = torch.arange(num_experts, device=ids.device, dtype=torch.int32)
-    groups, tiles = plan_groups_torch(torch.searchsorted(ordered, experts, right=True), ids.shape[0])[:2]
+    groups, tiles = plan_groups_torch(torch.searchsorted(ordered, experts, right=True), num_rows)[:2]
     rows = torch.empty_like(slots).scatter(0, slots, torch.arange(ids.shape[0], device=ids.device))
-    return Plan(groups, tiles, (slots // ids_TK.shape[1]).int(), slots.int(), torch.where(routed, rows, -1).int())
+    rows, slots = torch.where(routed & (rows < num_rows), rows, -1).int(), slots[:num_rows].int()
+    return Plan(groups, tiles, slots // ids_TK.shape[1], slots, rows)
 
 
 def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:

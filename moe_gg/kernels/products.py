@@ -7,6 +7,7 @@ and multiplies a group's product. Rows that belong to no group are neither read 
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.activation import Activation
@@ -101,7 +102,11 @@ def multiply_torch(
     scale: Tensor | None = None, out_dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     out_dtype = out_dtype or a.dtype
-    y = rows_product(*_operands(a[plan.tokens] if gather else a, w, out_dtype), plan.groups[:, 1].contiguous())
+    a, w = _operands(a[plan.tokens] if gather else a, w, out_dtype)
+    if bias is not None and scale is None and a.element_size() == 2:
+        # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
+        a, w, bias = F.pad(a, (0, 1), value=1), torch.cat([w, bias[..., None].to(w.dtype)], 2), None
+    y = rows_product(a, w, plan.groups[:, 1].contiguous())
     if scale is not None:
         y = y * scale[row_groups(plan, y.shape[0])[0], None]
     if bias is not None:

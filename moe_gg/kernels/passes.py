@@ -1,0 +1,133 @@
+"""The experts' forward and backward passes, written once for every recipe and for either set of steps."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.activation import Activation
+from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.steps import Gathered, Operand, Pass, Steps, Weight
+from moe_gg.recipe import Recipe
+
+FORWARD_SEEDS, BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
+
+
+class Settings(NamedTuple):
+    recipe: Recipe
+    activation: Activation | None  # None for a single product, with no down projection
+    dtype: torch.dtype  # of activations, and of products that the recipe does not cast
+    out_dtype: torch.dtype
+
+
+class Inputs(NamedTuple):
+    """With a routed plan x is [T, D] and p is [T, K]; otherwise x is sorted by group and p is None."""
+
+    x: Tensor
+    p: Tensor | None
+    w_up: Weight
+    w_down: Weight | None
+    b_up: Tensor | None
+    b_down: Tensor | None
+
+
+class Wanted(NamedTuple):
+    """The dtype of each input's gradient, or None to skip it; then whether each weight is an `.mT` view."""
+
+    x: torch.dtype | None
+    p: torch.dtype | None
+    w_up: torch.dtype | None
+    w_down: torch.dtype | None
+    b_up: torch.dtype | None
+    b_down: torch.dtype | None
+    up_transposed: bool
+    down_transposed: bool
+
+
+def _sorted(t: Tensor, plan: Plan, dtype: torch.dtype) -> Operand:
+    t = t.to(dtype)
+    if t.stride(1) != 1 or t.stride(0) == 0:
+        t = t.clone(memory_format=torch.contiguous_format)
+    return t if plan.tokens is None else Gathered(t)
+
+
+def _unsorted(steps: Steps, y: Tensor, plan: Plan, like: Tensor | None, p: Tensor | None) -> Tensor:
+    """Rows back in the caller's order. `like` has the slots' shape [T, K]."""
+    if plan.rows is None or like is None:
+        return steps.zero_tail(y, plan)
+    return steps.combine(y, plan.rows.view(like.shape), p)
+
+
+def forward(
+    steps: Steps, settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the pre-activation h if it is to be kept."""
+    run, product = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.forward
+    x = run.cast(_sorted(inputs.x, plan, settings.dtype), product)[0]
+    if settings.activation is None or inputs.w_down is None:
+        y = run.multiply(x, run.weight(inputs.w_up, product), inputs.b_up, settings.out_dtype)
+        return steps.zero_tail(y, plan), None
+    h, a = run.multiply_activate(x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep)
+    del x
+    y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
+    return _unsorted(steps, y, plan, inputs.p, inputs.p), h
+
+
+def _bias_gradient(run: Pass, dy: Operand, p: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    """A bias is a weight whose input is always 1, here times the router's weight."""
+    if dtype is None:
+        return None
+    plan = run.plan
+    if p is None or plan.slots is None:
+        rows = plan.tokens if isinstance(dy, Gathered) else dy
+        assert isinstance(rows, Tensor)
+        column = rows.new_ones(rows.shape[0], 1, dtype=run.dtype)
+    else:
+        column = run.steps.gather_rows(p.reshape(-1, 1).to(run.dtype), plan._replace(tokens=plan.slots))
+    return run.weight_gradient(dy, column, dtype)[..., 0]
+
+
+def backward(
+    steps: Steps, settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None,
+    h: Tensor | None, d_out: Tensor, wanted: Wanted,
+) -> list[Tensor | None]:  # fmt: skip
+    """A gradient for each of `inputs`, whose weights are here transposed, as dgrad multiplies by them.
+
+    Large intermediates are dropped as soon as they have served, which sets the peak memory.
+    """
+    run, dgrad = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.dgrad
+    dx = dp = dw_up = dw_down = db_down = dh_casts = None
+    dh: Operand | None = _sorted(d_out, plan, settings.dtype)
+    if settings.activation is not None:
+        assert inputs.w_down is not None and h is not None and dh is not None
+        dy = dh
+        dy_rows, dy_columns = run.cast(dy, dgrad, "left" if wanted.w_down else None)
+        dh, dh_casts, a, dp_parts = run.multiply_activate_backward(
+            dy_rows, run.weight(inputs.w_down, dgrad), settings.activation, h, inputs.p, wanted.b_up is not None
+        )
+        del dy_rows
+        if wanted.w_down:
+            a = run.cast(a, None, "right")[1]
+            dw_down = run.weight_gradient(dy_columns, a, wanted.w_down, wanted.down_transposed)
+        del a, dy_columns
+        db_down = _bias_gradient(run, dy, inputs.p, wanted.b_down)
+        if wanted.p and inputs.p is not None and dp_parts is not None:
+            if inputs.b_down is not None:
+                from_bias = run.multiply(dy, inputs.b_down[:, None].to(run.dtype), dtype=dp_parts.dtype)
+                dp_parts = torch.cat([dp_parts, from_bias], 1)
+            dp = steps.sum_by_slot(dp_parts, plan.rows, wanted.p).view(inputs.p.shape)
+
+    db_up = None if dh is None else _bias_gradient(run, dh, None, wanted.b_up)
+    if dh_casts is None:
+        assert dh is not None
+        dh_casts = run.cast(dh, dgrad if wanted.x else None, "left" if wanted.w_up else None)
+    dh_rows, dh_columns = dh_casts
+    del dh, dh_casts
+    if wanted.x:
+        dx = _unsorted(steps, run.multiply(dh_rows, run.weight(inputs.w_up, dgrad)), plan, inputs.p, None)
+        dx = dx.to(wanted.x)
+    del dh_rows
+    if wanted.w_up:
+        x = run.cast(_sorted(inputs.x, plan, settings.dtype), None, "right")[1]
+        dw_up = run.weight_gradient(dh_columns, x, wanted.w_up, wanted.up_transposed)
+    return [dx, dp, dw_up, dw_down, db_up, db_down]

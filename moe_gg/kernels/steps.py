@@ -1,0 +1,172 @@
+"""The steps of a pass, as the Triton launchers or as their twins, and how a recipe's casts choose among them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.activation import Activation
+from moe_gg.formats import Quantized
+from moe_gg.kernels import activations, cast, combine, fp8_steps, plan, products, scaled
+from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.kernels.runtime import gpu
+from moe_gg.recipe import Cast, Product, Recipe
+
+
+class Steps(NamedTuple):
+    plan_routes: Callable[..., Plan]
+    plan_groups: Callable[..., Plan]
+    multiply: Callable[..., Tensor]
+    multiply_activate: Callable[..., Any]
+    multiply_activate_backward: Callable[..., Any]
+    weight_gradient: Callable[..., Tensor]
+    activate: Callable[..., Tensor]
+    activate_backward: Callable[..., Any]
+    cast_rows: Callable[..., Any]
+    cast_weight: Callable[..., Quantized]
+    scaled_rows: Callable[..., Tensor]
+    scaled_wgrad: Callable[..., Tensor]
+    gather_rows: Callable[..., Tensor]
+    combine: Callable[..., Tensor]
+    zero_tail: Callable[..., Tensor]
+    sum_by_slot: Callable[..., Tensor]
+
+
+_BY_NAME = {name: step for file in (activations, cast, combine, plan, products, scaled) for name, step in vars(file).items()}
+TRITON = Steps(*(_BY_NAME[name] for name in Steps._fields))
+TORCH = Steps(*(_BY_NAME[f"{name}_torch"] for name in Steps._fields))
+
+
+class Gathered(NamedTuple):
+    """The rows `source[plan.tokens]`, which a product reads in place."""
+
+    source: Tensor
+
+
+Weight = Tensor | Quantized
+Operand = Tensor | Quantized | Gathered
+
+
+def is_decoded(product: Product, device: torch.device, twins: bool) -> bool:
+    """Whether the casts write bf16, which holds MX and NVFP4 values exactly, for the bf16 kernels."""
+    left, right = product.left.format, product.right.format
+    if torch.float32 in (left.scale_dtype, right.scale_dtype):
+        return False
+    return twins or not scaled.route(left, right, _capability(device)).native
+
+
+@torch.compiler.assume_constant_result
+def _capability(device: torch.device) -> int:
+    return gpu(device).capability
+
+
+def _is_stored(t: Operand) -> bool:
+    return isinstance(t, Quantized) and t.scale is not None
+
+
+def _values(t: Operand) -> Tensor:
+    return t.source if isinstance(t, Gathered) else t.data if isinstance(t, Quantized) else t
+
+
+class Pass:
+    """Casts and products over one plan. Each picks the most fused step that its operands allow."""
+
+    def __init__(self, steps: Steps, plan: Plan, recipe: Recipe, dtype: torch.dtype, seeds: Tensor | None) -> None:
+        self.steps, self.plan, self.recipe, self.dtype = steps, plan, recipe, dtype
+        self._twins = steps.multiply is TORCH.multiply
+        self._seeds = [] if seeds is None else list(seeds.split(1))
+
+    def _seed(self) -> Tensor | None:
+        return self._seeds.pop() if self._seeds else None
+
+    def _decoded(self, product: Product) -> bool:
+        return is_decoded(product, self.plan.groups.device, self._twins)
+
+    def cast(
+        self, x: Operand, rows: Product | None, wgrad_side: str | None = None
+    ) -> tuple[Operand, Operand]:
+        """x as the left operand of `rows`, and as the "left" or "right" one of wgrad, from one read."""
+        wgrad = self.recipe.wgrad if wgrad_side else None
+        if rows is not None and wgrad is not None and self._decoded(rows) != self._decoded(wgrad):
+            return self.cast(x, rows)[0], self.cast(x, None, wgrad_side)[1]
+        either = rows or wgrad
+        if either is None or isinstance(x, Quantized):
+            return x, x
+        column_cast = None if wgrad is None else wgrad.left if wgrad_side == "left" else wgrad.right
+        by_rows, by_columns = self.steps.cast_rows(
+            _values(x), self.plan, None if rows is None else rows.left, column_cast,
+            gather=isinstance(x, Gathered), seed=self._seed(), decoded=self._decoded(either),
+        )  # fmt: skip
+        return x if by_rows is None else by_rows, x if by_columns is None else by_columns
+
+    def weight(self, w: Weight, product: Product | None) -> Weight:
+        """w as the right operand of `product`. A quantised w stands for its values."""
+        if product is None:
+            return w if isinstance(w, Quantized) else w.to(self.dtype)
+        if isinstance(w, Quantized):
+            if _is_cast_by(w, product.right):
+                return w
+            w = w.dequantize(torch.float32)
+        return self.steps.cast_weight(w, product.right, seed=self._seed(), decoded=self._decoded(product))
+
+    def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
+        """For the unquantised products: what to gather, and the global scales of decoded operands."""
+        factors = [t.global_scale for t in (a, b) if isinstance(t, Quantized) and t.global_scale is not None]
+        scale = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
+        return {"gather": isinstance(a, Gathered), "scale": scale}
+
+    def multiply(self, a: Operand, w: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if _is_stored(a) or _is_stored(w):
+            a = self.steps.gather_rows(a.source, self.plan) if isinstance(a, Gathered) else a
+            return self.steps.scaled_rows(a, w, self.plan, bias=bias, out_dtype=dtype)
+        options = self._options(a, w)
+        return self.steps.multiply(_values(a), _values(w), self.plan, bias=bias, out_dtype=dtype, **options)
+
+    def multiply_activate(
+        self, x: Operand, w: Weight, bias: Tensor | None, activation: Activation, keep: bool
+    ) -> tuple[Tensor | None, Operand]:
+        """h if it is to be kept, and the activation as the down projection's operand."""
+        if not self._twins and fp8_steps.fuses_forward(self.recipe, x, w, activation, self.dtype):
+            return fp8_steps.multiply_activate(x, w, self.plan, activation, bias, self.dtype, keep)
+        if _is_stored(x) or _is_stored(w):
+            h = self.multiply(x, w, bias)
+            a = self.steps.activate(h, self.plan, activation)
+        else:
+            h, a = self.steps.multiply_activate(
+                _values(x), _values(w), self.plan, activation, keep=keep, bias=bias, out_dtype=self.dtype,
+                **self._options(x, w),
+            )  # fmt: skip
+        return h if keep else None, self.cast(a, self.recipe.forward)[0]
+
+    def multiply_activate_backward(
+        self, dy: Operand, w: Weight, activation: Activation, h: Tensor, p: Tensor | None, keep: bool
+    ) -> tuple[Tensor | None, tuple[Operand, Operand] | None, Operand, Tensor | None]:
+        """dh, its two casts if they were made on the way (then dh only if `keep`), p * a, and the parts of dp."""
+        if not (_is_stored(dy) or _is_stored(w)):
+            dh, a, dp = self.steps.multiply_activate_backward(
+                _values(dy), _values(w), self.plan, activation, h, p, **self._options(dy, w)
+            )
+            return dh, None, a, dp
+        da = self.multiply(dy, w)
+        if not self._twins and fp8_steps.fuses_backward(self.recipe, h, activation):
+            return fp8_steps.activate_backward(da, self.plan, activation, h, p, keep)
+        dh, a, dp = self.steps.activate_backward(da, self.plan, activation, h, p)
+        return dh, None, a, dp
+
+    def weight_gradient(self, dy: Operand, x: Operand, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+        """`transposed` lays the result out like a weight that was passed as an `.mT` view."""
+        if transposed:
+            return self.weight_gradient(x, dy, dtype).mT
+        if _is_stored(dy):
+            return self.steps.scaled_wgrad(dy, x, self.plan, out_dtype=dtype)
+        plan = self.plan
+        if isinstance(dy, Quantized):  # columns are padded to whole tiles
+            plan = self.steps.plan_groups(plan.groups[:, 3] * TILE_ROWS, dy.data.shape[0])
+        options = self._options(dy, x) | {"gather": (isinstance(dy, Gathered), isinstance(x, Gathered))}
+        return self.steps.weight_gradient(_values(dy), _values(x), plan, out_dtype=dtype, **options)
+
+
+def _is_cast_by(w: Quantized, cast: Cast) -> bool:
+    return w.axis == -1 and w.format == cast.format and w.hadamard == cast.hadamard

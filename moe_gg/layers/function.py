@@ -1,0 +1,90 @@
+"""The one autograd Function behind every grouped product, recipe and backend."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.backends import compiled
+from moe_gg.formats import Quantized
+from moe_gg.kernels import pass_ops, passes
+from moe_gg.kernels.passes import BACKWARD_SEEDS, FORWARD_SEEDS, Inputs, Settings, Wanted
+from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.steps import TORCH, Weight
+from moe_gg.layers.weight_casts import WeightCasts
+
+
+class _Call(NamedTuple):
+    settings: Settings
+    triton: bool
+    num_rows: int
+    keep: bool  # whether a backward pass can follow
+    frozen: tuple[Quantized | None, Quantized | None]  # quantised weights, which autograd does not see
+    casts: WeightCasts | None
+
+    def weight(self, which: int, w: Tensor | None, product: str) -> Weight | None:
+        """A weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being reused."""
+        reused = None if self.casts is None else self.casts.find(self.settings.recipe, product, which)
+        if reused is not None:
+            return reused
+        weight = self.frozen[which] if w is None else w
+        return weight if weight is None or product == "forward" else weight.mT
+
+
+def _is_transposed(w: Tensor | None) -> bool:
+    return w is not None and w.stride(1) == 1 and w.stride(2) != 1
+
+
+class _Experts(torch.autograd.Function):
+    """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: Any, w_up: Any, w_down: Any, b_up: Any, b_down: Any, index: Tensor, call: _Call) -> Tensor:
+        up, down = call.weight(0, w_up, "forward"), call.weight(1, w_down, "forward")
+        assert up is not None
+        inputs, seeds, later_seeds = Inputs(x, p, up, down, b_up, b_down), None, None
+        if call.settings.recipe.stochastic:  # all drawn now, since checkpointing replays only forward's draws
+            drawn = torch.randint(2**62, (FORWARD_SEEDS + BACKWARD_SEEDS,), device=x.device)
+            seeds, later_seeds = drawn[:FORWARD_SEEDS], drawn[FORWARD_SEEDS:]
+        if call.triton:
+            plan = pass_ops.plan(index, up.shape[0], call.num_rows)
+            out, h = pass_ops.forward(call.settings, plan, inputs, seeds, call.keep)
+        else:
+            if p is None:
+                plan = TORCH.plan_groups(index, call.num_rows)
+            else:
+                plan = TORCH.plan_routes(index, up.shape[0], call.num_rows)
+            out, h = passes.forward(TORCH, call.settings, plan, inputs, seeds, call.keep)
+        ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, h, later_seeds, *plan)
+        ctx.call = call
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
+        saved, call = ctx.saved_tensors, ctx.call
+        x, p, w_up, w_down, b_up, b_down, h, seeds = saved[:8]
+        dtypes = [saved[i].dtype if ctx.needs_input_grad[i] else None for i in range(6)]
+        wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg]
+        inputs = Inputs(x, p, call.weight(0, w_up, "dgrad"), call.weight(1, w_down, "dgrad"), b_up, b_down)
+        arguments = call.settings, Plan(*saved[8:]), inputs, seeds, h, d_out, wanted
+        gradients = pass_ops.backward(*arguments) if call.triton else passes.backward(TORCH, *arguments)
+        return *gradients, None, None
+
+
+def _apply(tensors: list[Tensor | None], index: Tensor, call: _Call) -> Tensor:
+    return _Experts.apply(*tensors, index, call)
+
+
+def run_experts(
+    inputs: Inputs, index: Tensor, num_rows: int, settings: Settings, backend: str, casts: WeightCasts | None = None
+) -> Tensor:
+    """`index` holds expert ids [T, K] where `inputs.p` is given, and otherwise the ends of the groups."""
+    tensors = [t if isinstance(t, Tensor) else None for t in inputs]
+    up, down = (w if isinstance(w, Quantized) else None for w in (inputs.w_up, inputs.w_down))
+    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if casts is not None:
+        casts.fill(settings.recipe, tensors[2:4], backend == "triton", keep)
+    call = _Call(settings, backend == "triton", num_rows, keep, (up, down), casts)
+    return (compiled(_apply) if backend == "inductor" else _apply)(tensors, index, call)
