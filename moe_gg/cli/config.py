@@ -1,0 +1,148 @@
+"""A training run as data: the `[precision]`, `[model]` and `[train]` tables of a TOML file."""
+
+import argparse
+import math
+import typing
+from dataclasses import dataclass, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_gg.backends import BACKENDS, resolve_backend
+from moe_gg.formats import choose
+from moe_gg.layers.router import RoutingConfig
+from moe_gg.recipe import PRESETS, Recipe, read_toml, recipe_from_table
+
+
+def _check_ranges(config: Any, table: str, may_be_zero: tuple[str, ...]) -> None:
+    for key, value in vars(config).items():
+        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and key in may_be_zero)):
+            wanted = "zero or positive" if key in may_be_zero else "positive"
+            raise ValueError(f"{table}.{key} must be {wanted} and finite, got {value}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    dim: int = 128
+    layers: int = 2
+    heads: int = 4
+    hidden_dim: int = 128
+    num_experts: int = 8
+    top_k: int = 2
+    shared_hidden_dim: int = 0
+    activation: str = "swiglu"
+    bf16_layers: tuple[int, ...] = ()
+    routing: RoutingConfig = RoutingConfig(balance_loss=0.01, z_loss=0.001, bias_rate=0.001)
+
+    def __post_init__(self) -> None:
+        _check_ranges(self, "model", may_be_zero=("shared_hidden_dim",))
+        if self.dim % (2 * self.heads):
+            raise ValueError(f"model.dim ({self.dim}) must be a multiple of twice model.heads ({self.heads})")
+        for layer in self.bf16_layers:
+            if not -self.layers <= layer < self.layers:
+                raise ValueError(
+                    f"model.bf16_layers has {layer}; valid choices are {-self.layers} to {self.layers - 1}"
+                )
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = 300
+    batch_size: int = 16
+    sequence_length: int = 128
+    micro_batches: int = 1
+    learning_rate: float = 3e-3
+    warmup_steps: int = 20
+    weight_decay: float = 0.1
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    freeze_experts: bool = False
+    eval_every: int = 100
+    eval_batches: int = 8
+    checkpoint: bool = True
+    cuda_graph: bool = False
+    expert_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        _check_ranges(self, "train", may_be_zero=("warmup_steps", "weight_decay", "seed"))
+
+
+@dataclass(frozen=True)
+class Config:
+    precision: Recipe = PRESETS["bf16"]
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+
+    @staticmethod
+    def load(path: Path) -> "Config":
+        tables = read_toml(path)
+        try:
+            return _override(Config(), tables, "")
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+
+
+def _override(defaults: Any, table: dict[str, Any], prefix: str) -> Any:
+    """The dataclass `defaults` with a TOML table's values, each checked against its field's type."""
+    kinds = typing.get_type_hints(type(defaults))
+    changes: dict[str, Any] = {}
+    for key, value in table.items():
+        key = choose(f"a key of [{prefix[:-1]}]" if prefix else "a top-level key", key, kinds)
+        if key in changes:
+            raise ValueError(f"{prefix}{key} is given twice, in different letter case")
+        if (kind := kinds[key]) is Recipe:
+            changes[key] = recipe_from_table(value)
+            continue
+        accepted, wanted = _accepted(kind)
+        if type(value) not in accepted or (type(value) is list and any(type(v) is not int for v in value)):
+            raise ValueError(f"{prefix}{key} must be {wanted}, got {value!r}")
+        if type(value) is dict:
+            changes[key] = _override(getattr(defaults, key), value, f"{prefix}{key}.")
+        else:
+            changes[key] = value.lower() if type(value) is str else accepted[0](value)
+    return replace(defaults, **changes)
+
+
+def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
+    """The types that a field accepts, first the one it stores, and how to name them."""
+    if is_dataclass(kind):
+        return (dict,), "a table"
+    if kind in (float, float | None):
+        return (float, int), "a number"
+    if kind == tuple[int, ...]:
+        return (tuple, list), "a list of integers"
+    if kind in (int, bool):
+        return (kind,), "an integer" if kind is int else "true or false"
+    return (str,), "a string"
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """The arguments that `train` and `parity` share."""
+    parser.add_argument("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
+    parser.add_argument("--recipe", help="a preset name or TOML file, in place of the config's [precision]")
+    parser.add_argument(
+        "--data", type=Path, help="a UTF-8 file or a folder of them (default: Python's library)"
+    )
+    parser.add_argument("--steps", type=int, help="optimizer steps")
+    parser.add_argument("--seed", type=int, help="seeds the weights, the batches and stochastic rounding")
+    parser.add_argument("--backend", default="auto", type=str.lower, choices=BACKENDS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+
+
+def config_from(args: argparse.Namespace) -> Config:
+    config = Config.load(args.config) if args.config else Config()
+    flags = {key: getattr(args, key, None) for key in ("steps", "seed", "freeze_experts")}
+    train = replace(config.train, **{key: value for key, value in flags.items() if value is not None})
+    return replace(config, train=train, precision=Recipe.load(args.recipe or config.precision))
+
+
+def device_from(args: argparse.Namespace) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was asked for, but PyTorch finds no GPU")
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    try:
+        resolve_backend(args.backend, torch.empty(0, device=device))
+    except RuntimeError as error:
+        raise ValueError(error) from error
+    return device

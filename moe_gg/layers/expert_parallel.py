@@ -1,0 +1,132 @@
+"""Expert parallelism: each rank keeps some of the experts, and tokens travel to them and back.
+
+P ranks, L = E / P experts on each, S rows that this rank sends (one for each token and rank it needs).
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_gg.backends import resolve_backend
+from moe_gg.kernels.combine import combine, combine_torch
+from moe_gg.layers.experts import moe_experts
+from moe_gg.layers.moe import Experts
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
+    """Shards the routed experts of every `MoE` in `model` over a 1-D mesh, in place, from its first rank.
+
+    Call it before `fully_shard` and before making the optimizer. Each rank then passes its own tokens, and
+    all of them must run forward and backward together. As with DDP and FSDP, an expert's gradient is the
+    mean over the ranks' losses. The other parameters are left as they are, for FSDP to shard and average.
+    """
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"mesh must have one dimension, got shape {mesh.shape}; pass a slice like mesh['ep']"
+        )
+    found = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no moe_gg.MoE layer; "
+            "a swapped transformers model uses transformers' own expert parallelism"
+        )
+    for name, experts in found.items():
+        weight = experts.down_proj
+        if type(experts) is not Experts or isinstance(weight, DTensor):
+            raise ValueError(f"{name} is already sharded or wrapped; call expert_parallel once, and first")
+        if len(weight) % mesh.size():
+            raise ValueError(f"{name} has {len(weight)} experts, which {mesh.size()} ranks do not divide")
+    for experts in found.values():
+        for name, weight in list(experts.named_parameters()):
+            shards = distribute_tensor(weight.detach(), mesh, [Shard(0)])
+            setattr(experts, name, nn.Parameter(shards, weight.requires_grad))
+        experts.__class__ = _ShardedExperts
+        experts.mesh = mesh
+
+
+class _ShardedExperts(Experts):
+    mesh: "DeviceMesh"
+
+    def weights(self) -> Any:
+        return tuple(None if weight is None else self._local(weight) for weight in super().weights())
+
+    def _local(self, weight: Any) -> Tensor:
+        local, ranks = weight.to_local(), self.mesh.size()
+        if local.requires_grad and torch.is_grad_enabled() and ranks > 1:
+            local.register_hook(lambda gradient: gradient / ranks)
+        return local
+
+    @torch.compiler.disable  # The row counts are read on the host.
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        group, ranks = self.mesh.get_group(), self.mesh.size()
+        per_rank = self.down_proj.shape[0] // ranks
+        first = self.mesh.get_local_rank() * per_rank
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+
+        # An id outside [0, E) belongs to no rank.
+        slots_PTK = expert_ids // per_rank == torch.arange(ranks, device=x.device)[:, None, None]
+        sent_PT = slots_PTK.any(2)
+        counts = torch.stack([sent_PT.sum(1), slots_PTK.sum((1, 2))], 1).repeat(2, 1, 1)
+        dist.all_to_all_single(counts[1], counts[0], group=group)
+        (sending, _), (receiving, slots) = counts.cpu().mT.tolist()  # The only host synchronisation.
+        tokens_S = sent_PT.nonzero_static(size=sum(sending))[:, 1]
+        rows_TP = (sent_PT.flatten().cumsum(0).view_as(sent_PT) * sent_PT - 1).t()
+        rows_TK = rows_TP if ranks <= expert_ids.shape[1] else rows_TP.topk(expert_ids.shape[1]).values
+        trip = tokens_S, rows_TK, combine if resolve_backend(self.backend, x) == "triton" else combine_torch
+
+        rows = _exchange(_Spread.apply(x, *trip), sending, receiving, group)
+        ids = _exchange(expert_ids[tokens_S], sending, receiving, group)
+        weights = _exchange(expert_weights.index_select(0, tokens_S), sending, receiving, group)
+        # Slots for other ranks' experts fall outside [0, L): they are skipped, and get no buffer rows.
+        w_up, w_down, b_up, b_down = self.weights()
+        out = moe_experts(
+            rows, ids - first, weights, w_up, w_down, b_up=b_up, b_down=b_down,
+            activation=self.activation, recipe=self.recipe, backend=self.backend,
+            weight_casts=self.weight_casts, _max_rows=sum(slots),
+        )  # fmt: skip
+        return _Collect.apply(_exchange(out, receiving, sending, group), *trip)
+
+
+def _exchange(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
+    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+
+    return wait_tensor(all_to_all_single_autograd(rows, receiving, sending, group))
+
+
+class _Spread(torch.autograd.Function):
+    """Tokens to the rows that are sent. Indexing's own gradient would add with atomics, in no fixed order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x_TD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.rows_TK, ctx.add = rows_TK, add
+        return x_TD.index_select(0, tokens_S)
+
+    @staticmethod
+    def backward(ctx: Any, drows_SD: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.add(drows_SD, ctx.rows_TK), None, None, None
+
+
+class _Collect(torch.autograd.Function):
+    """The rows that came back, summed for each token."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, y_SD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.tokens_S = tokens_S
+        return add(y_SD, rows_TK)
+
+    @staticmethod
+    def backward(ctx: Any, dout_TD: Tensor) -> tuple[Tensor, None, None, None]:
+        return dout_TD.index_select(0, ctx.tokens_S), None, None, None
