@@ -1,5 +1,6 @@
 """Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -14,9 +15,13 @@ class Kernel(NamedTuple):
     floor_ms: float | None = None
 
 
-# A part of a kernel's name -> the steps that its launches run, in order.
+# A pattern for kernels' names -> the steps that their launches run, in order.
 _LAUNCHES = {
     "GroupProblemShape": ("up", "down", "down wgrad", "down dgrad", "up wgrad", "up dgrad"),
+    "^(?!triton_)(?!.*(cast|gather))\\w*rows\\w*$": ("up", "down", "down dgrad", "up dgrad"),
+    "^\\w*(contraction|wgrad)\\w*$": ("down wgrad", "up wgrad"),
+    "^_combine$": ("combine", "combine"),
+    "^_gather$": ("gather", "gather"),
 }
 
 
@@ -45,7 +50,7 @@ def name_steps(
 ) -> list[Kernel]:
     """A kernel is left unnamed unless it was launched as often as expected."""
     floors = _floors(shape, active, ceilings, fp8)
-    parts = [next((part for part in _LAUNCHES if part in name), "") for name, _ in trace]
+    parts = [next((part for part in _LAUNCHES if re.search(part, name)), "") for name, _ in trace]
     launches = Counter(parts)
     steps = {part: iter(steps) for part, steps in _LAUNCHES.items() if launches[part] == len(steps)}
     named = [next(steps[part]) if part in steps else "" for part in parts]
