@@ -88,6 +88,7 @@ class _Method:
     route: str
     dtype: Any
     precision: str
+    stages: int
 
 
 @triton.jit
@@ -99,9 +100,12 @@ def _contract(
     acc = tl.zeros([M, N], tl.float32)
     # The fp8 accumulator keeps about 14 bits. Scaling each step's sum adds it in fp32 at no extra cost.
     A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
-    for k in range(0, length, K):
+    for k in tl.range(0, length, K, num_stages=HOW.stages):  # named here, it prefetches the scales too
         if HOW.route == "DECODED":
-            left, right = decoded_tile(a, aw, k, A, M, K, HOW.dtype), decoded_tile(b, bw, k, B, N, K, HOW.dtype)
+            left, right = (
+                decoded_tile(a, aw, k, A, M, K, HOW.dtype),
+                decoded_tile(b, bw, k, B, N, K, HOW.dtype),
+            )
         else:
             left, right = stored_tile(a, aw, k, A, M, K), stored_tile(b, bw, k, B, N, K)
         if HOW.route == "BLOCK_SCALED":
@@ -152,7 +156,9 @@ def _rows_tile(
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + ww.group * bias_stride + columns, columns < ww.outer_end).to(tl.float32)
     inside = (rows < xw.outer_end) & (columns < ww.outer_end)
-    tl.store(out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside)
+    tl.store(
+        out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside
+    )
 
 
 @triton.jit
@@ -164,7 +170,11 @@ def _scaled_rows(
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
     part, column = _banded(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
     tile = tiles_ptr + 4 * (part // PARTS)
-    group, row, row_end = tl.load(tile).to(tl.int64), tl.load(tile + 1) + part % PARTS * T.m, tl.load(tile + 2)
+    group, row, row_end = (
+        tl.load(tile).to(tl.int64),
+        tl.load(tile + 1) + part % PARTS * T.m,
+        tl.load(tile + 2),
+    )
     xw, ww = Window(group, row, row_end, 0, K), Window(group, column * T.n, N, 0, K)
     height = tl.minimum(row_end - row, T.m)
     for level in tl.static_range(tl.constexpr(T.levels)):
@@ -195,7 +205,10 @@ def _scaled_wgrad(
     row, column = _banded(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
     bounds = groups_ptr + 4 * group
     length = (tl.load(bounds + 3) - tl.load(bounds + 2)) * _TILE
-    dyw, xw = _columns_window(bounds, group, row * T.m, N, DY), _columns_window(bounds, group, column * T.n, K, X)
+    dyw, xw = (
+        _columns_window(bounds, group, row * T.m, N, DY),
+        _columns_window(bounds, group, column * T.n, K, X),
+    )
     acc = _contract(dy, dyw, x, xw, length, DY, X, HOW, T.m, T.n, T.k)
     acc = tl.where(length > 0, acc, 0.0)  # whatever an empty group's scales hold
     rows, columns = row * T.m + tl.arange(0, T.m)[:, None], column * T.n + tl.arange(0, T.n)[None, :]
@@ -228,8 +241,9 @@ def _specialise(
     plain = {kind.dtype for kind in (left, right) if kind.format is None}
     # Decoded values pass fp16's range, but TF32 holds both them and fp16. The interpreter has no bf16 product.
     wide = bool(plain - {torch.bfloat16}) or not found.capability
-    method = _Method(how.name, tl.float32 if wide else tl.bfloat16, "ieee" if torch.float32 in plain else "tf32")
+    precision = "ieee" if torch.float32 in plain else "tf32"
     T = choose_tiles(how, A, B, wgrad, wide, found)
+    method = _Method(how.name, tl.float32 if wide else tl.bfloat16, precision, T.stages)
     if wgrad:
         A = replace(A, mask_outer=N % T.m != 0, mask_k=left.axis is None)
         B = replace(B, mask_outer=K % T.n != 0, mask_k=right.axis is None)
@@ -240,7 +254,12 @@ def _specialise(
 
 
 def scaled_rows(
-    x: Tensor | Quantized, w: Tensor | Quantized, plan: Plan, *, bias: Tensor | None = None, out_dtype: torch.dtype
+    x: Tensor | Quantized,
+    w: Tensor | Quantized,
+    plan: Plan,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype,
 ) -> Tensor:
     """`x[rows of g] @ w[g].T + bias[g]` for x [M, K] and w [G, N, K], whose blocks may run along either axis."""
     M, N, K, found = x.shape[0], w.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length, gpu(x.device)
@@ -254,7 +273,9 @@ def scaled_rows(
     return out
 
 
-def scaled_wgrad(dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype) -> Tensor:
+def scaled_wgrad(
+    dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype
+) -> Tensor:
     """`dy[rows of g].T @ x[rows of g]` as [G, N, K]. Quantised operands are casts of grouped columns."""
     G, N, K, found = len(plan.groups), dy.shape[1], x.shape[1], gpu(x.device)
     *_, T = fixed = _specialise(_kind(dy), _kind(x), N, K, True, found)
@@ -283,7 +304,12 @@ def _factor(plan: Plan, *operands: Tensor | Quantized) -> Tensor | None:
 
 
 def scaled_rows_torch(
-    x: Tensor | Quantized, w: Tensor | Quantized, plan: Plan, *, bias: Tensor | None = None, out_dtype: torch.dtype
+    x: Tensor | Quantized,
+    w: Tensor | Quantized,
+    plan: Plan,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype,
 ) -> Tensor:
     dtype, G = _twin_dtype(out_dtype, x, w), plan.groups.shape[0]
     a, b = ((t if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (x, w))

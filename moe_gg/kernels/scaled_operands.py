@@ -215,7 +215,7 @@ def sum_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr):
     """The fp32 scales of that tile's sums: [OUTER], or [1] where one block holds the whole tile."""
     scale = op.scale + w.group * op.scale_group_stride
     if C.scale_k != 0:
-        scale += ((w.k + k) // C.scale_k).to(tl.int64) * op.scale_k_stride
+        scale += tl.cast((w.k + k) // C.scale_k, tl.int64) * op.scale_k_stride
     if C.scale_outer == 0:
         return tl.load(scale)[None]
     elif C.aligned and C.scale_outer >= OUTER:

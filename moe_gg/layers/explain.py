@@ -48,7 +48,9 @@ class Explanation:
 
 
 def explain(
-    recipe: str | os.PathLike[str] | Recipe = "bf16", backend: str = "auto", device: str | torch.device | None = None
+    recipe: str | os.PathLike[str] | Recipe = "bf16",
+    backend: str = "auto",
+    device: str | torch.device | None = None,
 ) -> Explanation:
     """How each product of `recipe` runs for bf16 inputs on `device`: by default the GPU, if there is one."""
     recipe = Recipe.load(recipe)
@@ -62,7 +64,9 @@ def explain(
     return Explanation(recipe.name, backend, where, *paths)
 
 
-def _path(names: tuple[str, str], product: Product | None, backend: str, capability: int | None) -> ProductPath:
+def _path(
+    names: tuple[str, str], product: Product | None, backend: str, capability: int | None
+) -> ProductPath:
     if capability is None:
         kernels = "torch operations" + (" compiled by Inductor" if backend == "inductor" else "")
     else:
@@ -73,7 +77,9 @@ def _path(names: tuple[str, str], product: Product | None, backend: str, capabil
     operands = f"{names[0]} {_cast(product.left)}, {names[1]} {_cast(product.right)}"
     if product.left.hadamard:
         operands += f", Hadamard {product.left.hadamard}"
-    return ProductPath(operands, f"{kernels}, {'decoded' if how is Route.TWIN else how.value}", not how.native)
+    return ProductPath(
+        operands, f"{kernels}, {'decoded' if how is Route.TWIN else how.value}", not how.native
+    )
 
 
 def _cast(cast: Cast) -> str:

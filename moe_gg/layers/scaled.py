@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from moe_gg.backends import compiled, resolve_backend
-from moe_gg.formats import Format, Quantized
+from moe_gg.formats import Quantized
 from moe_gg.kernels import scaled
+from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
 from moe_gg.kernels.runtime import cdiv
@@ -29,7 +30,9 @@ def scaled_grouped_gemm(
     """
     _check_operands({"x_q": x_q, "w_q": w_q}, out_dtype)
     if x_q.ndim != 2 or w_q.ndim not in (2, 3) or x_q.shape[1] != w_q.shape[-1]:
-        raise ValueError(f"x_q must be [M, K] and w_q [G, N, K]; got {tuple(x_q.shape)} and {tuple(w_q.shape)}")
+        raise ValueError(
+            f"x_q must be [M, K] and w_q [G, N, K]; got {tuple(x_q.shape)} and {tuple(w_q.shape)}"
+        )
     if isinstance(x_q, Quantized) and x_q.axis != -1:
         raise ValueError(f"x_q must be cast along the contracted axis, axis=-1; got axis={x_q.axis}")
     if isinstance(w_q, Quantized) and w_q.ends is not None:
@@ -61,7 +64,9 @@ def scaled_grouped_wgrad(
     operands = {"dy_q": dy_q, "x_q": x_q}
     _check_operands(operands, out_dtype)
     if dy_q.ndim != 2 or x_q.ndim != 2 or dy_q.shape[0] != x_q.shape[0]:
-        raise ValueError(f"dy_q must be [M, N] and x_q [M, K]; got {tuple(dy_q.shape)} and {tuple(x_q.shape)}")
+        raise ValueError(
+            f"dy_q must be [M, N] and x_q [M, K]; got {tuple(dy_q.shape)} and {tuple(x_q.shape)}"
+        )
     groups = []
     for name, q in operands.items():
         if isinstance(q, Quantized):
@@ -135,11 +140,16 @@ def check_storage(name: str, q: Quantized) -> None:
 
 
 def _run(
-    left: Quantized | Tensor, right: Quantized | Tensor, ends: Tensor, wgrad: bool, dtype: torch.dtype, backend: str
+    left: Quantized | Tensor,
+    right: Quantized | Tensor,
+    ends: Tensor,
+    wgrad: bool,
+    dtype: torch.dtype,
+    backend: str,
 ) -> Tensor:
     backend = resolve_backend(backend, left if isinstance(left, Tensor) else left.data)
     if backend == "triton":
-        return _scaled_product(*_flatten(left), *_flatten(right), ends, wgrad, dtype)
+        return _scaled_product(*flatten(left), *flatten(right), ends, wgrad, dtype)
     twin = _wgrad_torch if wgrad else _rows_torch
     return (compiled(twin) if backend == "inductor" else twin)(left, right, ends, dtype)
 
@@ -153,37 +163,15 @@ def _wgrad_torch(dy: Quantized | Tensor, x: Quantized | Tensor, ends: Tensor, dt
     return scaled.scaled_wgrad_torch(dy, x, plan_groups_torch(ends, x.shape[0]), out_dtype=dtype)
 
 
-def _flatten(t: Quantized | Tensor) -> tuple[list[Tensor], list[int], str]:
-    """An operand as op arguments. Narrow floats cross as bytes, which every part of torch can handle."""
-    if isinstance(t, Tensor):
-        return [t], [*t.shape], ""
-    assert t.scale is not None
-    parts = [part.view(torch.uint8) if part.element_size() == 1 else part for part in (t.data, t.scale)]
-    block = t.format.block if isinstance(t.format.block, str) else f"{t.format.lines}x{t.format.span}"
-    coding = f"{t.format.element} {block} {t.format.scale_rule} {t.axis} {t.hadamard or 0}"
-    return parts if t.global_scale is None else [*parts, t.global_scale], [*t.shape], coding
-
-
-def _unflatten(parts: list[Tensor], shape: list[int], coding: str, ends: Tensor | None) -> Quantized | Tensor:
-    if not coding:
-        return parts[0]
-    element, block, rule, axis, hadamard = coding.split()
-    lines, _, span = block.partition("x")
-    format = Format(element, (int(lines), int(span)) if span else block, rule)
-    data, scale = parts[0].view(format.dtype), parts[1].view(format.scale_dtype)
-    factor = parts[2] if len(parts) > 2 else None
-    return Quantized(data, scale, factor, format, tuple(shape), int(axis), ends, int(hadamard) or None)
-
-
 @torch.library.custom_op("moe_gg::scaled_product", mutates_args=())
 def _scaled_product(
-    left: list[Tensor], left_shape: list[int], left_coding: str,
-    right: list[Tensor], right_shape: list[int], right_coding: str,
+    left: list[Tensor], left_sizes: list[int], left_coding: str,
+    right: list[Tensor], right_sizes: list[int], right_coding: str,
     ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    a = _unflatten(left, left_shape, left_coding, ends)
-    b = _unflatten(right, right_shape, right_coding, ends if wgrad else None)
-    plan = plan_groups(ends, left_shape[0])
+    a = unflatten(left, left_sizes, left_coding, ends)
+    b = unflatten(right, right_sizes, right_coding, ends if wgrad else None)
+    plan = plan_groups(ends, a.shape[0])
     if wgrad:
         return scaled.scaled_wgrad(a, b, plan, out_dtype=out_dtype)
     return zero_tail(scaled.scaled_rows(a, b, plan, out_dtype=out_dtype), plan)
@@ -191,9 +179,9 @@ def _scaled_product(
 
 @_scaled_product.register_fake
 def _(
-    left: list[Tensor], left_shape: list[int], left_coding: str,
-    right: list[Tensor], right_shape: list[int], right_coding: str,
+    left: list[Tensor], left_sizes: list[int], left_coding: str,
+    right: list[Tensor], right_sizes: list[int], right_coding: str,
     ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    shape = (ends.shape[0], left_shape[1], right_shape[1]) if wgrad else (left_shape[0], right_shape[-2])
-    return ends.new_empty(shape, dtype=out_dtype)
+    a, b = unflatten(left, left_sizes, left_coding).shape, unflatten(right, right_sizes, right_coding).shape
+    return ends.new_empty((ends.shape[0], a[1], b[1]) if wgrad else (a[0], b[-2]), dtype=out_dtype)
