@@ -42,7 +42,8 @@ def main() -> None:
     # Trained weights stay in fp32, because bf16 would round small updates away. Frozen ones need not.
     on_gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu and args.lora else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to("cuda" if on_gpu else "cpu")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_kernels=False)
+    model.to("cuda" if on_gpu else "cpu")
     report = moe_gg.swap(model, args.recipe)  # the one line
     print(report)
 

@@ -101,7 +101,9 @@ def test_bias_stays_fp32_and_counts_stay_exact_in_a_bf16_layer(device):
 
 def test_a_bf16_checkpoint_gives_an_fp32_bias():
     layer = logits_layer(2, 1, "cpu")
-    state = {key: torch.full_like(value, 0.5, dtype=torch.bfloat16) for key, value in layer.state_dict().items()}
+    state = {
+        key: torch.full_like(value, 0.5, dtype=torch.bfloat16) for key, value in layer.state_dict().items()
+    }
     layer.load_state_dict(state, assign=True)
     assert layer.router.selection_bias.dtype == torch.float32 and (layer.router.selection_bias == 0.5).all()
 

@@ -33,7 +33,12 @@ def test_checkpoint_keys():
         "shared.down_proj_bias": [24],
     }
     ungated = MoE(24, 40, 4, 2, activation="relu2", recipe="nvfp4")
-    assert [*ungated.state_dict()] == ["router.weight", "router.selection_bias", "experts.up_proj", "experts.down_proj"]
+    assert [*ungated.state_dict()] == [
+        "router.weight",
+        "router.selection_bias",
+        "experts.up_proj",
+        "experts.down_proj",
+    ]
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])
@@ -46,7 +51,9 @@ def test_output_and_gradients_match_the_reference(activation, backend, device):
     out.backward(upstream)
 
     w_up, w_down, b_up, b_down = exact.experts.weights()
-    want = reference.moe(x64, exact.router.weight, w_up, w_down, 2, b_up=b_up, b_down=b_down, activation=activation)
+    want = reference.moe(
+        x64, exact.router.weight, w_up, w_down, 2, b_up=b_up, b_down=b_down, activation=activation
+    )
     w_up, w_down, b_up, b_down = exact.shared.weights()
     want = want + F.linear(exact.shared.activation(F.linear(x64, w_up, b_up)), w_down, b_down)
     want.backward(upstream.double())
@@ -96,7 +103,10 @@ def test_meta_initialisation(device, dirty_memory):
         torch.manual_seed(1)
         each.reset_parameters()
         each(torch.randn(6, 24, device=device)).sum().backward()
-    assert all(torch.equal(a, b) for a, b in zip(layer.state_dict().values(), built.state_dict().values(), strict=True))
+    assert all(
+        torch.equal(a, b)
+        for a, b in zip(layer.state_dict().values(), built.state_dict().values(), strict=True)
+    )
     assert torch.equal(layer.router.weight.grad, built.router.weight.grad)
     assert moe_gg.routing_stats(layer)[""].load.sum() == 12
 

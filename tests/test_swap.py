@@ -77,7 +77,8 @@ def clamped_after(h):
     "activation",
     [*map(Activation.load, ["swiglu", "geglu", "reglu", "relu2", "gelu", "silu"]), Activation("gelu_tanh"),
      Activation(limit=10.0), Activation(limit=7.0, alpha=1.702, offset=1.0, interleaved=True),
-     Activation("gelu", limit=0.5, offset=-0.5), Activation(limit=3000.0), Activation(gated=False, alpha=1.702)],
+     Activation("gelu", limit=0.5, offset=-0.5), Activation(limit=3000.0),
+     Activation(gated=False, alpha=1.702)],
     ids=str,
 )  # fmt: skip
 def test_known_gates_are_recognised_exactly(activation):
@@ -87,7 +88,8 @@ def test_known_gates_are_recognised_exactly(activation):
 @pytest.mark.parametrize(
     "gate",
     [clamped_after, lambda h: Activation()(h.flip(-1)), lambda h: 1.001 * Activation()(h),
-     lambda h: Activation()(h).clamp(max=500), lambda h: Activation()(h.clamp(min=-20)), lambda h: h[:, :3] * 0],
+     lambda h: Activation()(h).clamp(max=500), lambda h: Activation()(h.clamp(min=-20)),
+     lambda h: h[:, :3] * 0],
 )  # fmt: skip
 def test_near_misses_are_not(gate):
     assert recognise(gate, 6, True) is None

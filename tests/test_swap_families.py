@@ -20,7 +20,9 @@ def logits_and_gradients(model):
     model.zero_grad()
     out = model(ids, labels=ids, use_cache=False)
     out.loss.backward()
-    return {"logits": out.logits} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": out.logits} | {
+        name: p.grad for name, p in model.named_parameters() if p.grad is not None
+    }
 
 
 def assert_same(got, want, tolerance):
@@ -49,9 +51,10 @@ def test_fp32_matches_eager(family, device):
     assert_same(logits_and_gradients(model), want, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "llama4_text", "dbrx"])
-def test_fp32_matches_eager_through_triton(family, device):
-    model = tiny_models.build(family).to(device)
+def test_transposed_interleaved_clamped_experts_match_eager_through_triton(device):
+    model = tiny_models.build("gpt_oss", num_hidden_layers=1, num_local_experts=3, intermediate_size=32).to(
+        device
+    )
     want = logits_and_gradients(model)
     assert moe_gg.swap(model, backend="triton").layers[0].backend == "triton"
     assert_same(logits_and_gradients(model), want, 1e-4)
@@ -96,7 +99,9 @@ def test_bf16_is_as_accurate_as_eager_and_fp8_trains(family):
 
     moe_gg.swap(model.float(), "fp8")
     ids, losses = torch.randint(3, tiny_models.VOCAB, (2, 12), device="cuda"), []
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.dim() == 3 or family == "dbrx"], lr=3e-3)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.dim() == 3 or family == "dbrx"], lr=3e-3
+    )
     for _ in range(2):
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):

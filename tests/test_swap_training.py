@@ -117,7 +117,9 @@ def test_weight_casts_are_kept_only_inside_the_scope(device):
     weight = model.model.layers[1].mlp.experts.down_proj
     with moe_gg.reuse_weight_casts(model):
         before = model(ids).logits
-        weight.data.mul_(2)  # breaks the promise, to show the cache; as a fused optimizer, it keeps `_version`
+        weight.data.mul_(
+            2
+        )  # breaks the promise, to show the cache; as a fused optimizer, it keeps `_version`
         assert torch.equal(model(ids).logits, before)
     assert relative_error(model(ids).logits, before) > 0.05
 
@@ -151,7 +153,9 @@ def test_a_pickle_runs_in_a_process_that_imported_nothing(tmp_path):
     experts = pair(recipe="fp8")[1].model.layers[0].mlp.experts
     inputs = torch.randn(5, 64), torch.randint(8, (5, 2)), torch.rand(5, 2)
     torch.save((experts, inputs, experts(*inputs)), tmp_path / "saved")
-    script = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert m(*x).allclose(y)"
+    script = (
+        "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); assert m(*x).allclose(y)"
+    )
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "saved"], cwd=ROOT).returncode == 0
 
 
@@ -170,9 +174,16 @@ def test_swapping_on_the_meta_device(family):
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text", "jetmoe"])
 def test_generate(family, device):
     stock, swapped = pair(family, device=device)
-    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options = {
+        "max_new_tokens": 4,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     with torch.inference_mode():
-        got, want = (model.eval().generate(IDS[:1].to(device), **options).logits for model in (swapped, stock))
+        got, want = (
+            model.eval().generate(IDS[:1].to(device), **options).logits for model in (swapped, stock)
+        )
     assert relative_error(torch.cat(got), torch.cat(want)) < 1e-4
 
 
@@ -197,10 +208,12 @@ def test_trainer_with_bf16_and_checkpointing(tmp_path):
     losses = []
     for model in pair("mixtral"):
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=3, bf16=True, use_cpu=not torch.cuda.is_available(), gradient_checkpointing=True,
-            gradient_accumulation_steps=2, learning_rate=3e-3, logging_steps=1, save_strategy="no",
+            tmp_path, max_steps=3, bf16=True, use_cpu=not torch.cuda.is_available(), save_strategy="no",
+            gradient_checkpointing=True, gradient_accumulation_steps=2, learning_rate=3e-3, logging_steps=1,
         )  # fmt: skip
-        trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in IDS] * 8)
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in IDS] * 8
+        )
         trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history[:3]])
     assert losses[1] == pytest.approx(losses[0], rel=0.03) and losses[1][2] < 0.8 * losses[1][0]
@@ -254,7 +267,11 @@ def test_the_example_moves_every_lora_tensor(finetune):
 
 @pytest.mark.parametrize(
     ("data", "options", "message"),
-    [(TEXT.encode("utf-16"), [], "as UTF-8"), (b"", [], "has 0 tokens"), (b"", ["--output", "model"], "not empty")],
+    [
+        (TEXT.encode("utf-16"), [], "as UTF-8"),
+        (b"", [], "has 0 tokens"),
+        (b"", ["--output", "model"], "not empty"),
+    ],
     ids=["utf16", "empty", "overwrite"],
 )
 def test_the_example_names_bad_input(data, options, message, finetune, capsys):

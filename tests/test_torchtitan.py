@@ -38,7 +38,9 @@ def build(gate=activation.SwiGLU, linear=GroupedLinear, **override):
     )
     config = Model.Config(experts=experts)
     if override:
-        apply_overrides(OverrideConfig([("moe_gg.integrations.torchtitan.routed_experts", override)]), config)
+        apply_overrides(
+            OverrideConfig(imports=[("moe_gg.integrations.torchtitan.routed_experts", override)]), config
+        )
     module = config.experts.build()
     torch.manual_seed(1)
     for parameter in module.parameters():
@@ -65,7 +67,9 @@ def test_matches_torchtitan(gate, backend, device):
     assert (ours.activation is None) == (gate is activation.SiTUGLU)
     assert [*ours.state_dict()] == [*theirs.state_dict()]
     # At a clamp, a rounding of h switches a gradient on or off.
-    assert worst(run(ours, device), run(theirs, device)) < (0.06 if gate is activation.ClampedSwiGLU else 0.015)
+    assert worst(run(ours, device), run(theirs, device)) < (
+        0.06 if gate is activation.ClampedSwiGLU else 0.015
+    )
 
 
 def test_the_recipe_reaches_the_experts(device):

@@ -119,9 +119,7 @@ def build(name: str, seed: int = 0, **overrides: Any) -> PreTrainedModel:
     """
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(
-            config(name, **overrides), experts_implementation="eager"
-        )
+        model = AutoModelForCausalLM.from_config(config(name, **overrides), experts_implementation="eager")
         for key, tensor in model.state_dict().items():
             if key.endswith(("bias", "gate.weight")) and not tensor.any():
                 tensor.normal_(std=0.05)

@@ -17,6 +17,8 @@ from moe_gg.integrations.running import checked, product, run_experts
 from moe_gg.integrations.sites import Site, has_other_state, stand_in
 from moe_gg.layers.moe import Experts, SharedExpert
 
+_WRAPPERS = ("base_layer", "_checkpoint_wrapped_module")
+
 
 def _gate(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
     gate, up = h.chunk(2, -1)
@@ -25,7 +27,9 @@ def _gate(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
 
 def _gated_site(adapter: str, owner: Any, forwards: dict[nn.Module, Callable[..., Any]]) -> Site:
     activation = None if has_other_state(owner) else recognise(partial(_gate, owner.act_fn), 8, True)
-    return Site(adapter, owner, owner.gate_up_proj, activation, None if activation else "unknown gate", forwards)
+    return Site(
+        adapter, owner, owner.gate_up_proj, activation, None if activation else "unknown gate", forwards
+    )
 
 
 def _inner(module: Any) -> Any:
@@ -35,11 +39,8 @@ def _inner(module: Any) -> Any:
     return module
 
 
-_WRAPPERS = ("base_layer", "_checkpoint_wrapped_module")
-
-
 def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """Only the chosen experts run. The routing weight scales their input, so each slot is a row of its own."""
+    """Only the chosen experts run. The routing weight scales their input, so each slot gets its own row."""
     x_TD = hidden_states.reshape(-1, block.hidden_dim)
     scores_TE, logits_TE = block.router(x_TD)
     ids_TK = logits_TE.topk(block.top_k, dim=1).indices
@@ -51,7 +52,9 @@ def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 
 def _llama4_experts(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
     w_up, w_down = checked(experts.gate_up_proj).mT, checked(experts.down_proj).mT
-    return run_experts(experts, rows, ids, rows.new_ones(ids.shape), (w_up,), w_down, partial(_gate, experts.act_fn))
+    return run_experts(
+        experts, rows, ids, rows.new_ones(ids.shape), (w_up,), w_down, partial(_gate, experts.act_fn)
+    )
 
 
 def _llama4(block: Any) -> Site:
@@ -73,11 +76,13 @@ def _dbrx_mlp(mlp: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 def _dbrx(experts: Any) -> Site:
     mlp = _inner(experts.mlp)  # fusing would need a copy of w1 and v1 side by side, kept for backward
-    forwards = {experts: _dbrx_experts, mlp: _dbrx_mlp}
-    return Site("dbrx", mlp, mlp.w1, unfused="gate and up are separate weights", forwards=forwards)  # type: ignore[arg-type]
+    forwards: dict[nn.Module, Callable[..., Any]] = {experts: _dbrx_experts, mlp: _dbrx_mlp}
+    return Site("dbrx", mlp, mlp.w1, unfused="gate and up are separate weights", forwards=forwards)
 
 
-def _longcat_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _longcat_experts(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     """Ids past the last expert are identity experts, for which `gate_up_proj` has unused slices."""
     w_down = checked(experts.down_proj)
     ups, gate = (checked(experts.gate_up_proj)[: w_down.shape[0]],), partial(_gate, experts.act_fn)
@@ -91,7 +96,9 @@ def _longcat(experts: Any) -> Site | None:
 
 
 def _jetmoe_linear(linear: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
-    return product(linear, inputs, checked(linear.weight), sizes=torch.tensor(expert_size, device=inputs.device))
+    return product(
+        linear, inputs, checked(linear.weight), sizes=torch.tensor(expert_size, device=inputs.device)
+    )
 
 
 def _aria_linear(linear: Any, input: Tensor, tokens_per_expert: Tensor) -> Tensor:
@@ -115,7 +122,9 @@ def _plain_experts(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     if kwargs:
         args = inspect.signature(type(experts).forward).bind(experts, *args, **kwargs).args[1:]
     x, ids, weights = args
-    return run_experts(experts, x, ids, weights, (checked(experts.gate_up_proj),), checked(experts.down_proj), None)
+    return run_experts(
+        experts, x, ids, weights, (checked(experts.gate_up_proj),), checked(experts.down_proj), None
+    )
 
 
 @torch.no_grad()
@@ -123,7 +132,12 @@ def _plain_experts(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
 def _plain(experts: Any) -> Site | None:
     """Experts outside the interface, if their forward on small stand-in weights is `moe_experts`."""
     w_up, w_down = (experts._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
-    if w_up is None or w_down is None or w_down.dim() != 3 or len([*experts.parameters(), *experts.buffers()]) != 2:
+    if (
+        w_up is None
+        or w_down is None
+        or w_down.dim() != 3
+        or len([*experts.parameters(), *experts.buffers()]) != 2
+    ):
         return None
     E, D, F = w_down.shape
     if w_up.shape != (E, 2 * F, D) or len(inspect.signature(type(experts).forward).parameters) != 4:
@@ -141,7 +155,9 @@ def _plain(experts: Any) -> Site | None:
     trial = sample(E, 6), ids, sample(E, 2), sample(E, 10, 6), sample(E, 6, 5)
     try:
         activation = recognise(gate, 8, True)
-        if activation and agree(run(*trial)[None], reference.moe_experts(*trial, activation=activation)[None]):
+        if activation and agree(
+            run(*trial)[None], reference.moe_experts(*trial, activation=activation)[None]
+        ):
             return Site("plain", experts, w_up, activation, forwards={experts: _plain_experts})
     except Exception:  # it does something else with its arguments, or needs its true sizes
         pass

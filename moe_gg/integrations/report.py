@@ -31,7 +31,7 @@ class SwappedLayer:
 
 @dataclass(frozen=True)
 class SwapReport:
-    """The swapped layers; those that `skip` named; and those that look like experts but were not recognised."""
+    """The swapped layers, those that `skip` named, and those that only look like experts."""
 
     layers: tuple[SwappedLayer, ...]
     skipped: tuple[str, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_gg.activation import Activation
 from moe_gg.integrations.gates import Gate
@@ -24,8 +24,8 @@ class Options:
 
 def obstacle(weight: Tensor) -> str | None:
     """Why the kernels cannot read this weight, and the remedy."""
-    if type(weight).__module__.startswith("torchao."):
-        return f"its weights are torchao's {type(weight).__name__}. Leave these experts out of that quantize_ call"
+    if type(weight) not in (Tensor, nn.Parameter) and type(weight).__module__.startswith("torchao."):
+        return f"its weights are torchao's {type(weight).__name__}. Leave it out of that quantize_ call"
     if not weight.is_floating_point() or weight.dtype.itemsize < 2:
         return f"its weights are already quantised ({weight.dtype}). Load the checkpoint dequantised"
     return None

@@ -18,7 +18,7 @@ _RECORD = "_moe_gg_replaced"
 
 @dataclass
 class Site:
-    """`owner` holds the weights. `forwards` replace those of the given modules, and `attributes` the owner's."""
+    """`owner` holds the weights. `forwards` replace the given modules', and `attributes` the owner's."""
 
     adapter: str
     owner: nn.Module

@@ -32,13 +32,17 @@ def swap(
     names = {module: name for name, module in model.named_modules()}
     sites = {names[site.owner]: site for site in map(find_site, names) if site is not None}
     owners = {site.owner for site in sites.values()}
-    unrecognised = [name for module, name in names.items() if module not in owners and _looks_like_experts(module)]
+    unrecognised = [
+        name for module, name in names.items() if module not in owners and _looks_like_experts(module)
+    ]
 
     skipped: set[str] = set()
     for pattern in [skip] if isinstance(skip, str | int) else skip:
         matches = {name for name in (*sites, *unrecognised) if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if sites and not matches:
-            raise ValueError(f"skip={pattern!r} matches no experts; they have names like {next(iter(sites))!r}")
+            raise ValueError(
+                f"skip={pattern!r} matches no experts; they have names like {next(iter(sites))!r}"
+            )
         skipped |= matches
     chosen = {name: site for name, site in sites.items() if name not in skipped}
     if not chosen:
@@ -57,7 +61,7 @@ def swap(
 
 
 def unswap(model: nn.Module) -> None:
-    """Undo `swap`. A model that was loaded with `experts_implementation="moe_gg"` gets transformers' default."""
+    """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
     for module in model.modules():
         unpatch(module)
     for module in model.modules():
@@ -72,7 +76,9 @@ def unswap(model: nn.Module) -> None:
 
 def _looks_like_experts(module: nn.Module) -> bool:
     stacked = any(weight.dim() >= 3 for weight in module.parameters(recurse=False))
-    return "expert" in type(module).__name__.lower() and (stacked or isinstance(module, nn.ModuleList | nn.ModuleDict))
+    return "expert" in type(module).__name__.lower() and (
+        stacked or isinstance(module, nn.ModuleList | nn.ModuleDict)
+    )
 
 
 def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:

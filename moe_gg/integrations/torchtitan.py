@@ -52,7 +52,10 @@ class FusedRoutedExperts(RoutedExperts):
         )
         ends_E = sizes_E.cumsum(0, dtype=torch.int32)
         with maybe_set_sparse_mesh():
-            name, recompute = self.remat_region_name("grouped_experts"), self.remat_should_recompute("grouped_experts")
+            name, recompute = (
+                self.remat_region_name("grouped_experts"),
+                self.remat_should_recompute("grouped_experts"),
+            )
             region = remat.region(self._experts, name, recompute=recompute)
             y_RD = region(x_RD, self.w13.weight, self.w2.weight, ends_E)
             if self.output_postprocess is not None:

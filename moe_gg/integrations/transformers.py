@@ -17,12 +17,12 @@ NAME = "moe_gg"
 
 
 class _Config:
-    """The model's config, except that it names moe_gg. Other layers, and models built from it, do not switch."""
+    """One layer's view of the config, naming moe_gg. Other layers and models that share it do not switch."""
 
     _experts_implementation = NAME
 
     def __init__(self, config: Any) -> None:
-        self._config = config._config if isinstance(config, _Config) else config
+        self._config: Any = config._config if isinstance(config, _Config) else config
 
     def __getattr__(self, name: str) -> Any:
         if name == "_config" or name.startswith("__"):  # copying and unpickling ask before there is one
@@ -84,7 +84,9 @@ def _dispatches(module: Any) -> bool:
     forward = replaced.__func__ if inspect.ismethod(replaced) else type(module).forward
     nothing = torch.empty(0, 1, device="cpu")
     try:
-        forward(stand_in(module, config=_Config(module.config), moe_gg_options=None), nothing, nothing, nothing)
+        forward(
+            stand_in(module, config=_Config(module.config), moe_gg_options=None), nothing, nothing, nothing
+        )
     except Exception as error:
         return isinstance(error, _Reached)
     return False

@@ -58,7 +58,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
 
 @torch.no_grad()
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
-    """Multiply the auxiliary losses by what the caller multiplies the main loss by, from the next backward on.
+    """Scale the auxiliary losses as the caller scales the main loss, from the next backward on.
 
     That is `1 / steps` under gradient accumulation, times the loss scale under fp16. The value is copied.
     """

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
-from moe_gg.recipe import Recipe
 from moe_gg.layers.experts import grouped_experts, moe_experts
 from moe_gg.layers.router import Router, RoutingConfig, check_sizes
 from moe_gg.layers.weight_casts import WeightCasts
+from moe_gg.recipe import Recipe
 
 
 class _FeedForward(nn.Module):
@@ -68,7 +68,8 @@ class Experts(_FeedForward):
         w_up, w_down, b_up, b_down = self.weights()
         return moe_experts(
             x, expert_ids, expert_weights, w_up, w_down, b_up=b_up, b_down=b_down,
-            activation=self.activation, recipe=self.recipe, backend=self.backend, weight_casts=self.weight_casts,
+            activation=self.activation, recipe=self.recipe, backend=self.backend,
+            weight_casts=self.weight_casts,
         )  # fmt: skip
 
 
@@ -80,7 +81,8 @@ class SharedExpert(_FeedForward):
         return grouped_experts(
             x, w_up[None], w_down[None], ends=x.new_full((1,), x.shape[0], dtype=torch.int32),
             b_up=None if b_up is None else b_up[None], b_down=None if b_down is None else b_down[None],
-            activation=self.activation, recipe=self.recipe, backend=self.backend, weight_casts=self.weight_casts,
+            activation=self.activation, recipe=self.recipe, backend=self.backend,
+            weight_casts=self.weight_casts,
         )  # fmt: skip
 
 

@@ -106,7 +106,8 @@ class _Route(torch.autograd.Function):
     def backward(ctx: Any, _: Any, dweights_TK: Tensor | None, daux_TE: Tensor | None) -> tuple[Any, ...]:
         x_TD, w_ED, logits_TE, ids_TK, weights_TK = ctx.saved_tensors
         fused = steps.top_k_backward_op if torch.compiler.is_compiling() else steps.top_k_backward
-        dlogits_TE = (fused if ctx.fused else steps.top_k_backward_torch)(
+        backward: Callable[..., Tensor] = fused if ctx.fused else steps.top_k_backward_torch
+        dlogits_TE = backward(
             torch.zeros_like(weights_TK) if dweights_TK is None else dweights_TK,
             weights_TK, ids_TK, logits_TE, ctx.load, *ctx.rule,
             x_TD.dtype if daux_TE is None else logits_TE.dtype,

@@ -1,4 +1,4 @@
-"""What keeps a router's experts evenly used: auxiliary losses, the capacity limit, and their running counts."""
+"""What keeps a router's experts evenly used: auxiliary losses, the capacity limit and running counts."""
 
 import math
 from typing import TYPE_CHECKING, Any
