@@ -85,7 +85,7 @@ def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:
     if sites:
         return "skip= names every experts module"
     if unrecognised:
-        return f"{unrecognised[0]} does not compute stacked experts in a way that moe_gg recognises"
+        return f"{unrecognised[0] or 'it'} does not compute stacked experts in a way that moe_gg recognises"
     return "it has no module that holds its experts' weights as one stacked tensor"
 
 
