@@ -128,7 +128,11 @@ def step(contender: Contender, inputs: Inputs) -> tuple[Tensor, ...]:
 
 def accumulate(contender: Contender, inputs: Inputs, micro_batches: int) -> None:
     """One optimizer step's forwards and backwards, summed into the weights' `.grad`."""
-    with moe_gg.reuse_weight_casts(contender.module) if contender.module is not None else contextlib.nullcontext():
+    with (
+        moe_gg.reuse_weight_casts(contender.module)
+        if contender.module is not None
+        else contextlib.nullcontext()
+    ):
         for _ in range(micro_batches):
             contender.forward().backward(inputs.dout)
             inputs.x.grad = None
