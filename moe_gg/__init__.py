@@ -17,6 +17,7 @@ _HOMES = {
     "layers.explain": ["explain"],
     "layers.operators": ["grouped_gemm_static", "grouped_gemm_dynamic", "batched_dense_vec_jagged_2d_mul"],
     "layers.expert_parallel": ["expert_parallel"],
+    "layers.clipping": ["clip_grad_norm_"],
     "integrations": ["swap", "unswap"],
 }
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_gg.activation import Activation
 from moe_gg.kernels import epilogues
-from moe_gg.kernels.epilogues import Buffers, activation_gradient_torch, gate_offsets
+from moe_gg.kernels.epilogues import Buffers, activation_gradient_torch
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, launch, tl, triton, wide
 
@@ -15,25 +15,22 @@ _ROWS, _COLUMNS = 16, 128
 @triton.jit
 def _place(end_ptr, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     blocks = tl.cdiv(width, COLUMNS)
-    rows, block = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(0) % blocks
-    return 0, rows, rows < tl.load(end_ptr), block * COLUMNS + tl.arange(0, COLUMNS)[None, :], block
+    rows, block = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS), tl.program_id(0) % blocks
+    return 0, rows, tl.load(end_ptr), block * COLUMNS + tl.arange(0, COLUMNS), block
 
 
 @triton.jit
 def _activate(end_ptr, io, ACT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     place = _place(end_ptr, io.width, ROWS, COLUMNS)
-    _, rows, live, columns, _ = place
-    offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-    gate = tl.load(io.h + offsets, live & (columns < io.width), 0.0).to(tl.float32)
-    up = tl.load(io.h + offsets + gap, live & (columns < io.width), 0.0).to(tl.float32)
+    gate, up = epilogues.load_h(place, io, ACT)
     epilogues.activate(gate, up, place, io, ACT)
 
 
 @triton.jit
 def _activate_backward(da_ptr, end_ptr, io, ACT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     place = _place(end_ptr, io.width, ROWS, COLUMNS)
-    _, rows, live, columns, _ = place
-    da = tl.load(da_ptr + rows.to(tl.int64) * io.width + columns, live & (columns < io.width), 0.0)
+    rows, columns, mask = epilogues.spread(place, io.width)
+    da = tl.load(da_ptr + rows.to(tl.int64) * io.width + columns, mask, 0.0)
     epilogues.activate_backward(da.to(tl.float32), None, place, io, ACT)
 
 

@@ -4,8 +4,8 @@ The plain kernels, the Gluon kernels and the stand-alone activation steps all ca
 create no tensor from nothing: Gluon would need its layout. Each takes
 
 - `value`, fp32 [rows, columns], and `up`, its partner if `value` is a gate and None otherwise;
-- `place`: the group, the row numbers [rows, 1], which of them exist, the column numbers [1, columns], and
-  the number of that block of columns;
+- `place`: the group, the row numbers, the group's end row, the column numbers, and the number of that block of
+  columns;
 - `io`, a `Buffers`, and `ACT`, an `Activation` or None.
 """
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.kernels.runtime import narrow, tl, triton
+from moe_gg.kernels.runtime import INTERPRETED, narrow, tl, triton
 
 
 class Buffers(NamedTuple):
@@ -43,13 +43,22 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
+def _sigmoid(x, FACTOR: tl.constexpr):
+    if INTERPRETED:
+        return 1 / (1 + tl.exp(-FACTOR * x))
+    else:  # tl.sigmoid spends as many instructions again on subnormals
+        code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        return tl.inline_asm_elementwise(code, "=f,f", [x * (-1.4426950408889634 * FACTOR)], tl.float32, True, 1)
+
+
+@triton.jit
 def _curve(g, ACT: tl.constexpr):
     """The gate's function and its slope."""
     clamped = g
     if ACT.limit is not None:
         clamped = tl.where(g > ACT.limit, ACT.limit, g)
     if ACT.function == "silu":
-        s = 1 / (1 + tl.exp(-ACT.alpha * clamped))
+        s = _sigmoid(clamped, ACT.alpha)
         value = clamped * s
         slope = s + ACT.alpha * value * (1 - s)
     elif ACT.function == "gelu":
@@ -58,7 +67,7 @@ def _curve(g, ACT: tl.constexpr):
         slope = s + clamped * 0.3989422804014327 * tl.exp(-0.5 * clamped * clamped)
     elif ACT.function == "gelu_tanh":
         square = 0.044715 * clamped * clamped
-        s = 1 / (1 + tl.exp(-1.5957691216057308 * clamped * (1 + square)))
+        s = _sigmoid(clamped * (1 + square), 1.5957691216057308)
         value = clamped * s
         slope = s + value * (1 - s) * 1.5957691216057308 * (1 + 3 * square)
     else:
@@ -121,59 +130,71 @@ def _put(pointers, value, mask):
 
 
 @triton.jit
+def spread(place, width):
+    """The rows [rows, 1] and columns [1, columns] of a place, and which of its elements exist."""
+    _, rows, end, columns, _ = place
+    return rows[:, None], columns[None, :], (rows[:, None] < end) & (columns[None, :] < width)
+
+
+@triton.jit
 def store(value, up, place, io, ACT: tl.constexpr):
-    group, rows, live, columns, _ = place
+    rows, columns, mask = spread(place, io.width)
     if io.bias is not None:
-        value += tl.load(io.bias + group.to(tl.int64) * io.width + columns, columns < io.width).to(tl.float32)
-    _put(io.y + rows.to(tl.int64) * io.width + columns, value, live & (columns < io.width))
+        value += tl.load(io.bias + place[0].to(tl.int64) * io.width + columns, columns < io.width).to(tl.float32)
+    _put(io.y + rows.to(tl.int64) * io.width + columns, value, mask)
 
 
 @triton.jit
 def _pre_activation(value, place, io, ACT: tl.constexpr, UP: tl.constexpr):
     """Add the bias and store. The result is rounded as h is, so that backward finds the same activation."""
-    group, rows, live, columns, _ = place
+    rows, columns, mask = spread(place, io.width)
     if io.bias is not None:
-        at, gap = gate_offsets(group, columns, io.width, ACT)
+        at, gap = gate_offsets(place[0], columns, io.width, ACT)
         value += tl.load(io.bias + at + UP * gap, columns < io.width).to(tl.float32)
     value = narrow(value, io.a.dtype.element_ty)
     if io.y is not None:
         offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-        tl.store(io.y + offsets + UP * gap, value, live & (columns < io.width))
+        tl.store(io.y + offsets + UP * gap, value, mask)
     return value.to(tl.float32)
 
 
 @triton.jit
 def activate(value, up, place, io, ACT: tl.constexpr):
-    _, rows, live, columns, _ = place
+    rows, columns, mask = spread(place, io.width)
     value = _pre_activation(value, place, io, ACT, 0)
     if ACT.gated:
         up = _pre_activation(up, place, io, ACT, 1)
-    a = activation_value(value, up, ACT)
-    _put(io.a + rows.to(tl.int64) * io.width + columns, a, live & (columns < io.width))
+    _put(io.a + rows.to(tl.int64) * io.width + columns, activation_value(value, up, ACT), mask)
 
 
 @triton.jit
-def differentiate(da, place, io, ACT: tl.constexpr):
-    """From the unweighted `da`: store this tile's share of dp = <da, a>; return p * a and dh's two parts."""
-    _, rows, live, columns, block = place
-    mask = live & (columns < io.width)
+def load_h(place, io, ACT: tl.constexpr):
+    """Gates and their partners in fp32; ungated, h twice."""
+    rows, columns, mask = spread(place, io.width)
     offsets, gap = gate_offsets(rows, columns, io.width, ACT)
     gate = tl.load(io.h + offsets, mask, 0.0).to(tl.float32)
-    up = tl.load(io.h + offsets + gap, mask, 0.0).to(tl.float32) if ACT.gated else gate
+    return gate, tl.load(io.h + offsets + gap, mask, 0.0).to(tl.float32) if ACT.gated else gate
+
+
+@triton.jit
+def differentiate(da, gate, up, place, io, ACT: tl.constexpr):
+    """From the unweighted `da`: store this tile's share of dp = <da, a>; return p * a and dh's two parts.
+
+    Past the last column `da` must be zero.
+    """
+    _, rows, end, _, block = place
     a, d_gate, d_up = activation_gradients(da, gate, up, ACT)
     if io.p is not None:
-        p = tl.load(io.p + tl.load(io.slots + rows, live, 0), live, 0.0).to(tl.float32)
+        p = tl.load(io.p + tl.load(io.slots + rows, rows < end, 0), rows < end, 0.0).to(tl.float32)[:, None]
         blocks = (io.width + da.shape[1] - 1) // da.shape[1]
-        dp = tl.sum(tl.where(columns < io.width, da * a, 0.0), 1, keep_dims=True)
-        tl.store(io.dp + rows.to(tl.int64) * blocks + block, dp, live & (block < blocks))
+        tl.store(io.dp + rows.to(tl.int64) * blocks + block, tl.sum(da * a, 1), (rows < end) & (block < blocks))
         a, d_gate, d_up = p * a, p * d_gate, p * d_up
     return a, d_gate, d_up
 
 
 @triton.jit
 def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
-    _, rows, live, columns, _ = place
-    mask = live & (columns < io.width)
+    rows, columns, mask = spread(place, io.width)
     if io.a is not None:
         _put(io.a + rows.to(tl.int64) * io.width + columns, a, mask)
     if io.y is not None:
@@ -184,8 +205,9 @@ def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
 
 
 @triton.jit
-def activate_backward(value, up, place, io, ACT: tl.constexpr):
-    a, d_gate, d_up = differentiate(value, place, io, ACT)
+def activate_backward(value, _, place, io, ACT: tl.constexpr):
+    gate, up = load_h(place, io, ACT)
+    a, d_gate, d_up = differentiate(value, gate, up, place, io, ACT)
     store_gradients(a, d_gate, d_up, place, io, ACT)
 
 

@@ -62,7 +62,7 @@ def _rows_kernel(
     group, first, end = tl.load(tiles_ptr + 4 * m), tl.load(tiles_ptr + 4 * m + 1), tl.load(tiles_ptr + 4 * m + 2)
     if first >= end:
         return
-    rows = first + tl.arange(0, BLOCK_M)[:, None]
+    rows = first + tl.arange(0, BLOCK_M)
     sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
     i = tl.arange(0, BLOCK_N)[None, :]
     if not PAIRED:
@@ -71,22 +71,22 @@ def _rows_kernel(
         lines, real = n * BLOCK_N + i, n * BLOCK_N + i < 2 * io.width
     else:
         lines, real = n * HALF + i % HALF + i // HALF * io.width, n * HALF + i % HALF < io.width
-    a_ptrs = a_ptr + sources.to(tl.int64) * a_strides[0]
+    a_ptrs = a_ptr + sources[:, None].to(tl.int64) * a_strides[0]
     w_ptrs = w_ptr + group.to(tl.int64) * w_strides[0] + lines.to(tl.int64) * w_strides[1]
-    acc = contract(a_ptrs, w_ptrs, rows < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
+    acc = contract(a_ptrs, w_ptrs, rows[:, None] < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
     if scale_ptr is not None:
         acc *= tl.load(scale_ptr + group)
 
-    j = tl.arange(0, HALF)[None, :]
+    j = tl.arange(0, HALF)
     if PAIRED and ACT.interleaved:
         left, right = acc.reshape(BLOCK_M, HALF, 2).split()
     else:
         left, right = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
     if PAIRED:
-        EPILOGUE(left, right, (group, rows, rows < end, n * HALF + j, n), io, ACT)
+        EPILOGUE(left, right, (group, rows, end, n * HALF + j, n), io, ACT)
     else:  # in two halves, to spare registers
-        EPILOGUE(left, None, (group, rows, rows < end, 2 * n * HALF + j, 2 * n), io, ACT)
-        EPILOGUE(right, None, (group, rows, rows < end, (2 * n + 1) * HALF + j, 2 * n + 1), io, ACT)
+        EPILOGUE(left, None, (group, rows, end, 2 * n * HALF + j, 2 * n), io, ACT)
+        EPILOGUE(right, None, (group, rows, end, (2 * n + 1) * HALF + j, 2 * n + 1), io, ACT)
 
 
 def _rows_tiles(a: Tensor, width: int, heavy_epilogue: bool) -> Tiles:

@@ -125,5 +125,5 @@ def backward(
 ) -> list[Tensor | None]:  # fmt: skip
     dtypes = [_DTYPES.index(dtype) for dtype in wanted[:6]]
     call = _flatten_call(settings, plan, inputs, seeds)
-    gradients = _backward(*call, h, d_out, dtypes, [wanted.up_transposed, wanted.down_transposed])[::-1]
-    return [gradients.pop() if dtype else None for dtype in dtypes]
+    gradients = iter(_backward(*call, h, d_out, dtypes, [wanted.up_transposed, wanted.down_transposed]))
+    return [next(gradients) if dtype else None for dtype in dtypes]

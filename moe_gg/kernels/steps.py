@@ -77,8 +77,8 @@ class Pass:
         self._twins = steps.multiply is TORCH.multiply
         self._seeds = [] if seeds is None else list(seeds.split(1))
 
-    def _seed(self) -> Tensor | None:
-        return self._seeds.pop() if self._seeds else None
+    def _seed(self, *casts: Cast | None) -> Tensor | None:
+        return self._seeds.pop() if any(cast is not None and cast.stochastic for cast in casts) else None
 
     def _decoded(self, product: Product) -> bool:
         return is_decoded(product, self.plan.groups.device, self._twins)
@@ -94,9 +94,10 @@ class Pass:
         if either is None or isinstance(x, Quantized):
             return x, x
         column_cast = None if wgrad is None else wgrad.left if wgrad_side == "left" else wgrad.right
+        casts = None if rows is None else rows.left, column_cast
         by_rows, by_columns = self.steps.cast_rows(
-            _values(x), self.plan, None if rows is None else rows.left, column_cast,
-            gather=isinstance(x, Gathered), seed=self._seed(), decoded=self._decoded(either),
+            _values(x), self.plan, *casts,
+            gather=isinstance(x, Gathered), seed=self._seed(*casts), decoded=self._decoded(either),
         )  # fmt: skip
         return x if by_rows is None else by_rows, x if by_columns is None else by_columns
 
@@ -108,7 +109,7 @@ class Pass:
             if _is_cast_by(w, product.right):
                 return w
             w = w.dequantize(torch.float32)
-        return self.steps.cast_weight(w, product.right, seed=self._seed(), decoded=self._decoded(product))
+        return self.steps.cast_weight(w, product.right, seed=self._seed(product.right), decoded=self._decoded(product))
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
         """For the unquantised products: what to gather, and the global scales of decoded operands."""

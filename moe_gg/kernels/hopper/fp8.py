@@ -1,0 +1,322 @@
+"""Grouped fp8 products with fp32 scales on Hopper: ragged rows, with or without the activation, and wgrad.
+
+One warp loads and two warp groups multiply, each 64 rows of a 128x256 tile. The tensor cores' fp8 accumulator
+keeps about 14 bits, so after every 128 elements it is scaled into an fp32 one; while one group does that, the
+other has the tensor cores. Two accumulators leave no registers for an epilogue group, so results leave by TMA.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from moe_gg.activation import Activation
+from moe_gg.formats import Quantized
+from moe_gg.kernels.cast_numbers import fp8_blocks
+from moe_gg.kernels.epilogues import activation_value
+from moe_gg.kernels.hopper import pipeline
+from moe_gg.kernels.hopper.pipeline import (
+    HALF, ROWS, add_bias, advance, barriers, half_columns, halves, load_box, locate, ragged, sync_threads,
+    tile_count, tma_store, view,
+)  # fmt: skip
+from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.runtime import cdiv, gpu, launch
+
+_K = gl.constexpr(128)
+STAGES, BUFFERS = 4, 2
+
+
+class Scales(NamedTuple):
+    """fp32 scales by group, line (or block of 128 lines) and block of the contraction."""
+
+    data: Tensor
+    group_stride: int
+    line_stride: int
+    block_stride: int
+
+
+@gluon.jit
+def _load(a, b, b_scale_boxes, ring, schedule, width, PAIRED: gl.constexpr):
+    a_smem, b_smem, scale_smem, full, free = ring
+    stage, phase, count = 0, 1, tile_count(schedule)
+    job = locate(schedule, gl.program_id(0), count, True)
+    for tile in range(gl.program_id(0), count, gl.num_programs(0)):
+        group, row, _, n, start, stop = job
+        job = locate(schedule, tile + gl.num_programs(0), count, True)
+        columns = half_columns(n, width, PAIRED)
+        for k in range(start, stop, _K):
+            landed = full.index(stage)
+            mbarrier.wait(free.index(stage), phase)
+            mbarrier.expect(landed, (ROWS + 2 * HALF) * _K + (0 if b_scale_boxes is None else 8 * HALF))
+            load_box(a, (row, k), landed, a_smem.index(stage))
+            for half in gl.static_range(2):
+                at = (columns[half], k) if schedule.tiles is None else (group, columns[half], k)
+                load_box(b, at, landed, b_smem.index(2 * stage + half))
+                if b_scale_boxes is not None:
+                    load_box(b_scale_boxes, (k // _K, columns[half]), landed, scale_smem.index(2 * stage + half))
+            stage, phase = advance(stage, phase, a_smem.shape[0])
+
+
+@gluon.jit
+def _emit(descriptor, value, buffers, turn, row, end, column):
+    """Store 64 rows of 128 bytes through the next of this group's buffers."""
+    smem = view(buffers.index(turn % buffers.shape[0]), value.dtype, descriptor.block_type.shape, descriptor.layout)
+    tma.store_wait(buffers.shape[0] - 1)
+    sync_threads()
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, value.dtype.primitive_bitwidth, 2)
+    view(buffers.index(turn % buffers.shape[0]), value.dtype, value.shape, LAYOUT).store(value)
+    hopper.fence_async_shared()
+    sync_threads()
+    tma_store(descriptor, ragged(row, end, column), smem)
+    return turn + 1
+
+
+@gluon.jit
+def _emit_half(y, value, buffers, turn, row, end, column):
+    if y is not None:
+        left, right = halves(value)
+        turn = _emit(y, left, buffers, turn, row, end, column)
+        turn = _emit(y, right, buffers, turn, row, end, column + HALF // 2)
+    return turn
+
+
+@gluon.jit
+def _emit_activation(out, out_scales, gate, up, buffers, turn, row, end, block, width, ACT: gl.constexpr):
+    """The activation, rounded as the unfused steps would round it, in the `fp8` format."""
+    a = activation_value(gate.to(gl.float32), up.to(gl.float32), ACT).to(gate.dtype).to(gl.float32)
+    codes, scale = fp8_blocks(a, 1)
+    rows = row + gl.arange(0, 64, scale.type.layout)
+    inside = (rows < end) & (block * HALF < width)
+    gl.store(out_scales.data + block.to(gl.int64) * out_scales.block_stride + rows, scale, inside)
+    return _emit(out, codes, buffers, turn, row, end, block * HALF)
+
+
+@gluon.jit
+def _line_scales(scales, group, first, end, LAYOUT: gl.constexpr, COUNT: gl.constexpr):
+    lines = gl.minimum(first + gl.arange(0, COUNT, LAYOUT), end - 1)
+    return scales.data + group.to(gl.int64) * scales.group_stride + lines * scales.line_stride
+
+
+@gluon.jit
+def _settled(acc):
+    """Keeps the compiler from moving the sums past the next product, which would need a third accumulator."""
+    return hopper.warpgroup_mma_wait(0, (hopper.warpgroup_mma_init(acc),))
+
+
+@gluon.jit
+def _promote_columns(acc, part, row_scales, column_smem):
+    columns = column_smem.load(gl.SliceLayout(0, part.type.layout))
+    rows = gl.convert_layout(row_scales, gl.SliceLayout(1, part.type.layout), assert_trivial=True)
+    return _settled(acc + part * columns[None, :] * rows[:, None])
+
+
+@gluon.jit
+def _promote(acc, part, row_scales, column_smem):
+    if column_smem is None:
+        return _settled(acc + part * row_scales[:, None])
+    else:  # half of the column scales at a time, for want of registers
+        accs, parts = halves(acc), halves(part)
+        left = _promote_columns(accs[0], parts[0], row_scales, column_smem.slice(0, HALF // 2))
+        right = _promote_columns(accs[1], parts[1], row_scales, column_smem.slice(HALF // 2, HALF // 2))
+        joined = gl.join(left, right).permute(0, 2, 1).reshape(acc.shape)
+        return gl.convert_layout(joined, acc.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _multiply(
+    ring, buffers, schedule, a_scales, b_scales, y, out, out_scales, bias, width, GROUP: gl.constexpr,
+    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+):  # fmt: skip
+    a_smem, b_smem, scale_smem, full, free = ring
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
+    ACROSS: gl.constexpr = gl.SliceLayout(0, MMA)
+    part = gl.zeros([64, HALF], gl.float32, MMA)
+    stage, phase, turn, count = 0, 0, 0, tile_count(schedule)
+    job = locate(schedule, gl.program_id(0), count, True)
+    for tile in range(gl.program_id(0), count, gl.num_programs(0)):
+        group, row, end, n, start, stop = job
+        job = locate(schedule, tile + gl.num_programs(0), count, True)
+        row += 64 * GROUP
+        if row < end:
+            columns, lines = half_columns(n, width, PAIRED), 2 * width if PAIRED else width
+            a_ptrs = _line_scales(a_scales, group, row, end, gl.SliceLayout(1, MMA), 64)
+            a_ptrs += (start // _K).to(gl.int64) * a_scales.block_stride
+            a_scale = gl.load(a_ptrs, start < stop, 0.0)
+            if B_SCALES == "tile":
+                left_ptr = b_scales.data + group.to(gl.int64) * b_scales.group_stride
+                right_ptr = left_ptr + gl.minimum(columns[1], lines - 1) // HALF * b_scales.line_stride
+                left_ptr += columns[0] // HALF * b_scales.line_stride
+                left_scale, right_scale = gl.load(left_ptr), gl.load(right_ptr)
+            left = gl.zeros([64, HALF], gl.float32, MMA)
+            right = gl.zeros([64, HALF], gl.float32, MMA)
+            for k in range(start, stop, _K):
+                left_factor, right_factor, more = a_scale, a_scale, k + _K < stop
+                if B_SCALES == "tile":
+                    left_factor, right_factor = a_scale * left_scale, a_scale * right_scale
+                    left_ptr += b_scales.block_stride
+                    right_ptr += b_scales.block_stride
+                    left_scale, right_scale = gl.load(left_ptr, more), gl.load(right_ptr, more)
+                a_ptrs += a_scales.block_stride  # the next block's scales load meanwhile
+                a_scale = gl.load(a_ptrs, more)
+                mbarrier.wait(full.index(stage), phase)
+                a = a_smem.index(stage).slice(64 * GROUP, 64)
+                part = hopper.warpgroup_mma(a, b_smem.index(2 * stage).permute((1, 0)), part, use_acc=False)
+                left = _promote(left, part, left_factor, scale_smem.index(2 * stage) if B_SCALES == "column" else None)
+                part = hopper.warpgroup_mma(a, b_smem.index(2 * stage + 1).permute((1, 0)), part, use_acc=False)
+                if B_SCALES == "column":
+                    right = _promote(right, part, right_factor, scale_smem.index(2 * stage + 1))
+                    mbarrier.arrive(free.index(stage))
+                else:
+                    mbarrier.arrive(free.index(stage))
+                    right = _promote(right, part, right_factor, None)
+                stage, phase = advance(stage, phase, a_smem.shape[0])
+
+            if B_SCALES == "end":
+                left *= gl.load(_line_scales(b_scales, group, columns[0], lines, ACROSS, HALF), start < stop, 0.0)[None, :]
+                right *= gl.load(_line_scales(b_scales, group, columns[1], lines, ACROSS, HALF), start < stop, 0.0)[None, :]
+            gate = add_bias(left, bias, group, n, width, 0, PAIRED, ACT).to(DTYPE)
+            up = add_bias(right, bias, group, n, width, 1, PAIRED, ACT).to(DTYPE)
+            if schedule.tiles is None:  # the groups' results lie one below the other
+                row, end = row + group * end, end + group * end
+            turn = _emit_half(y, gate, buffers, turn, row, end, columns[0])
+            turn = _emit_half(y, up, buffers, turn, row, end, columns[1])
+            if PAIRED:
+                turn = _emit_activation(out, out_scales, gate, up, buffers, turn, row, end, n, width, ACT)
+            elif ACT is not None:
+                turn = _emit_activation(out, out_scales, gate, gate, buffers, turn, row, end, 2 * n, width, ACT)
+                turn = _emit_activation(out, out_scales, up, up, buffers, turn, row, end, 2 * n + 1, width, ACT)
+        else:  # no rows: leave the tensor cores to the other group
+            for _ in range(start, stop, _K):
+                mbarrier.wait(full.index(stage), phase)
+                mbarrier.arrive(free.index(stage))
+                stage, phase = advance(stage, phase, a_smem.shape[0])
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _run(
+    a, b, b_scale_boxes, y, out, schedule, a_scales, b_scales, out_scales, bias, width, B_SCALES: gl.constexpr,
+    DTYPE: gl.constexpr, ACT: gl.constexpr, DEPTH: gl.constexpr, BUFFERS: gl.constexpr,
+):  # fmt: skip
+    PAIRED: gl.constexpr = ACT is not None and ACT.gated
+    FIRST: gl.constexpr = 0
+    SECOND: gl.constexpr = 1
+    a_smem = gl.allocate_shared_memory(a.dtype, [DEPTH, ROWS, _K], gl.NVMMASharedLayout(128, 8, 2))
+    b_smem = gl.allocate_shared_memory(b.dtype, [2 * DEPTH, HALF, _K], gl.NVMMASharedLayout(128, 8, 2))
+    first_buffers = gl.allocate_shared_memory(DTYPE, [BUFFERS, 64, 64], gl.NVMMASharedLayout(128, 16, 2))
+    second_buffers = gl.allocate_shared_memory(DTYPE, [BUFFERS, 64, 64], gl.NVMMASharedLayout(128, 16, 2))
+    SCALE_ROWS: gl.constexpr = 2 * DEPTH if B_SCALES == "column" else 1
+    scale_smem = gl.allocate_shared_memory(gl.float32, [SCALE_ROWS, HALF], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    ring = a_smem, b_smem, scale_smem, barriers(DEPTH, 1), barriers(DEPTH, 2)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, first_buffers, schedule, a_scales, b_scales, y, out, out_scales, bias, width, FIRST, B_SCALES, DTYPE, PAIRED, ACT)),
+            (_multiply, (ring, second_buffers, schedule, a_scales, b_scales, y, out, out_scales, bias, width, SECOND, B_SCALES, DTYPE, PAIRED, ACT)),
+            (_load, (a, b, b_scale_boxes, ring, schedule, width, PAIRED)),
+        ],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride"])
+def _fp8_rows_kernel(
+    a, b, y, out, schedule, a_scale, a_block_stride, b_scales, out_scale, out_block_stride, bias, width,
+    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr, DEPTH: gl.constexpr, BUFFERS: gl.constexpr,
+):  # fmt: skip
+    _run(
+        a, b, None, y, out, schedule, Scales(a_scale, 0, 1, a_block_stride), b_scales,
+        Scales(out_scale, 0, 1, out_block_stride), bias, width, B_SCALES, DTYPE, ACT, DEPTH, BUFFERS,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _fp8_wgrad_kernel(
+    a, b, b_scale_boxes, y, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
+    DEPTH: gl.constexpr, BUFFERS: gl.constexpr,
+):  # fmt: skip
+    _run(a, b, b_scale_boxes, y, None, schedule, a_scales, b_scales, None, None, width, B_SCALES, DTYPE, None, DEPTH, BUFFERS)
+
+
+_OUT_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+
+
+def accepts(a: Any, b: Any, out_dtype: torch.dtype) -> bool:
+    """Rows times weights, or two casts of grouped columns, in the formats of the three fp8 recipes."""
+    if not all(isinstance(t, Quantized) and t.scale is not None and t.scale.dtype == torch.float32 for t in (a, b)):
+        return False
+    if out_dtype not in _OUT_DTYPES or a.format.span != b.format.span or a.format.lines > 1 or a.hadamard:
+        return False
+    if a.axis != -1:
+        parts = [a.data.mT, b.data.mT, *([b.scale] if b.format.span else [])]
+        return b.axis == 0 and b.shape[1] % 8 == 0 and all(map(pipeline.fits_tma, parts))
+    tiled = b.format.lines == b.format.span or not b.format.span
+    parts = [a.data, b.data]
+    return b.ndim == 3 and b.axis == -1 and tiled and b.shape[1] % 8 == 0 and a.scale.stride(0) == 1 and all(map(pipeline.fits_tma, parts))
+
+
+def _launch(kernel: Any, device: torch.device, most_tiles: int, *args: Any) -> None:
+    launch(kernel, (min(gpu(device).sms, most_tiles),), device, *args, num_warps=4, maxnreg=168)
+
+
+def _rows(
+    x: Quantized, w: Quantized, plan: Plan, bias: Tensor | None, dtype: torch.dtype, y: Tensor | None,
+    activation: Activation | None = None, out: Quantized | None = None,
+) -> None:  # fmt: skip
+    assert x.scale is not None and w.scale is not None
+    blockwise, (G, N, K) = bool(x.format.span), w.shape
+    schedule = pipeline.rows_schedule(plan, cdiv(N, 256), K)
+    _launch(
+        _fp8_rows_kernel, x.device, len(plan.tiles) * schedule.column_tiles,
+        pipeline.describe(x.data, 128, 128), pipeline.describe(w.data, 128, 128),
+        None if y is None else pipeline.describe_ragged(y, 64, 64),
+        None if out is None else pipeline.describe_ragged(out.data, 64, 128),
+        schedule, x.scale, x.scale.stride(1) if blockwise else 0, Scales(w.scale, *w.scale.stride()),
+        *((x.scale, 0) if out is None or out.scale is None else (out.scale, out.scale.stride(1))),
+        None if bias is None else bias.expand(G, N).contiguous(), N if out is None else out.shape[1],
+        "tile" if blockwise else "end", _OUT_DTYPES[dtype], activation, STAGES, BUFFERS,
+    )  # fmt: skip
+
+
+def scaled_rows(x: Quantized, w: Quantized, plan: Plan, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    y = x.data.new_empty(x.shape[0], w.shape[1], dtype=out_dtype)
+    _rows(x, w, plan, bias, out_dtype, y)
+    return y
+
+
+def fuses(activation: Activation, width: int) -> bool:
+    """Whether a tile's halves can be whole scale blocks of gates and of their partners."""
+    return width % 128 == 0 and not activation.interleaved
+
+
+def multiply_activate(
+    x: Quantized, w: Quantized, plan: Plan, activation: Activation, bias: Tensor | None, dtype: torch.dtype,
+    keep: bool, out: Quantized,
+) -> Tensor | None:  # fmt: skip
+    """Fill `out` with the activation in the `fp8` format. Returns the product h, if it is to be kept."""
+    h = x.data.new_empty(x.shape[0], w.shape[1], dtype=dtype) if keep else None
+    _rows(x, w, plan, bias, dtype, h, activation, out)
+    return h
+
+
+WGRAD = [3, 4]
+
+
+def scaled_wgrad(dy: Quantized, x: Quantized, plan: Plan, out_dtype: torch.dtype) -> Tensor:
+    assert dy.scale is not None and x.scale is not None
+    blockwise, N, K = bool(x.format.span), dy.shape[1], x.shape[1]
+    dw = x.data.new_empty(len(plan.groups), N, K, dtype=out_dtype)
+    schedule = pipeline.contraction_schedule(plan, cdiv(K, 256), N)
+    scales = [Scales(t, 0, t.stride(1), t.stride(0)) if blockwise else Scales(t, *t.stride(), 0) for t in (dy.scale, x.scale)]
+    _launch(
+        _fp8_wgrad_kernel, x.device, schedule.length,
+        pipeline.describe(dy.data.mT, 128, 128), pipeline.describe(x.data.mT, 128, 128),
+        pipeline.describe(x.scale, 1, 128, swizzled=False) if blockwise else None,
+        pipeline.describe_ragged(dw.view(-1, K), 64, 64), schedule, *scales, K,
+        "column" if blockwise else "end", _OUT_DTYPES[out_dtype], *(WGRAD if blockwise else (STAGES, BUFFERS)),
+    )  # fmt: skip
+    return dw
