@@ -23,8 +23,9 @@ weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]       
 - `global_scale` is None, or fp32 [G] ([1] without groups).
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -49,6 +50,7 @@ ELEMENTS = {
 }
 
 Block = int | tuple[int, int] | str
+_Choice = TypeVar("_Choice")
 
 
 class _Rule(NamedTuple):
@@ -68,7 +70,7 @@ _RULES = {
 }
 
 
-def choose(what: str, value, choices):  # type: ignore[no-untyped-def]
+def choose(what: str, value: object, choices: Collection[_Choice]) -> _Choice:
     """The member of `choices` that `value` names, ignoring letter case."""
     wanted = value.lower() if isinstance(value, str) else value
     for choice in choices:
@@ -89,6 +91,7 @@ class Format:
     element: str
     block: Block
     scale_rule: str = ""
+    spec: str = field(init=False, repr=False, compare=False)  # for `from_spec`: ops cannot take objects
 
     def __post_init__(self) -> None:
         block = tuple(self.block) if isinstance(self.block, list) else self.block
@@ -102,11 +105,17 @@ class Format:
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "block", block)
         object.__setattr__(self, "scale_rule", rule)
+        object.__setattr__(self, "spec", f"{element} {rule} {self.lines} {self.span or block}")
 
     @staticmethod
     def load(format: "str | Format") -> "Format":
         """The format of that name. A recipe's name stands for its activations' format."""
         return format if isinstance(format, Format) else FORMATS[choose("format", format, FORMATS)]
+
+    @staticmethod
+    def from_spec(spec: str) -> "Format":
+        element, rule, lines, span = spec.split()
+        return Format(element, (int(lines), int(span)) if span.isdigit() else span, rule)
 
     @property
     def span(self) -> int:
@@ -150,8 +159,8 @@ def round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 
 
-def mix(h):  # type: ignore[no-untyped-def]
-    """A hash of 32 bits to 32 bits, for an int or an int64 tensor. No product leaves int64."""
+def mix(h: Tensor) -> Tensor:
+    """A hash of 32 bits to 32 bits, in int64. No product overflows."""
     h = (h ^ (h >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
     h = (h ^ (h >> 15)) * 0x735A2D97 & 0xFFFFFFFF
     return h ^ (h >> 15)
@@ -195,13 +204,17 @@ def _elements(data: Tensor) -> Tensor:
     return torch.where(magnitude < 2, magnitude * 0.5, normal) * (1 - (codes >> 3) * 2)
 
 
-def _scales(scale: Tensor) -> Tensor:
-    """Stored scales as fp32."""
-    if scale.dtype != torch.float8_e8m0fnu:
-        return scale.float()
-    code = scale.view(torch.uint8).int()
-    half_step = ((code == 0) | (code == 255)).int() << 22  # makes 2^-127 and NaN
-    return ((code << 23) | half_step).view(torch.float32)
+def convert_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scale.to(dtype)`. Inductor can neither read nor write E8M0, so there it is an op."""
+    return _convert(scale, dtype) if torch.float8_e8m0fnu in (scale.dtype, dtype) else scale.to(dtype)
+
+
+@torch.library.custom_op("moe_gg::convert_scale", mutates_args=())
+def _convert(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return scale.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+_convert.register_fake(lambda scale, dtype: scale.new_empty(scale.shape, dtype=dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,7 +293,8 @@ def stored_values(q: Quantized) -> Tensor:
     """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`."""
     if q.scale is None:
         return q.data.float()
-    data, scale = (q.data, _scales(q.scale)) if q.axis == -1 else (q.data.mT, _scales(q.scale).mT)
+    scale = convert_scale(q.scale, torch.float32)
+    data, scale = (q.data, scale) if q.axis == -1 else (q.data.mT, scale.mT)
     values = _elements(data)[..., : q.length]
     if q.format.span:
         scale = scale[..., torch.arange(q.length, device=q.device) // q.format.span]

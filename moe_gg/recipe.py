@@ -4,8 +4,8 @@ import functools
 import json
 import os
 import tomllib
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ class Recipe:
                     raise ValueError(f"square blocks are for w only, but {name} gives them to {operand}")
                 stochastic |= cast.stochastic
             object.__setattr__(self, name, Product(*casts))
-            described[name] = [asdict(cast) for cast in casts]
+            described[name] = [(c.format.spec, c.rounding, c.hadamard) for c in casts]
         object.__setattr__(self, "spec", json.dumps(described))
         object.__setattr__(self, "stochastic", stochastic)
 
@@ -120,7 +120,7 @@ class Recipe:
     def from_spec(spec: str) -> "Recipe":
         fields = json.loads(spec)
         for name in OPERANDS.keys() & fields:
-            fields[name] = Product(*(Cast(**c | {"format": Format(**c["format"])}) for c in fields[name]))
+            fields[name] = Product(*(Cast(Format.from_spec(format), *rest) for format, *rest in fields[name]))
         return Recipe(**fields)
 
 
@@ -177,7 +177,7 @@ def recipe_from_table(table: Any) -> Recipe:
     return replace(recipe, name=name, seed=table.get("seed", 0))
 
 
-def _table(what: str, table: Any, keys: Iterable[str]) -> dict[str, Any]:
+def _table(what: str, table: Any, keys: Collection[str]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ValueError(f"{what} must be a table with keys among {', '.join(keys)}; got {table!r}")
     checked = {choose(f"a key of {what}", key, keys): value for key, value in table.items()}
@@ -192,7 +192,9 @@ def _product(name: str, table: Any, preset: Recipe) -> Product | None:
     base = getattr(PRESETS[choose("preset", table.pop("preset", preset.name), PRESETS)], name)
     if not table:
         return base
-    hadamard = choose("hadamard", table.get("hadamard", base and base.left.hadamard or 0), (0, *HADAMARD_SIZES))
+    hadamard = choose(
+        "hadamard", table.get("hadamard", base and base.left.hadamard or 0), (0, *HADAMARD_SIZES)
+    )
     casts = (base.left, base.right) if base else (None, None)
     left, right = (
         _cast(operand, table.get(operand, {}), cast, hadamard or None)

@@ -12,8 +12,14 @@ from torch import Tensor
 
 from moe_gg.formats import ELEMENTS, Quantized, round_up, sign_offset
 from moe_gg.kernels import cast_twins
-from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles
-from moe_gg.kernels.cast_twins import cast_rows_torch, cast_weight_torch, decode_torch, quantized, require_seed
+from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles, zero_from
+from moe_gg.kernels.cast_twins import (
+    cast_rows_torch,
+    cast_weight_torch,
+    decode_torch,
+    quantized,
+    require_seed,
+)
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import cdiv, gpu, launch
 from moe_gg.recipe import Cast
@@ -61,7 +67,9 @@ def cast_rows(
         rows_q = quantized(by_rows.data, by_rows.scale, by_rows.target.global_scale, rows, (M, N), -1, ends)
     if columns and by_columns:
         scale = None if by_columns.scale is None else by_columns.scale.T
-        columns_q = quantized(by_columns.data.T, scale, by_columns.target.global_scale, columns, (M, N), 0, ends)
+        columns_q = quantized(
+            by_columns.data.T, scale, by_columns.target.global_scale, columns, (M, N), 0, ends
+        )
     return rows_q, columns_q
 
 
@@ -76,6 +84,21 @@ def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: b
     else:
         _run(w, (G, N, K), w.stride(), None, None, seed, out, None)
     return quantized(out.data, out.scale, out.target.global_scale, cast, (G, N, K), -1, None)
+
+
+def zero_undefined(q: Quantized, plan: Plan) -> None:
+    """Zero what follows the last group, which casts need not write and products never read."""
+    assert q.scale is not None
+    start = plan.groups[-1, 1 if q.axis == -1 else 3]
+    for part, covered in (_as_bytes(q.data), q.format.packing), (_as_bytes(q.scale), q.format.span):
+        if q.axis == -1 or covered:
+            unit, grid = 1 if q.axis == -1 else TILE_ROWS // covered, (cdiv(part.shape[1], 32), 16)
+            launch(zero_from, grid, q.device, part, part.stride(), start, unit, *part.shape, SIDE=32)
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """Narrow floats as uint8, which every part of torch and Triton can handle."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
 
 
 @functools.cache
@@ -103,7 +126,9 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
     )
 
 
-def _allocate(x: Tensor, cast: Cast, layout: str, groups: int, count: int, length: int, decoded: bool) -> _Output:
+def _allocate(
+    x: Tensor, cast: Cast, layout: str, groups: int, count: int, length: int, decoded: bool
+) -> _Output:
     """Buffers for `count` lines of `length` elements: in all, or for each group of weights."""
     stream = cast_twins.COLUMNS_STREAM if layout == "columns" else cast_twins.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, gpu(x.device).capability)
@@ -142,7 +167,9 @@ def _allocate(x: Tensor, cast: Cast, layout: str, groups: int, count: int, lengt
     peaks_stride = 1 if spec.peaks == "group" else 0 if layout == "rows" else count
     if spec.peaks:
         peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
-    target = Target(data, strides(data), scale, scale_strides, global_scale, peaks, peaks_stride if spec.peaks else 0)
+    target = Target(
+        data, strides(data), scale, scale_strides, global_scale, peaks, peaks_stride if spec.peaks else 0
+    )
     if scale is None:
         return _Output(spec, target, length, data, None)
     return _Output(spec, target, length, data.view(format.dtype), scale.view(format.scale_dtype))

@@ -85,7 +85,9 @@ def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.cons
         return tl.reshape(tl.permute(halves, 0, 1, 3, 2), row.shape[0], 2 * left.shape[1])
     else:
         source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
-        pointers = x_ptr + source.to(tl.int64)[:, None] * strides[1] + column.to(tl.int64)[None, :] * strides[2]
+        pointers = (
+            x_ptr + source.to(tl.int64)[:, None] * strides[1] + column.to(tl.int64)[None, :] * strides[2]
+        )
         return tl.load(pointers, (row < end_row)[:, None] & (column < width)[None, :], 0.0)
 
 
@@ -101,7 +103,9 @@ def _convert(x, SPEC: tl.constexpr):
     even, odd = _pairs(x)
     first, third = _pairs(even)
     second, fourth = _pairs(odd)
-    return tl.inline_asm_elementwise(SPEC.conversion, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1)
+    return tl.inline_asm_elementwise(
+        SPEC.conversion, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1
+    )
 
 
 @triton.jit
@@ -126,19 +130,27 @@ def _to_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
     """[blocks down, blocks across, a block's elements]. No data moves."""
     DOWN: tl.constexpr = x.shape[0] // LINES
     ACROSS: tl.constexpr = x.shape[1] // SPAN
-    return tl.reshape(tl.permute(tl.reshape(x, DOWN, LINES, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, LINES * SPAN)
+    return tl.reshape(
+        tl.permute(tl.reshape(x, DOWN, LINES, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, LINES * SPAN
+    )
 
 
 @triton.jit
 def _from_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
     DOWN: tl.constexpr = x.shape[0]
     ACROSS: tl.constexpr = x.shape[1]
-    return tl.reshape(tl.permute(tl.reshape(x, DOWN, ACROSS, LINES, SPAN), 0, 2, 1, 3), DOWN * LINES, ACROSS * SPAN)
+    return tl.reshape(
+        tl.permute(tl.reshape(x, DOWN, ACROSS, LINES, SPAN), 0, 2, 1, 3), DOWN * LINES, ACROSS * SPAN
+    )
 
 
 @triton.jit
 def _offsets(strides, group, line, position):
-    return group * strides[0] + line.to(tl.int64)[:, None] * strides[1] + position.to(tl.int64)[None, :] * strides[2]
+    return (
+        group * strides[0]
+        + line.to(tl.int64)[:, None] * strides[1]
+        + position.to(tl.int64)[None, :] * strides[2]
+    )
 
 
 @triton.jit
@@ -149,7 +161,7 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr):
         line = first_line + tl.arange(0, x.shape[0])
         tl.atomic_max(peaks_ptr + line, bits_of(amax(x, 1)), line < end_line, sem="relaxed")
     else:
-        tl.atomic_max(peaks_ptr, bits_of(amax(tl.reshape(x, x.numel), 0)), sem="relaxed")
+        tl.atomic_max(peaks_ptr + tl.arange(0, 1), bits_of(amax(tl.reshape(x, 1, x.numel), 1)), sem="relaxed")
 
 
 @triton.jit
@@ -173,7 +185,9 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
     elif SPEC.mx_bias:
         encode, decode, scale = mx_scales(amax(blocks, 2), SPEC.mx_bias)
     else:
-        encode, decode = fp32_scales(amax(blocks, 2) if SPEC.span else peak, SPEC.largest, SPEC.rule == "pow2")
+        encode, decode = fp32_scales(
+            amax(blocks, 2) if SPEC.span else peak, SPEC.largest, SPEC.rule == "pow2"
+        )
         encode, decode = tl.broadcast_to(encode, blocks.shape[:2]), tl.broadcast_to(decode, blocks.shape[:2])
         scale = decode
     if SPEC.headroom:
@@ -183,14 +197,18 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
     position = first + tl.arange(0, x.shape[1])
     noise = None
     if SPEC.stochastic:
-        noise = _to_blocks(uniform_noise(tl.load(seed_ptr), SPEC.stream, line_base + line, position), LINES, SPAN)
+        noise = _to_blocks(
+            uniform_noise(tl.load(seed_ptr), SPEC.stream, line_base + line, position), LINES, SPAN
+        )
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
         snapped = snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
         if SPEC.decoded:
             values = narrow(snapped * decode[:, :, None], tl.bfloat16)
         else:
-            values = code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(values, SPEC.bits)
+            values = code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(
+                values, SPEC.bits
+            )
     if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
         tl.store(scale_ptr, scale, real & (across * SPAN < length)[None, :])
@@ -238,20 +256,58 @@ def cast_tiles(
     if used:
         row = first_row + tl.arange(0, TILE.rows // TILE.thread_rows) * TILE.thread_rows
         column = tl.arange(0, TILE.columns // TILE.thread_columns * 8)
-        column = tl.max_contiguous(tl.multiple_of(first_column + column // 8 * TILE.thread_columns + column % 8, 8), 8)
+        column = tl.max_contiguous(
+            tl.multiple_of(first_column + column // 8 * TILE.thread_columns + column % 8, 8), 8
+        )
         x_ptr += group * x_strides[0]
-        x = _load(x_ptr, x_strides, tokens_ptr, row, end_row, column, width, TILE.thread_rows, TILE.thread_columns)
+        x = _load(
+            x_ptr, x_strides, tokens_ptr, row, end_row, column, width, TILE.thread_rows, TILE.thread_columns
+        )
         if ROWS is not None:
             lines = _transform(x, ROWS)
             if MEASURE:
                 _measure(lines, rows_out, group, first_row, end_row, ROWS)
             else:
                 base = stack * height
-                _encode(lines, rows_out, seed_ptr, group, base, first_row, end_row, first_column, padded_width, ROWS)
+                _encode(
+                    lines,
+                    rows_out,
+                    seed_ptr,
+                    group,
+                    base,
+                    first_row,
+                    end_row,
+                    first_column,
+                    padded_width,
+                    ROWS,
+                )
         if COLUMNS is not None:
             lines = _transform(tl.trans(x), COLUMNS)
             if MEASURE:
                 _measure(lines, columns_out, group, first_column, width, COLUMNS)
             else:
                 base = stack * width
-                _encode(lines, columns_out, seed_ptr, group, base, first_column, width, position, padded_height, COLUMNS)
+                _encode(
+                    lines,
+                    columns_out,
+                    seed_ptr,
+                    group,
+                    base,
+                    first_column,
+                    width,
+                    position,
+                    padded_height,
+                    COLUMNS,
+                )
+
+
+@triton.jit(do_not_specialize=["height"])
+def zero_from(x_ptr, strides, start_ptr, unit, height, width, SIDE: tl.constexpr):
+    """Zero the rows of `x` from `unit` times the stored start on."""
+    column = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[None, :]
+    for first in range(
+        tl.load(start_ptr) * unit + tl.program_id(1) * SIDE, height, tl.num_programs(1) * SIDE
+    ):
+        row = first + tl.arange(0, SIDE)[:, None]
+        offsets = row.to(tl.int64) * strides[0] + column.to(tl.int64) * strides[1]
+        tl.store(x_ptr + offsets, 0, (row < height) & (column < width))

@@ -1,6 +1,10 @@
-"""The casts in plain traceable torch: the specification of the kernels in `cast_tiles.py`."""
+"""The casts in plain traceable torch: the specification of the kernel in `cast_tiles.py`.
+
+What the kernel leaves undefined is zero here.
+"""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +15,7 @@ from moe_gg.formats import (
     Element,
     Format,
     Quantized,
+    convert_scale,
     hadamard_matrix,
     mix,
     round_up,
@@ -50,7 +55,9 @@ def cast_rows_torch(
     )
 
 
-def cast_weight_torch(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False) -> Quantized:
+def cast_weight_torch(
+    w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False
+) -> Quantized:
     require_seed(seed, cast)
     lines = _transform(w.float(), cast)
     line_peaks = _amax(lines)
@@ -74,6 +81,7 @@ def quantized(
     axis: int,
     ends: Tensor | None,
 ) -> Quantized:
+    scale = None if scale is None else convert_scale(scale, cast.format.scale_dtype)
     return Quantized(data, scale, global_scale, cast.format, shape, axis, ends, cast.hadamard, cast.seed)
 
 
@@ -86,8 +94,9 @@ def _along_rows(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded:
     peaks = line_peaks if cast.format.block == "row" else group_peaks[group]
     noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
     data, scale = _encode(lines, cast, peaks[:, None], noise, decoded)
-    if scale is not None and scale.dtype == torch.float32:
-        scale = _aligned(scale.T, 16).T
+    if scale is not None:
+        scale = torch.where(owned[:, None], scale, 0)
+        scale = aligned(scale.T).T if cast.format.scale_dtype == torch.float32 else scale
     return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(x.shape), -1, ends)
 
 
@@ -104,8 +113,10 @@ def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decod
     block_peaks = peaks[group].repeat_interleave(TILE_ROWS // span, dim=0).T
     noise = _noise(lines, seed, COLUMNS_STREAM) if cast.stochastic else None
     data, scale = _encode(lines, cast, block_peaks, noise, decoded, span)
-    if scale is not None:
-        scale = (scale.T if cast.format.span else _fp32_scales(peaks, cast.format)[1]).contiguous()
+    if scale is not None and cast.format.span:
+        scale = torch.where(end.repeat_interleave(TILE_ROWS // span, dim=0) > 0, scale.T, 0).contiguous()
+    elif scale is not None:
+        scale = _fp32_scales(peaks, cast.format)[1].contiguous()
     global_scale = _global_scale(group_peaks, cast)
     return quantized(data.T, scale, global_scale, cast, tuple(x.shape), 0, plan.groups[:, 1])
 
@@ -128,13 +139,15 @@ def _group_max(peaks: Tensor, group: Tensor, num_groups: int) -> Tensor:
     """As integers, where NaN is the largest magnitude on every device."""
     bits = peaks.view(torch.int32)
     index = group.view(-1, *[1] * (peaks.ndim - 1)).expand_as(bits)
-    return bits.new_zeros(num_groups, *bits.shape[1:]).scatter_reduce(0, index, bits, "amax").view(torch.float32)
+    return (
+        bits.new_zeros(num_groups, *bits.shape[1:]).scatter_reduce(0, index, bits, "amax").view(torch.float32)
+    )
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
     """The correctly rounded fp32 quotient. In fp32, torch may multiply by a reciprocal instead."""
-    a, b = (v.double() if isinstance(v, Tensor) else v for v in (a, b))
-    return torch.as_tensor(a / b).float()
+    wide: list[Any] = [v.double() if isinstance(v, Tensor) else v for v in (a, b)]
+    return (wide[0] / wide[1]).float()
 
 
 def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
@@ -146,19 +159,17 @@ def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     return encode, _divide(1.0, encode)
 
 
-def _mx_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor, Tensor]:
-    """The multipliers that encode and decode, and the E8M0 scale."""
+def _mx_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     code = (amax.view(torch.int32) - mx_bias(format)).clamp(min=0) >> 23
-    encode = ((254 - code) << 23).view(torch.float32)
     decode = (code << 23).clamp(min=1 << 22).view(torch.float32)
-    finite = amax < math.inf
-    stored = torch.where(finite, code, 255).to(torch.uint8).view(torch.float8_e8m0fnu)
-    return encode, torch.where(finite, decode, math.nan), stored
+    return ((254 - code) << 23).view(torch.float32), torch.where(amax < math.inf, decode, math.nan)
 
 
 def mx_bias(format: Format) -> int:
     """What to take from the bits of a block's maximum so that its exponent field becomes the E8M0 code."""
-    exponent, mantissa = {"e4m3": (8, 0x600000), "e5m2": (15, 0x600000), "e2m1": (2, 0x400000)}[format.element]
+    exponent, mantissa = {"e4m3": (8, 0x600000), "e5m2": (15, 0x600000), "e2m1": (2, 0x400000)}[
+        format.element
+    ]
     return (exponent << 23) - (0x7FFFFF - mantissa if format.scale_rule == "rceil" else 0)
 
 
@@ -187,18 +198,27 @@ def _snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
 def _noise(lines: Tensor, seed: Tensor | None, stream: int) -> Tensor:
     """Uniform on (-1/2, 1/2) and pairwise independent: a multiply-add hash of line and position."""
     assert seed is not None
-    key = mix((mix((seed >> 32) & 0xFFFFFFFF) ^ seed ^ stream) & 0xFFFFFFFF)
     line = torch.arange(math.prod(lines.shape[:-1]), device=lines.device).view(*lines.shape[:-1], 1)
-    slope = mix(line ^ key)
-    position = mix(torch.arange(lines.shape[-1], device=lines.device) ^ mix(key))
-    top_bits = ((slope * (position >> 1) + mix(slope)) >> 16) & 0xFFFF
+    key = _mix(_mix(seed >> 32) ^ seed ^ stream)
+    slope = _mix(line ^ key)
+    position = _mix(torch.arange(lines.shape[-1], device=lines.device) ^ _mix(key))
+    top_bits = ((slope * (position >> 1) + _mix(slope)) >> 16) & 0xFFFF
     return (top_bits.float() + 0.5) * 2.0**-16 - 0.5
+
+
+@torch.library.custom_op("moe_gg::mix", mutates_args=())
+def _mix(h: Tensor) -> Tensor:
+    """An op, because Inductor takes minutes to inline hashes of hashes."""
+    return mix(h & 0xFFFFFFFF)
+
+
+_mix.register_fake(lambda h: torch.empty_like(h))
 
 
 def _encode(
     lines: Tensor, cast: Cast, peaks: Tensor, noise: Tensor | None, decoded: bool, span: int = 0
 ) -> tuple[Tensor, Tensor | None]:
-    """Data and scales of `lines`. `peaks` is, for each block, the maximum of its whole line or group."""
+    """Data and fp32 scales of `lines`. `peaks` is, for each block, the maximum of its whole line or group."""
     format, element = cast.format, ELEMENTS[cast.format.element]
     *stack, count, length = lines.shape
     height, span = format.lines, span or format.span or max(length, 1)
@@ -214,21 +234,20 @@ def _encode(
     if format.scale_rule == "nvfp4":
         outer = _nvfp4_global(peaks)
         decode = _snap(_divide(_divide(amax, 6.0), outer).clamp(min=2.0**-6), ELEMENTS["e4m3"])
-        encode, scale = _divide(_divide(1.0, outer), decode), decode.to(torch.float8_e4m3fn)
+        encode = _divide(_divide(1.0, outer), decode)
     elif format.scale_dtype == torch.float32:
         encode, decode = _fp32_scales(amax, format)
-        scale = decode
     else:
-        encode, decode, scale = _mx_scales(amax, format)
+        encode, decode = _mx_scales(amax, format)
     encode = encode * 0.75 if cast.headroom else encode
     values = _snap(blocks * encode[..., None, :, None], element, None if noise is None else to_blocks(noise))
     if decoded:
         values = values * decode[..., None, :, None]
     values = values.reshape(*stack, down * height, across * span)[..., :count, :length]
     if decoded:
-        return _aligned(values.bfloat16(), 16), None
+        return aligned(values.bfloat16()), None
     data = _pack(values) if format.packing == 2 else values.to(element.dtype).view(torch.uint8)
-    return _aligned(data, 16).view(element.dtype), scale.contiguous()
+    return aligned(data).view(element.dtype), decode.contiguous()
 
 
 def _pack(values: Tensor) -> Tensor:
@@ -240,7 +259,7 @@ def _pack(values: Tensor) -> Tensor:
     return (codes[..., 0::2] | (codes[..., 1::2] << 4)).to(torch.uint8)
 
 
-def _aligned(x: Tensor, multiple: int) -> Tensor:
-    """A copy whose lines are contiguous and start a multiple of `multiple` elements apart."""
+def aligned(x: Tensor) -> Tensor:
+    """A copy whose lines are contiguous and start a multiple of 16 elements apart."""
     length = x.shape[-1]
-    return F.pad(x, (0, round_up(length, multiple) - length)).contiguous()[..., :length]
+    return F.pad(x, (0, round_up(length, 16) - length)).contiguous()[..., :length]

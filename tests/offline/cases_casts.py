@@ -1,0 +1,35 @@
+import torch
+
+from moe_gg.kernels.cast import cast_rows, cast_weight, zero_undefined
+from moe_gg.kernels.plan import plan_routes_torch
+from moe_gg.recipe import PRESETS
+
+X, W = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(2, 256, 256, dtype=torch.bfloat16)
+PLAN = plan_routes_torch(torch.zeros(256, 2, dtype=torch.int64), 2)
+SEED = torch.zeros(1, dtype=torch.int64)
+WIDE_STORE = "st.global.v4"
+
+
+def gradients(name, **options):
+    recipe = PRESETS[name]
+    return cast_rows(X, PLAN, recipe.dgrad.left, recipe.wgrad.left, gather=True, seed=SEED, **options)
+
+
+def case_fp8(capability):
+    rows, _ = gradients("fp8")
+    yield "cvt.rn.satfinite.e4m3x2.f32" if capability >= 89 else WIDE_STORE
+    if capability == 90:
+        cast_weight(W, PRESETS["fp8"].forward.right)
+        yield "ld.global.v4"
+        cast_weight(W.mT, PRESETS["fp8"].dgrad.right)
+        yield WIDE_STORE
+        gradients("fp8_rowwise")
+        yield WIDE_STORE
+        zero_undefined(rows, PLAN)
+        yield None
+
+
+def case_fp4(capability):
+    """Decoded where the GPU emulates the recipe, and packed where it has the tensor cores."""
+    gradients("mxfp4" if capability == 80 else "nvfp4", decoded=capability < 100)
+    yield "mma"
