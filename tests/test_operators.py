@@ -158,6 +158,17 @@ def test_traces_with_no_graph_break(name, device, backend):
     assert_matches(traced, looped, inputs, [torch.randn_like(looped(*inputs))])
 
 
+def test_static_takes_one_tensor_twice(device, backend):
+    def twice(function):
+        return lambda x, w: function([x, x], [w, w[:2]])
+
+    inputs = [random(shape, torch.float32, device) for shape in [(5, 8), (4, 8)]]
+    dys = [random((5, n), torch.float32, device) for n in (4, 2)]
+    ours = twice(partial(static, backend=backend))
+    for function in ours, torch.compile(ours, fullgraph=True, backend="aot_eager"):
+        assert_matches(function, twice(reference.grouped_gemm_static), inputs, dys)
+
+
 @each_operator
 def test_inductor_backend(name, device):
     ours, looped, inputs, _ = small_case(name, device, backend="inductor")
@@ -166,7 +177,7 @@ def test_inductor_backend(name, device):
 
 def test_opcheck(device):
     ops = torch.ops.moe_gg
-    matrices = small_case("static", device)[2]
+    matrices = [t.requires_grad_(i > 0) for i, t in enumerate(small_case("static", device)[2])]
     torch.library.opcheck(ops.static_products, (matrices[:2], matrices[2:]))
     for name, op in ("dynamic", ops.padded_product), ("jagged", ops.jagged_product):
         *_, inputs, indices = small_case(name, device)

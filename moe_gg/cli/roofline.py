@@ -102,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
     title = f"{name} on {args.gpu if gpu[:4] == GPUS[args.gpu][:4] else 'given rates'}, {args.casts} casts"
     print(f"{title}. A model, not a measurement: forward plus backward, in microseconds.")
     print("bf16 {:g}, fp8 {:g}, fp4 {:g} TFLOP/s; {:g} TB/s; efficiency {:g} and {:g}".format(*gpu))
-    rows, curves = [], []
+    rows: list[list[str]] = []
+    curves: list[_Curve] = []
     for setup in setups:
         for recipe in recipes:
             label, times = _label(recipe, setup), model.predict(setup, recipe, shape)

@@ -70,35 +70,47 @@ _static_op.register_fake(
 )
 
 
-def _static_products(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Only a trace needs the op: dispatching a long list of tensors takes longer than multiplying them."""
-    return _static_op(list(xs), list(ws)) if torch.compiler.is_compiling() else static.static_products(xs, ws)
+def _static_gradients(tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
+    """`tensors`, `needs` and the result list all of the xs, then all of the ws."""
+    count = len(dys)
+    dgrads = [(dys[i], tensors[count + i].T) for i in range(count) if needs[i]]
+    wgrads = [(dys[i].T, tensors[i].T) for i in range(count) if needs[count + i]]
+    grads: list[Tensor] = []
+    for pairs in filter(None, (dgrads, wgrads)):  # a launch is fastest when its operands are laid out alike
+        grads += _static_kernel([left for left, _ in pairs], [right for _, right in pairs])
+    return [grads.pop(0) if need else None for need in needs]
+
+
+def _static_backward(ctx: Any, dys: list[Tensor]) -> tuple[list[Any], list[Any]]:
+    needs_xs, needs_ws = ctx.needs_input_grad
+    grads = _static_gradients(ctx.saved_tensors, dys, [*needs_xs, *needs_ws])
+    return grads[: len(dys)], grads[len(dys) :]
+
+
+_static_op.register_autograd(
+    _static_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[0], *inputs[1])
+)
 
 
 class _Static(torch.autograd.Function):
-    """Takes all of the xs, then all of the ws."""
-
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*tensors)
         count = len(tensors) // 2
-        return tuple(_static_products(tensors[:count], tensors[count:]))
+        return tuple(static.static_products(tensors[:count], tensors[count:]))
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, count, needs = ctx.saved_tensors, len(dys), ctx.needs_input_grad
-        dgrads = [(dys[i], tensors[count + i].T) for i in range(count) if needs[i]]
-        wgrads = [(dys[i].T, tensors[i].T) for i in range(count) if needs[count + i]]
-        grads: list[Tensor] = []
-        for pairs in dgrads, wgrads:  # a launch is fastest when its operands are laid out alike
-            grads += _static_kernel([left for left, _ in pairs], [right for _, right in pairs])
-        return tuple(grads.pop(0) if need else None for need in needs)
+        return tuple(_static_gradients(ctx.saved_tensors, dys, ctx.needs_input_grad))
 
 
 def _static_kernel(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Only a trace takes the op: dispatching a long list of tensors takes longer than multiplying them."""
+    if torch.compiler.is_compiling() or type(xs[0]) not in (Tensor, torch.nn.Parameter):
+        return _static_op(list(xs), list(ws))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *ws)):
         return _Static.apply(*xs, *ws)
-    return _static_products(xs, ws) if xs else ()
+    return static.static_products(xs, ws)
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor], *, backend: str = "auto") -> list[Tensor]:
