@@ -9,6 +9,7 @@ import torch.distributed as dist
 from processes import on_ranks
 from support import relative_error
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -182,6 +183,24 @@ def count_rows():
 
 def test_a_token_goes_to_a_rank_once_and_a_skipped_slot_nowhere():
     on_ranks(2, count_rows)
+
+
+def from_meta():
+    layer = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, recipe="fp8", device="meta")
+    moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
+    plain = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, recipe="fp8")
+    set_model_state_dict(
+        layer.to_empty(device="cpu"), plain.state_dict(), options=StateDictOptions(full_state_dict=True)
+    )
+    x = torch.randn(10, DIM, requires_grad=True)
+    want = output_and_gradients(plain, x)
+    with moe_gg.reuse_weight_casts(layer):
+        for module in (layer, torch.compile(layer, backend="aot_eager")):
+            assert max(map(relative_error, output_and_gradients(module, x), want)) < 0.01
+
+
+def test_a_layer_built_on_meta_loads_reuses_its_casts_and_compiles():
+    on_ranks(2, from_meta)
 
 
 def refusals():

@@ -98,3 +98,15 @@ def test_a_run_killed_while_saving_on_two_ranks_resumes_on_one_two_or_four(tmp_p
             == json.loads((killed / "step-2/run.json").read_text())["evaluations"][0]
         )
         assert_same_run(folder, one_process)
+
+
+def test_shards_and_held_out_batches_that_do_not_divide(tmp_path):
+    """Two replicas share each three experts, and the 14th held-out window leaves three ranks with none."""
+    changes = {
+        "model": MODEL | {"num_experts": 6},
+        "train": {"batch_size": 13, "sequence_length": 149, "steps": 2},
+    }
+    train(tmp_path / "one", "--device", "cpu", **changes)
+    changes["train"]["expert_parallel"] = 2
+    on_ranks(4, run, ["train", *arguments(tmp_path, **changes), "--out", str(tmp_path), "--device", "cpu"])
+    assert_same_run(tmp_path, tmp_path / "one")

@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        return 141
     except (ValueError, OSError, ImportError, FloatingPointError, torch.OutOfMemoryError) as error:
         if args.traceback:
             raise

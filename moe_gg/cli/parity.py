@@ -4,6 +4,7 @@ import argparse
 import functools
 import math
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -35,17 +36,17 @@ class Parity:
     @property
     def loss_bound(self) -> float:
         """Even exact runs drift apart once a top-k choice flips, hence the constant."""
-        return 0.005 + 0.1 * self.noise
+        return 0.005 + 0.05 * self.noise
 
     @property
-    def loss_errors(self) -> list[float]:
-        return [abs(ours - looped) / looped for ours, looped in self.losses]
+    def loss_error(self) -> float:
+        """The relative difference between the curves, averaged over the steps."""
+        return fmean(abs(ours - looped) / looped for ours, looped in self.losses)
 
     @property
     def passed(self) -> bool:
-        return all(error <= self.loss_bound for error in self.loss_errors) and all(
-            error <= self.gradient_bound for error in self.gradient_errors.values()
-        )
+        errors = self.gradient_errors.values()
+        return self.loss_error <= self.loss_bound and all(error <= self.gradient_bound for error in errors)
 
 
 def expected_noise(config: Config, device: torch.device) -> float:
@@ -82,7 +83,7 @@ def _gradient_errors(ours: ByteModel, looped: ByteModel, windows: Tensor) -> dic
     for model in (ours, looped):
         (model(windows) / windows[:, 1:].numel()).backward()
     return {
-        name: ((weight.grad - twin.grad).norm() / twin.grad.norm()).item()
+        name: ((weight.grad - twin.grad).norm() / twin.grad.norm().clamp(min=1e-30)).item()
         for (name, weight), twin in zip(ours.named_parameters(), looped.parameters(), strict=True)
         if twin.grad is not None
     }
@@ -112,11 +113,11 @@ def run(args: argparse.Namespace) -> int:
     print(explain(config.precision, args.backend, device))
     result = check(config, corpus, device, args.backend)
 
-    print(
-        f"\n{'step':>5} {'moe_gg':>9} {'reference':>9}  relative difference (at most {result.loss_bound:.2g})"
-    )
-    for step, ((ours, looped), error) in enumerate(zip(result.losses, result.loss_errors, strict=True), 1):
-        print(f"{step:5} {ours:9.5f} {looped:9.5f}  {_marked(error, result.loss_bound)}")
+    print(f"\n{'step':>5} {'moe_gg':>9} {'reference':>9}")
+    for step, (ours, looped) in enumerate(result.losses, 1):
+        print(f"{step:5} {ours:9.5f} {looped:9.5f}")
+    difference = _marked(result.loss_error, result.loss_bound)
+    print(f"mean relative difference (at most {result.loss_bound:.2g}): {difference}")
     print(f"\n{'gradient':38} relative error (at most {result.gradient_bound:.2g})")
     for name, error in result.gradient_errors.items():
         print(f"{name:38} {_marked(error, result.gradient_bound)}")
