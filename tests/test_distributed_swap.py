@@ -44,7 +44,7 @@ def both_ways(folder):
     parallel = load(folder, distributed_config=DistributedConfig(tp_size=2, enable_expert_parallel=True))
     moe_gg.swap(parallel)
 
-    for model, part, experts in (sharded, slice(rank, rank + 1), 4), (parallel, slice(None), 2):
+    for model, part, experts in (sharded, slice(rank, rank + 1), 8), (parallel, slice(None), 4):
         with mock.patch("moe_gg.integrations.running.moe_experts", wraps=moe_gg.moe_experts) as fused:
             got_logits, got = step(model, tokens[part])
         assert [len(call.args[3]) for call in fused.call_args_list] == [experts] * 2
@@ -54,8 +54,7 @@ def both_ways(folder):
 
 
 def test_a_swapped_model_matches_one_process(tmp_path):
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 48, "num_experts": 4, "num_experts_per_tok": 2}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
-    config = transformers.AutoConfig.for_model("qwen3_moe", initializer_range=0.1, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    from tiny_models import build
+
+    build("qwen3_moe").save_pretrained(tmp_path)
     on_ranks(2, both_ways, tmp_path)

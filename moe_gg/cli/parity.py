@@ -82,11 +82,12 @@ def _gradient_errors(ours: ByteModel, looped: ByteModel, windows: Tensor) -> dic
         )
     for model in (ours, looped):
         (model(windows) / windows[:, 1:].numel()).backward()
-    return {
-        name: ((weight.grad - twin.grad).norm() / twin.grad.norm().clamp(min=1e-30)).item()
-        for (name, weight), twin in zip(ours.named_parameters(), looped.parameters(), strict=True)
-        if twin.grad is not None
-    }
+    errors = {}
+    for (name, weight), twin in zip(ours.named_parameters(), looped.parameters(), strict=True):
+        if twin.grad is not None:
+            difference = twin.grad if weight.grad is None else weight.grad - twin.grad
+            errors[name] = (difference.norm() / twin.grad.norm().clamp(min=1e-30)).item()
+    return errors
 
 
 def check(config: Config, corpus: Corpus, device: torch.device, backend: str) -> Parity:

@@ -49,11 +49,12 @@ class Trainer:
         self._windows = ranks.own_part(corpus.batch(settings.seed, 0, settings.batch_size)).to(device)
         self._loss = torch.zeros((), device=device)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in trained if weight.ndim > 1]},
+            {"params": [weight for weight in trained if weight.ndim == 1], "weight_decay": 0.0},
+        ]
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [weight for weight in trained if weight.ndim > 1]},
-                {"params": [weight for weight in trained if weight.ndim == 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=self._rate if self._graphed else 0.0,
             betas=(0.9, 0.95),
             weight_decay=settings.weight_decay,

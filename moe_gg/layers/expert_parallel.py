@@ -32,7 +32,7 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
         raise ValueError(
             f"mesh must have one dimension, got shape {mesh.shape}; pass a slice like mesh['ep']"
         )
-    found = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+    found: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
     if not found:
         raise ValueError(
             f"{type(model).__name__} has no moe_gg.MoE layer; "
@@ -67,7 +67,8 @@ class _ShardedExperts(Experts):
     @torch.compiler.disable  # The row counts are read on the host.
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         group, ranks = self.mesh.get_group(), self.mesh.size()
-        per_rank = self.down_proj.shape[0] // ranks
+        w_up, w_down, b_up, b_down = self.weights()
+        per_rank = len(w_down)
         first = self.mesh.get_local_rank() * per_rank
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -87,7 +88,6 @@ class _ShardedExperts(Experts):
         ids = _exchange(expert_ids[tokens_S], sending, receiving, group)
         weights = _exchange(expert_weights.index_select(0, tokens_S), sending, receiving, group)
         # Slots for other ranks' experts fall outside [0, L): they are skipped, and get no buffer rows.
-        w_up, w_down, b_up, b_down = self.weights()
         out = moe_experts(
             rows, ids - first, weights, w_up, w_down, b_up=b_up, b_down=b_down,
             activation=self.activation, recipe=self.recipe, backend=self.backend,
