@@ -136,6 +136,12 @@ def test_a_wrong_setting_is_named(refusal, changes, words):
     assert all(word in line for word in words), line
 
 
+def test_an_empty_config_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "run.toml").touch()
+    with pytest.raises(ValueError, match="run.toml is empty"):
+        Config.load(tmp_path / "run.toml")
+
+
 def test_unreadable_data_is_named(tmp_path, refusal):
     assert "missing.txt" in refusal("--data", str(tmp_path / "missing.txt"))
     (tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16")

@@ -77,6 +77,8 @@ class Config:
     @staticmethod
     def load(path: Path) -> "Config":
         tables = read_toml(path)
+        if not tables:
+            raise ValueError(f"{path} is empty; it needs a [precision], [model] or [train] table")
         try:
             return _override(Config(), tables, "")
         except ValueError as error:

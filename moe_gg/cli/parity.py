@@ -75,9 +75,9 @@ def _gradient_errors(ours: ByteModel, looped: ByteModel, windows: Tensor) -> dic
     """Each gradient's relative error, once `looped` has the weights and the expert ids of `ours`."""
     looped.load_state_dict(ours.state_dict())
     chosen: list[Tensor] = []
-    for layer, twin in zip(ours.moe_layers(), looped.moe_layers(), strict=True):
+    for layer, copy in zip(ours.moe_layers(), looped.moe_layers(), strict=True):
         layer.router.register_forward_hook(lambda _, args, routing: chosen.append(routing[0]))
-        twin.register_forward_pre_hook(
+        copy.register_forward_pre_hook(
             lambda _, args, kwargs: (args, {"expert_ids": chosen.pop(0)}), with_kwargs=True
         )
     for model in (ours, looped):
