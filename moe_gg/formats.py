@@ -206,12 +206,13 @@ def _elements(data: Tensor) -> Tensor:
 
 def convert_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`scale.to(dtype)`. Inductor can neither read nor write E8M0, so there it is an op."""
-    return _convert(scale, dtype) if torch.float8_e8m0fnu in (scale.dtype, dtype) else scale.to(dtype)
+    crosses = (scale.dtype == torch.float8_e8m0fnu) != (dtype == torch.float8_e8m0fnu)
+    return _convert(scale, dtype) if crosses else scale.to(dtype)
 
 
 @torch.library.custom_op("moe_gg::convert_scale", mutates_args=())
 def _convert(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return scale.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return scale.to(dtype, memory_format=torch.contiguous_format)
 
 
 _convert.register_fake(lambda scale, dtype: scale.new_empty(scale.shape, dtype=dtype))

@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import relative_error
 
+from moe_gg import Activation
 from moe_gg.formats import FORMATS, Format
+from moe_gg.kernels import activations, cast_activations
 from moe_gg.kernels import cast as casts
 from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
 from moe_gg.recipe import PRESETS, Cast
@@ -29,7 +31,7 @@ def varied(*shape, device, dtype=torch.bfloat16):
     return (torch.randn(shape) * sizes).to(device, dtype)
 
 
-def assert_same(got, want, plan=None):
+def assert_same(got, want, plan=None, inexact=False):
     """Compares all that is defined: the rows that have a group, or the tiles in use."""
     assert (got.format, got.shape, got.axis, got.length) == (want.format, want.shape, want.axis, want.length)
     for name in ("data", "scale", "global_scale"):
@@ -45,8 +47,8 @@ def assert_same(got, want, plan=None):
                 a, b = (t[: len(t) // len(plan.tiles) * plan.groups[-1, 3]] for t in (a, b))
         if a.element_size() == 1:
             a, b = a.view(torch.uint8), b.view(torch.uint8)
-        # The order of a Hadamard sum is free, and a last bit of it now and then decides a rounding.
-        assert (a != b).sum() <= (1e-3 * a.numel() if got.hadamard else 0), name
+        # A last bit of a sigmoid, or of a Hadamard sum, now and then decides a rounding.
+        assert (a != b).sum() <= (1 + 5e-3 * a.numel() if inexact or got.hadamard else 0), name
     got, want = got.dequantize(), want.dequantize()
     assert torch.equal(got, want) or relative_error(got, want) < 0.01
 
@@ -130,3 +132,36 @@ def test_stochastic_rounding_without_a_seed_is_an_error(device):
     for cast_weight in casts.cast_weight, casts.cast_weight_torch:
         with pytest.raises(ValueError, match="needs a seed"):
             cast_weight(torch.ones(1, 4, 32, device=device), CASTS["mxfp4_training"])
+
+
+@pytest.mark.parametrize(
+    ("activation", "width", "name", "weighted", "decoded"),
+    [
+        (Activation(), 256, "fp8", True, False),
+        (Activation("relu2", gated=False), 139, "fp8", False, False),
+        (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True),
+    ],
+)
+def test_casts_fused_with_the_activation(activation, width, name, weighted, decoded, device):
+    cast, plan = CASTS[name], plan_routes_torch(torch.randint(-1, 2, (220, 2), device=device), 3)
+    end, p = plan.groups[-1, 1], torch.rand(220, 2, device=device) if weighted else None
+    h = torch.randn(440, width * (1 + activation.gated), device=device, dtype=torch.bfloat16)
+    da = varied(440, width, device=device)
+    h[end:], da[end:] = torch.nan, torch.nan
+    assert cast_activations.fuses([cast, None], activation, width, h.device)
+
+    def twin(x):
+        return casts.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
+
+    a_rows = cast_activations.activate_cast(h, plan, activation, cast, decoded=decoded)
+    assert_same(a_rows, twin(activations.activate_torch(h, plan, activation))[0], plan, inexact=True)
+    dh, a, dp = activations.activate_backward_torch(da, plan, activation, h, p)
+    kept, *got, dp_parts = cast_activations.activate_backward_cast(
+        da, plan, activation, h, p, cast, cast, cast, keep_dh=not weighted, decoded=decoded
+    )
+    for ours, wanted in zip(got, [*twin(dh), twin(a)[1]], strict=True):
+        assert_same(ours, wanted, plan, inexact=True)
+    if weighted:
+        assert kept is None and relative_error(dp_parts[:end].sum(1), dp[:end, 0]) < 1e-5
+    else:
+        assert dp_parts is None and relative_error(kept[:end], dh[:end]) < 1e-3

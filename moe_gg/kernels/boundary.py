@@ -6,24 +6,27 @@ from torch import Tensor
 from moe_gg.formats import Format, Quantized
 
 
+def as_bytes(x: Tensor) -> Tensor:
+    """Narrow floats as uint8, which every part of torch and Triton can handle."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
 def flatten(t: Quantized | Tensor | None) -> tuple[list[Tensor], list[int], str]:
-    """Tensors, shape and coding. Narrow floats cross as bytes, which every part of torch can handle."""
+    """Tensors, numbers and the format. Dynamo may make a number symbolic, so none goes into the string."""
     if not isinstance(t, Quantized):
         return [] if t is None else [t], [], ""
-    parts = [part for part in (t.data, t.scale, t.global_scale) if part is not None]
-    block = t.format.block if isinstance(t.format.block, str) else f"{t.format.lines}x{t.format.span}"
-    coding = f"{t.format.element} {block} {t.format.scale_rule} {t.axis} {t.hadamard or 0}"
-    return [part.view(torch.uint8) if part.element_size() == 1 else part for part in parts], [*t.shape], coding
+    parts = [as_bytes(part) for part in (t.data, t.scale, t.global_scale) if part is not None]
+    return parts, [t.axis, t.hadamard or 0, t.hadamard_seed, *t.shape], t.format.spec
 
 
-def unflatten(parts: list[Tensor], shape: list[int], coding: str, ends: Tensor | None = None) -> Quantized | Tensor:
-    if not coding:
+def unflatten(
+    parts: list[Tensor], numbers: list[int], spec: str, ends: Tensor | None = None
+) -> Quantized | Tensor:
+    if not spec:
         return parts[0]
-    element, block, rule, axis, hadamard = coding.split()
-    lines, _, span = block.partition("x")
-    format = Format(element, (int(lines), int(span)) if span else block, rule)
+    format, (axis, hadamard, seed, *shape) = Format.from_spec(spec), numbers
     data, scale, rest = parts[0], None, parts[1:]
     if data.dtype == torch.uint8:  # otherwise already decoded
         data, scale, rest = data.view(format.dtype), rest[0].view(format.scale_dtype), rest[1:]
     factor = rest[0] if rest else None
-    return Quantized(data, scale, factor, format, tuple(shape), int(axis), ends, int(hadamard) or None)
+    return Quantized(data, scale, factor, format, tuple(shape), int(axis), ends, int(hadamard) or None, seed)

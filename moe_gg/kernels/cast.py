@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moe_gg.formats import ELEMENTS, Quantized, round_up, sign_offset
 from moe_gg.kernels import cast_twins
+from moe_gg.kernels.boundary import as_bytes
 from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles, zero_from
 from moe_gg.kernels.cast_twins import (
     cast_rows_torch,
@@ -33,14 +34,12 @@ _CONVERSION = (
 )
 
 
-class _Output(NamedTuple):
-    """One cast's buffers. `data` and `scale` have their lines along the last axis."""
+class Output(NamedTuple):
+    """One cast: what the kernel is compiled for, where it writes, and those buffers as a result."""
 
-    spec: Spec
-    target: Target
-    length: int
-    data: Tensor
-    scale: Tensor | None
+    spec: Spec | None = None
+    target: Target | None = None
+    result: Quantized | None = None
 
 
 def cast_rows(
@@ -56,21 +55,12 @@ def cast_rows(
     """Grouped rows, or with `gather` the rows `x[plan.tokens]`, cast along either axis from one read."""
     require_seed(seed, rows, columns)
     tokens = plan.tokens if gather else None
-    M, N, G = (x if tokens is None else tokens).shape[0], x.shape[1], plan.groups.shape[0]
-    padded = TILE_ROWS * plan.tiles.shape[0]
-    by_rows = rows and _allocate(x, rows, "rows", G, M, N, decoded)
-    by_columns = columns and _allocate(x, columns, "columns", G, N, padded, decoded)
-    _run(x, (1, padded, N), (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
-    ends = plan.groups[:, 1]
-    rows_q = columns_q = None
-    if rows and by_rows:
-        rows_q = quantized(by_rows.data, by_rows.scale, by_rows.target.global_scale, rows, (M, N), -1, ends)
-    if columns and by_columns:
-        scale = None if by_columns.scale is None else by_columns.scale.T
-        columns_q = quantized(
-            by_columns.data.T, scale, by_columns.target.global_scale, columns, (M, N), 0, ends
-        )
-    return rows_q, columns_q
+    shape = (x if tokens is None else tokens).shape[0], x.shape[1]
+    by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
+    by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
+    covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
+    _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
+    return by_rows.result, by_columns.result
 
 
 def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False) -> Quantized:
@@ -78,27 +68,35 @@ def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: b
     require_seed(seed, cast)
     G, N, K = w.shape
     transposed = w.stride(1) == 1 and w.stride(2) != 1
-    out = _allocate(w, cast, "transposed weights" if transposed else "weights", G, N, K, decoded)
+    out = _allocate(w, cast, "transposed weights" if transposed else "weights", (G, N, K), decoded, (G, N, K), None)
     if transposed:
-        _run(w, (G, K, N), w.mT.stride(), None, None, seed, None, out)
+        _run(w, (G, K, N), w.mT.stride(), None, None, seed, Output(), out)
     else:
-        _run(w, (G, N, K), w.stride(), None, None, seed, out, None)
-    return quantized(out.data, out.scale, out.target.global_scale, cast, (G, N, K), -1, None)
+        _run(w, (G, N, K), w.stride(), None, None, seed, out, Output())
+    assert out.result is not None
+    return out.result
+
+
+def allocate_grouped(
+    like: Tensor, shape: tuple[int, int], plan: Plan, cast: Cast | None, axis: int, decoded: bool = False
+) -> Output:
+    """Empty buffers for the cast of grouped rows along `axis`, -1 or 0."""
+    if cast is None:
+        return Output()
+    G, ends = plan.groups.shape[0], plan.groups[:, 1]
+    if axis == -1:
+        return _allocate(like, cast, "rows", (G, *shape), decoded, shape, ends)
+    return _allocate(like, cast, "columns", (G, shape[1], TILE_ROWS * plan.tiles.shape[0]), decoded, shape, ends)
 
 
 def zero_undefined(q: Quantized, plan: Plan) -> None:
     """Zero what follows the last group, which casts need not write and products never read."""
     assert q.scale is not None
     start = plan.groups[-1, 1 if q.axis == -1 else 3]
-    for part, covered in (_as_bytes(q.data), q.format.packing), (_as_bytes(q.scale), q.format.span):
+    for part, covered in (as_bytes(q.data), q.format.packing), (as_bytes(q.scale), q.format.span):
         if q.axis == -1 or covered:
             unit, grid = 1 if q.axis == -1 else TILE_ROWS // covered, (cdiv(part.shape[1], 32), 16)
             launch(zero_from, grid, q.device, part, part.stride(), start, unit, *part.shape, SIDE=32)
-
-
-def _as_bytes(x: Tensor) -> Tensor:
-    """Narrow floats as uint8, which every part of torch and Triton can handle."""
-    return x.view(torch.uint8) if x.element_size() == 1 else x
 
 
 @functools.cache
@@ -127,9 +125,16 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
 
 
 def _allocate(
-    x: Tensor, cast: Cast, layout: str, groups: int, count: int, length: int, decoded: bool
-) -> _Output:
-    """Buffers for `count` lines of `length` elements: in all, or for each group of weights."""
+    x: Tensor,
+    cast: Cast,
+    layout: str,
+    lines: tuple[int, int, int],
+    decoded: bool,
+    shape: tuple[int, ...],
+    ends: Tensor | None,
+) -> Output:
+    """`lines` holds the number of groups, the number of lines (of each weight, in a stack) and their length."""
+    groups, count, length = lines
     stream = cast_twins.COLUMNS_STREAM if layout == "columns" else cast_twins.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, gpu(x.device).capability)
     stack = () if layout in ("rows", "columns") else (groups,)
@@ -164,15 +169,18 @@ def _allocate(
     if cast.headroom or format.scale_rule == "nvfp4":
         initial = 4 / 3 if cast.headroom else cast_twins.SMALLEST_GLOBAL_SCALE
         global_scale = x.new_full((groups,), initial, dtype=torch.float32)
-    peaks_stride = 1 if spec.peaks == "group" else 0 if layout == "rows" else count
+    peaks_stride = 1 if spec.peaks == "group" else count if spec.peaks and layout != "rows" else 0
     if spec.peaks:
         peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
     target = Target(
-        data, strides(data), scale, scale_strides, global_scale, peaks, peaks_stride if spec.peaks else 0
+        data, strides(data), scale, scale_strides, global_scale, peaks, peaks_stride, length, count * len(stack)
     )
-    if scale is None:
-        return _Output(spec, target, length, data, None)
-    return _Output(spec, target, length, data.view(format.dtype), scale.view(format.scale_dtype))
+    if scale is not None:
+        data, scale = data.view(format.dtype), scale.view(format.scale_dtype)
+    if layout == "columns":
+        data, scale = data.T, None if scale is None else scale.T
+    axis = 0 if layout == "columns" else -1
+    return Output(spec, target, quantized(data, scale, global_scale, cast, shape, axis, ends))
 
 
 def choose_tile(rows: Spec | None, columns: Spec | None, gather: bool, measure: bool) -> tuple[Tile, int]:
@@ -187,25 +195,20 @@ def _run(
     tiles: Tensor | None,
     tokens: Tensor | None,
     seed: Tensor | None,
-    rows: _Output | None,
-    columns: _Output | None,
+    *outputs: Output,
 ) -> None:
     """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
     stack, height, width = shape
     for measure in (True, False):
-        outputs = [out if out and (out.spec.peaks or not measure) else None for out in (rows, columns)]
-        if not any(outputs):
+        rows, columns = (out if out.spec and (out.spec.peaks or not measure) else Output() for out in outputs)
+        if not (rows.spec or columns.spec):
             continue
-        specs, targets = [out and out.spec for out in outputs], [out and out.target for out in outputs]
-        noisy = not measure and any(out.spec.stochastic for out in outputs if out)
-        tile, band_columns = choose_tile(specs[0], specs[1], tokens is not None, measure)
-        across = cdiv(width, tile.columns)
+        noisy = not measure and any(out.spec and out.spec.stochastic for out in outputs)
+        tile, band_columns = choose_tile(rows.spec, columns.spec, tokens is not None, measure)
         bands = max(1, cdiv(width, max(band_columns, tile.columns)))
-        band = cdiv(across, bands)
+        band = cdiv(cdiv(width, tile.columns), bands)
         launch(
             cast_tiles, (stack * cdiv(height, tile.rows) * band, bands), x.device,
-            x, strides, tiles, tokens, seed if noisy else None, *targets,
-            height, columns.length if columns else 0, width, rows.length if rows else 0, band,
-            ROWS=specs[0], COLUMNS=specs[1], MEASURE=measure, TILE=tile,
-            num_warps=tile.rows * tile.columns // (32 * tile.thread_rows * tile.thread_columns),
+            x, strides, tiles, tokens, seed if noisy else None, rows.target, columns.target,
+            height, width, band, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
         )  # fmt: skip

@@ -4,7 +4,7 @@ Each function has its counterpart in `cast_twins.py`, and gives the same bits.
 """
 
 from moe_gg.kernels import cast_twins
-from moe_gg.kernels.runtime import INTERPRETED, tl, triton
+from moe_gg.kernels.runtime import INTERPRETED, narrow, tl, triton
 
 SMALLEST_SCALE = tl.constexpr(cast_twins.SMALLEST_SCALE)
 SMALLEST_GLOBAL_SCALE = tl.constexpr(cast_twins.SMALLEST_GLOBAL_SCALE)
@@ -29,6 +29,15 @@ def widen(x):
 
 
 @triton.jit
+def rounded(x, dtype: tl.constexpr):
+    """fp32 values rounded to those of `dtype`."""
+    if dtype == tl.bfloat16 and not INTERPRETED:  # one instruction; a lone bf16 conversion runs at 1/4 the rate
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+    else:
+        return widen(narrow(x, dtype))
+
+
+@triton.jit
 def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -44,7 +53,7 @@ def amax(x, axis: tl.constexpr):
 
 @triton.jit
 def reciprocal(x):
-    """1 / x, correctly rounded where both are normal: the steps of `div_rn` without its branch for the rest."""
+    """1 / x, correctly rounded where both are normal: `div_rn` without its branch for the rest."""
     if INTERPRETED:
         return tl.div_rn(1.0, x)
     else:

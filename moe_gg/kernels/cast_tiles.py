@@ -13,6 +13,7 @@ from moe_gg.kernels.cast_numbers import (
     mx_scales,
     nvfp4_global,
     nvfp4_scales,
+    rounded,
     sign_of,
     snap,
     uniform_noise,
@@ -55,6 +56,8 @@ class Target(NamedTuple):
     global_scale: Any
     peaks: Any  # int32, the bits of fp32 magnitudes
     peaks_stride: int
+    length: int  # elements in a line
+    stacked_lines: int  # lines in each weight of a stack, so that each gets its own noise
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Tile:
     columns: int
     thread_rows: int
     thread_columns: int
+
+    @property
+    def warps(self) -> int:
+        return self.rows * self.columns // (32 * self.thread_rows * self.thread_columns)
 
 
 @triton.jit
@@ -86,9 +93,27 @@ def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.cons
     else:
         source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
         pointers = (
-            x_ptr + source.to(tl.int64)[:, None] * strides[1] + column.to(tl.int64)[None, :] * strides[2]
+            x_ptr + source.to(tl.int64)[:, None] * strides[0] + column.to(tl.int64)[None, :] * strides[1]
         )
         return tl.load(pointers, (row < end_row)[:, None] & (column < width)[None, :], 0.0)
+
+
+@triton.jit
+def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, width, TILE: tl.constexpr):
+    """[TILE.rows, TILE.columns], with zeros from `end_row` and `width` on."""
+    ROWS: tl.constexpr = TILE.thread_rows
+    COLUMNS: tl.constexpr = TILE.thread_columns
+    row = first_row + tl.arange(0, TILE.rows // ROWS) * ROWS
+    i = tl.arange(0, TILE.columns // COLUMNS * 8)
+    column = tl.max_contiguous(tl.multiple_of(first_column + i // 8 * COLUMNS + i % 8, 8), 8)
+    return _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS, COLUMNS)
+
+
+@triton.jit
+def locate(tiles_ptr, position):
+    """The group, row and group's end row at a position of the padded layout. The end is 0 past the last."""
+    entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
+    return tl.load(entry_ptr).to(tl.int64), tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
 
 
 @triton.jit
@@ -99,7 +124,7 @@ def _pairs(x):
 
 @triton.jit
 def _convert(x, SPEC: tl.constexpr):
-    """fp8 by the GPU's saturating conversion, four to an int32. Left to Triton, packing costs twice as much."""
+    """The GPU's saturating conversion, four values to an int32. Triton's own repacks them byte by byte."""
     even, odd = _pairs(x)
     first, third = _pairs(even)
     second, fourth = _pairs(odd)
@@ -121,7 +146,7 @@ def _transform(x, SPEC: tl.constexpr):
         matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
         runs = tl.reshape(narrow(widen(x), tl.bfloat16), x.numel // N, N)
         mixed = dot(runs, matrix, tl.zeros(runs.shape, tl.float32)) * N**-0.5
-        x = tl.reshape(narrow(mixed, tl.bfloat16), x.shape)
+        x = tl.reshape(rounded(mixed, tl.bfloat16), x.shape)
     return widen(x)
 
 
@@ -165,8 +190,8 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, length, SPEC: tl.constexpr):
-    """Cast the lines of `x`, which start at position `first` of `length`."""
+def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr):
+    """Cast the lines of `x`, which start at position `first`."""
     LINES: tl.constexpr = SPEC.lines
     SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
     blocks = _to_blocks(x, LINES, SPAN)
@@ -198,7 +223,7 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
     noise = None
     if SPEC.stochastic:
         noise = _to_blocks(
-            uniform_noise(tl.load(seed_ptr), SPEC.stream, line_base + line, position), LINES, SPAN
+            uniform_noise(tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position), LINES, SPAN
         )
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
@@ -211,12 +236,13 @@ def _encode(x, out, seed_ptr, group, line_base, first_line, end_line, first, len
             )
     if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
-        tl.store(scale_ptr, scale, real & (across * SPAN < length)[None, :])
-    _store(_from_blocks(values, LINES, SPAN), out, group, line, end_line, first, length, SPEC)
+        tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])
+    _store(_from_blocks(values, LINES, SPAN), out, group, line, end_line, first, SPEC)
 
 
 @triton.jit
-def _store(values, out, group, line, end_line, first, length, SPEC: tl.constexpr):
+def _store(values, out, group, line, end_line, first, SPEC: tl.constexpr):
+    length = out.length
     if SPEC.bits == 4 and not SPEC.decoded:
         even, odd = _pairs(values)
         values, first, length = even | (odd << 4), first // 2, (length + 1) // 2
@@ -230,75 +256,40 @@ def _store(values, out, group, line, end_line, first, length, SPEC: tl.constexpr
     tl.store(line_ptr + position.to(tl.int64) * out.data_strides[2], values, inside)
 
 
-@triton.jit(do_not_specialize=["height", "padded_height", "band"])
-def cast_tiles(
-    x_ptr, x_strides, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, padded_height, width,
-    padded_width, band, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """`x` is [G, height, width], or grouped rows if there are `tiles`. Padded sizes are lines' stored lengths.
+@triton.jit
+def cast_lines(
+    x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, MEASURE: tl.constexpr = False
+):
+    """Cast or measure `x` along its last axis, unless SPEC is None."""
+    if SPEC is not None:
+        if MEASURE:
+            _measure(_transform(x, SPEC), out, group, first_line, end_line, SPEC)
+        else:
+            _encode(_transform(x, SPEC), out, seed_ptr, group, first_line, end_line, first, SPEC)
 
-    Programs walk down a band of `band` tiles' columns, then down the next band.
+
+@triton.jit(do_not_specialize=["height", "band"])
+def cast_tiles(
+    x_ptr, strides, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """`x` is [G, height, width], or grouped rows if there are `tiles`.
+
+    Programs walk down a band that is `band` tiles wide, then down the next.
     """
     tile = tl.program_id(0) // band
-    first_column = (tl.program_id(1) * band + tl.program_id(0) % band) * TILE.columns
+    column = (tl.program_id(1) * band + tl.program_id(0) % band) * TILE.columns
     if tiles_ptr is None:
         tiles_down = tl.cdiv(height, TILE.rows)
-        group = (tile // tiles_down).to(tl.int64)
-        first_row, end_row = tile % tiles_down * TILE.rows, height
-        position, stack = first_row, group
-        used = first_column < width
+        position = tile % tiles_down * TILE.rows
+        group, row, end = (tile // tiles_down).to(tl.int64), position, height
     else:
         position = tile * TILE.rows
-        entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
-        group, stack = tl.load(entry_ptr).to(tl.int64), 0
-        first_row, end_row = tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
-        used = (first_column < width) & (end_row > 0)
-    if used:
-        row = first_row + tl.arange(0, TILE.rows // TILE.thread_rows) * TILE.thread_rows
-        column = tl.arange(0, TILE.columns // TILE.thread_columns * 8)
-        column = tl.max_contiguous(
-            tl.multiple_of(first_column + column // 8 * TILE.thread_columns + column % 8, 8), 8
-        )
-        x_ptr += group * x_strides[0]
-        x = _load(
-            x_ptr, x_strides, tokens_ptr, row, end_row, column, width, TILE.thread_rows, TILE.thread_columns
-        )
-        if ROWS is not None:
-            lines = _transform(x, ROWS)
-            if MEASURE:
-                _measure(lines, rows_out, group, first_row, end_row, ROWS)
-            else:
-                base = stack * height
-                _encode(
-                    lines,
-                    rows_out,
-                    seed_ptr,
-                    group,
-                    base,
-                    first_row,
-                    end_row,
-                    first_column,
-                    padded_width,
-                    ROWS,
-                )
-        if COLUMNS is not None:
-            lines = _transform(tl.trans(x), COLUMNS)
-            if MEASURE:
-                _measure(lines, columns_out, group, first_column, width, COLUMNS)
-            else:
-                base = stack * width
-                _encode(
-                    lines,
-                    columns_out,
-                    seed_ptr,
-                    group,
-                    base,
-                    first_column,
-                    width,
-                    position,
-                    padded_height,
-                    COLUMNS,
-                )
+        group, row, end = locate(tiles_ptr, position)
+    if (column < width) & (end > 0):
+        x = load_tile(x_ptr + group * strides[0], strides[1:], tokens_ptr, row, end, column, width, TILE)
+        cast_lines(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
+        cast_lines(tl.trans(x), columns_out, seed_ptr, group, column, width, position, COLUMNS, MEASURE)
 
 
 @triton.jit(do_not_specialize=["height"])
