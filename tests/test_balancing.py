@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import relative_error
 from torch.utils.checkpoint import checkpoint
 
@@ -32,7 +33,9 @@ def stats(layer, **options):
 def plain_losses(logits_BSE, ids_BSK, score):
     """The Switch loss over all tokens, its mean over sequences, and the z-loss."""
     experts = logits_BSE.shape[-1]
-    scores = logits_BSE.softmax(-1) if score == "softmax" else logits_BSE.sigmoid()
+    scores = {"softmax": torch.exp, "sigmoid": torch.sigmoid}.get(score, lambda z: F.softplus(z).sqrt())(
+        logits_BSE
+    )
     probs = scores / scores.sum(-1, keepdim=True)
 
     def switch(probs, ids):
@@ -44,18 +47,18 @@ def plain_losses(logits_BSE, ids_BSK, score):
 
 
 @pytest.mark.parametrize("mode", CHECKPOINTING)
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus"])
 def test_auxiliary_gradients_follow_accumulation_and_checkpointing(score, mode, backend, device):
     routing = RoutingConfig(score, balance_loss=0.5, sequence_loss=0.25, z_loss=0.125)
     layer = MoE(16, 8, 4, 2, routing=routing, backend="torch", device=device)
     layer.router.backend = backend
-    batches = 2 * torch.randn(2, 3, 4, 16, device=device, requires_grad=True)
+    batches = 2 * torch.randn(2, 3, 35, 16, device=device)
     moe_gg.set_aux_loss_scale(layer, torch.tensor(1024 / 2))
-    for x in batches.detach().requires_grad_():
+    for x in batches.clone().requires_grad_():
         (0 * CHECKPOINTING[mode](layer, x).sum()).backward()
 
     weight = layer.router.weight.detach().double().requires_grad_()
-    logits = batches.detach().double() @ weight.T
+    logits = batches.double() @ weight.T
     means = sum(torch.stack(plain_losses(each, each.topk(2).indices, score)) for each in logits) / 2
     (1024 * means @ means.new_tensor([0.5, 0.25, 0.125])).backward()
     found = stats(layer)

@@ -11,6 +11,7 @@ from support import relative_error
 
 from moe_gg import RoutingConfig
 from moe_gg.kernels import top_k as steps
+from moe_gg.kernels.router_losses import add_losses_op
 from moe_gg.layers.router import Router
 
 SCORES = {
@@ -135,8 +136,8 @@ def test_padding_is_not_routed_counted_or_read(backend, device):
     config = RoutingConfig(balance_loss=0.1, sequence_loss=0.2, z_loss=0.3, capacity_factor=1.0)
     padded = Router(16, 4, 2, config, backend=backend, device=device)
     alone = copy.deepcopy(padded)
-    x = torch.randn(2, 9, 16, device=device)
-    mask = torch.zeros(2, 9, dtype=torch.bool, device=device)
+    x = torch.randn(2, 140, 16, device=device)
+    mask = torch.zeros(2, 140, dtype=torch.bool, device=device)
     mask[1, 2:] = True
     ids, weights = padded(x.where(mask[..., None], torch.nan), mask=mask)
     want_ids, want = alone(x[mask])
@@ -147,6 +148,7 @@ def test_padding_is_not_routed_counted_or_read(backend, device):
     assert torch.equal(ids[real], want_ids) and relative_error(weights[real], want) < 1e-6
     assert relative_error(padded.weight.grad, alone.weight.grad) < 1e-5
     assert torch.equal(padded.tally.pending, alone.tally.pending)
+    assert relative_error(padded.tally.losses, alone.tally.losses) < 1e-5
 
 
 def test_capacity_keeps_each_experts_first_slots(backend, device):
@@ -185,7 +187,22 @@ def test_ops_pass_opcheck(device):
     ids, weights = steps.top_k_op(*forward)
     load = torch.zeros(8, dtype=torch.int64, device=device)
     backward = (torch.randn_like(weights), weights, ids, logits, load, "sigmoid", True, 1.0, torch.bfloat16)
-    for op, arguments in (steps.top_k_op, forward), (steps.top_k_backward_op, backward):
+    losses = (
+        logits[None] / 2,
+        logits[None],
+        ids[None],
+        None,
+        bias[:1] + 1,
+        bias[:4] + 0,
+        [0.1] * 3,
+        "softmax",
+        torch.half,
+    )
+    for op, arguments in (
+        (steps.top_k_op, forward),
+        (steps.top_k_backward_op, backward),
+        (add_losses_op, losses),
+    ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 

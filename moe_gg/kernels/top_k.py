@@ -33,6 +33,15 @@ def _log_scores(z, SCORE: tl.constexpr):
 
 
 @triton.jit
+def _log_score_slope(z, SCORE: tl.constexpr):
+    if SCORE == "sigmoid":
+        return tl.sigmoid(-z)
+    else:
+        z = tl.where(z < -20.0, -20.0, z)  # the slope has reached 1/2
+        return 0.5 * tl.sigmoid(z) / _softplus(z)
+
+
+@triton.jit
 def _softmax(z):
     powers = tl.exp(z - tl.max(z, 1)[:, None])
     return powers / tl.sum(powers, 1)[:, None]
@@ -138,11 +147,8 @@ def _top_k_backward_kernel(
         logits = tl.load(logits_ptr + tl.minimum(tokens, T - 1) * E + experts, experts < E, float("-inf"))
         if SCORE == "softmax":
             dlog -= _softmax(logits) * tl.sum(dchosen, 1)[:, None]
-        elif SCORE == "sigmoid":
-            dlog *= tl.sigmoid(-logits)
         else:
-            logits = tl.where(logits < -20.0, -20.0, logits)  # the slope has reached 1/2
-            dlog *= 0.5 * tl.sigmoid(logits) / _softplus(logits)
+            dlog *= _log_score_slope(logits, SCORE)
     dlogits = narrow(dlog, dlogits_ptr.dtype.element_ty)
     tl.store(dlogits_ptr + tokens * E + experts, dlogits, (tokens < T) & (experts < E))
     if load_ptr is not None:
@@ -159,11 +165,12 @@ def top_k(
     T, E = logits.shape
     ids, weights = logits.new_empty((T, k), dtype=torch.int64), logits.new_empty((T, k))
     block_e = max(32, power_of_two(E))
-    block_t = max(1, 2048 // block_e)
+    block_t = max(1, 1024 // block_e)  # H100, 16384 x 128: 13 us with one warp, 30 us with four
     launch(
         _top_k_kernel, (cdiv(T, block_t),), logits.device,
         logits.contiguous(), bias.contiguous(), ids, weights, T, scale,
         E, k, score, renormalize, groups, top_groups, group_top, block_t, block_e, power_of_two(k),
+        num_warps=1,
     )  # fmt: skip
     return ids, weights
 
@@ -192,6 +199,13 @@ def log_scores(logits: Tensor, score: str) -> Tensor:
     if score == "sigmoid":
         return F.logsigmoid(logits)
     return 0.5 * torch.where(logits < -40, logits, F.softplus(logits.clamp(min=-40), threshold=40).log())
+
+
+def log_score_slope(logits: Tensor, score: str) -> Tensor:
+    """The derivative of `log_scores`, for the scores that depend on one logit each."""
+    if score == "sigmoid":
+        return (-logits).sigmoid()
+    return 0.5 * (F.logsigmoid(logits) - 2 * log_scores(logits, score)).exp()
 
 
 def slot_weights(logits: Tensor, ids: Tensor, score: str, renormalize: bool, scale: float) -> Tensor:
@@ -248,10 +262,8 @@ def top_k_backward_torch(
     if renormalize:
         dchosen = dchosen - weights * dchosen.sum(-1, keepdim=True) / scale
     dlog = torch.zeros_like(logits).scatter_add(1, ids.where(real, 0), dchosen.where(real, 0))
-    if score == "sigmoid":
-        dlog = dlog * (-logits).sigmoid()
-    elif score == "sqrt_softplus":
-        dlog = dlog * 0.5 * (F.logsigmoid(logits) - 2 * log_scores(logits, score)).exp()
+    if score != "softmax":
+        dlog = dlog * log_score_slope(logits, score)
     elif not renormalize:
         dlog = dlog - logits.softmax(-1) * dchosen.sum(-1, keepdim=True)
     if load is not None:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_gg.kernels.router_losses import LOSSES
 from moe_gg.layers.router import Router
-from moe_gg.layers.router_losses import LOSSES
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
 
 @torch.no_grad()
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
-    """Scale the auxiliary losses as the caller scales the main loss, from the next backward on.
+    """Scale the auxiliary losses as the caller scales the main loss, from the next forward on.
 
     That is `1 / steps` under gradient accumulation, times the loss scale under fp16. The value is copied.
     """

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from moe_gg.backends import BACKENDS, resolve_backend
 from moe_gg.kernels import top_k as steps
-from moe_gg.layers.router_losses import Tally, auxiliary_losses, drop_overflow, record
+from moe_gg.kernels.router_losses import LOSSES, add_losses, add_losses_op, add_losses_torch
+from moe_gg.layers.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class RoutingConfig:
         if self.top_groups > self.groups:
             raise ValueError(f"top_groups={self.top_groups} is more than groups={self.groups}")
         positive = ["scale"] if self.capacity_factor is None else ["scale", "capacity_factor"]
-        for name in (*positive, "balance_loss", "sequence_loss", "z_loss", "bias_rate"):
+        for name in (*positive, *LOSSES, "bias_rate"):
             value, least = getattr(self, name), "above 0" if name in positive else "of 0 or more"
             finite = isinstance(value, int | float) and 0 <= value < math.inf
             if not finite or (value == 0 and name in positive):
@@ -73,22 +74,38 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mm(a.to(dtype), b.to(dtype))
 
 
+def _overflow(ids_TK: Tensor, num_experts: int, factor: float) -> Tensor:
+    """Which slots come after their expert is full, in token order."""
+    real_TK = (ids_TK >= 0) & (ids_TK < num_experts)
+    sorted_R, order_R = ids_TK.flatten().sort(stable=True)
+    place_R = torch.arange(order_R.shape[0], device=order_R.device) - torch.searchsorted(sorted_R, sorted_R)
+    place_TK = torch.empty_like(place_R).scatter(0, order_R, place_R).view_as(ids_TK)
+    return real_TK & (place_TK >= real_TK.sum().double() * factor / num_experts)
+
+
+def _step(fused: bool, launcher: Any, op: Any, twin: Any) -> Any:
+    """Outside a compiler the launcher is called bare, which saves the dispatcher's time."""
+    return (op if torch.compiler.is_compiling() else launcher) if fused else twin
+
+
 class _Route(torch.autograd.Function):
-    """Tokens to ids, weights and logits. Slots are counted in backward, which checkpointing runs once."""
+    """Tokens to ids and weights. Counts and losses are left to backward, which checkpointing runs once."""
 
     @staticmethod
     def forward(
-        ctx: Any, x_TD: Tensor, w_ED: Tensor, router: "Router", mask_T: Tensor | None, ids_TK: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        config, compiling = router.config, torch.compiler.is_compiling()
+        ctx: Any, x_TD: Tensor, w_ED: Tensor, router: "Router", mask_T: Tensor | None, ids_TK: Tensor | None,
+        sequences: tuple[int, int],
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        config = router.config
         ctx.rule = rule = (config.score, config.renormalize, float(config.scale))
-        ctx.fused = resolve_backend(router.backend, x_TD) == "triton"
-        ctx.load = router.tally.pending if router.training else None
+        ctx.fused = fused = resolve_backend(router.backend, x_TD) == "triton"
+        ctx.tally = router.tally if router.training else None
+        ctx.coefficients = [float(config.balance_loss), float(config.sequence_loss), float(config.z_loss)]
+        ctx.sequences = sequences
         logits_TE = _product(x_TD, w_ED.t(), torch.promote_types(x_TD.dtype, torch.float32))
         if ids_TK is None:
-            choose = (steps.top_k_op if compiling else steps.top_k) if ctx.fused else steps.top_k_torch
             group_top = min(config.group_top, router.num_experts // config.groups)
-            ids_TK, weights_TK = choose(
+            ids_TK, weights_TK = _step(fused, steps.top_k, steps.top_k_op, steps.top_k_torch)(
                 logits_TE, router.selection_bias, router.top_k, *rule,
                 config.groups, config.top_groups, group_top,
             )  # fmt: skip
@@ -97,26 +114,41 @@ class _Route(torch.autograd.Function):
             weights_TK = steps.slot_weights(logits_TE, ids_TK, *rule)
         if mask_T is not None:
             ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
-        if not compiling:
-            ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x_TD, w_ED, logits_TE, ids_TK, weights_TK)
-        return ids_TK, weights_TK, logits_TE
+        factor = config.capacity_factor
+        over_TK = None if factor is None else _overflow(ids_TK, router.num_experts, factor)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros
+        ctx.save_for_backward(x_TD, w_ED, logits_TE, ids_TK, weights_TK, mask_T, over_TK)
+        if over_TK is None:
+            return ids_TK, weights_TK
+        return ids_TK.masked_fill(over_TK, -1), weights_TK.masked_fill(over_TK, 0)
 
     @staticmethod
-    def backward(ctx: Any, _: Any, dweights_TK: Tensor | None, daux_TE: Tensor | None) -> tuple[Any, ...]:
-        x_TD, w_ED, logits_TE, ids_TK, weights_TK = ctx.saved_tensors
-        fused = steps.top_k_backward_op if torch.compiler.is_compiling() else steps.top_k_backward
-        backward: Callable[..., Tensor] = fused if ctx.fused else steps.top_k_backward_torch
+    def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
+        x_TD, w_ED, logits_TE, ids_TK, weights_TK, mask_T, over_TK = ctx.saved_tensors
+        tally, with_losses = ctx.tally, ctx.tally is not None and max(ctx.coefficients) > 0
+        if dweights_TK is None:
+            dweights_TK = torch.zeros_like(weights_TK)
+        if over_TK is not None:
+            dweights_TK = dweights_TK.masked_fill(over_TK, 0)
+            if tally is not None:
+                steps.count_in_backward(tally.dropped, over_TK.sum(), dweights_TK)
+        backward = _step(ctx.fused, steps.top_k_backward, steps.top_k_backward_op, steps.top_k_backward_torch)
         dlogits_TE = backward(
-            torch.zeros_like(weights_TK) if dweights_TK is None else dweights_TK,
-            weights_TK, ids_TK, logits_TE, ctx.load, *ctx.rule,
-            x_TD.dtype if daux_TE is None else logits_TE.dtype,
+            dweights_TK, weights_TK, ids_TK, logits_TE, None if tally is None else tally.pending, *ctx.rule,
+            logits_TE.dtype if with_losses else x_TD.dtype,
         )  # fmt: skip
-        if daux_TE is not None:
-            dlogits_TE = (dlogits_TE + daux_TE).to(x_TD.dtype)
+        if with_losses:
+            inputs = [
+                t if t is None else t.unflatten(0, ctx.sequences)
+                for t in (dlogits_TE, logits_TE, ids_TK, mask_T)
+            ]
+            dlogits_TE = _step(ctx.fused, add_losses, add_losses_op, add_losses_torch)(
+                *inputs, tally.aux_scale, tally.losses, ctx.coefficients, ctx.rule[0], x_TD.dtype
+            ).flatten(0, 1)
         dx_TD = _product(dlogits_TE, w_ED, x_TD.dtype) if ctx.needs_input_grad[0] else None
         dw_ED = _product(dlogits_TE.t(), x_TD, w_ED.dtype) if ctx.needs_input_grad[1] else None
-        return dx_TD, dw_ED, None, None, None
+        return dx_TD, dw_ED, None, None, None, None
 
 
 class Router(nn.Module):
@@ -163,7 +195,7 @@ class Router(nn.Module):
         self, x: Tensor, *, mask: Tensor | None = None, expert_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """`mask` is True for real tokens; padding gets id -1 and weight 0. `expert_ids` replays a routing."""
-        config, weight = self.config, self.weight
+        weight = self.weight
         self._check(x, weight, mask, expert_ids)
         if self.tally.pending.device != x.device:  # FSDP and load_state_dict move tensors without `_apply`
             self.tally.move(x.device)
@@ -173,19 +205,9 @@ class Router(nn.Module):
             x_TD = x_TD.where(mask[:, None], 0)
         if expert_ids is not None:
             expert_ids = expert_ids.reshape(-1, self.top_k)
-        ids_TK, weights_TK, logits_TE = _Route.apply(x_TD, weight, self, mask, expert_ids)
-
-        losses = dropped = None
-        learning = self.training and torch.is_grad_enabled()
-        if learning and (config.balance_loss or config.sequence_loss or config.z_loss):
-            losses = auxiliary_losses(logits_TE, ids_TK, mask, x.shape[:-1], config)
-        if config.capacity_factor is not None:
-            ids_TK, weights_TK, dropped = drop_overflow(
-                ids_TK, weights_TK, self.num_experts, config.capacity_factor
-            )
-        if learning and (losses is not None or dropped is not None):
-            weights_TK = record(weights_TK, losses, dropped, self.tally, config)
-        return ids_TK, weights_TK
+        by_sequence = self.config.sequence_loss > 0 and x.dim() > 2
+        sequences = (math.prod(x.shape[:-2]), x.shape[-2]) if by_sequence else (1, x_TD.shape[0])
+        return _Route.apply(x_TD, weight, self, mask, expert_ids, sequences)
 
     def _check(self, x: Tensor, weight: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> None:
         if x.dim() == 0 or x.shape[-1] != self.dim:

@@ -1,7 +1,8 @@
-"""The top-k kernels, for the default rule and for DeepSeek's."""
+"""The router's kernels, for the default rule and for DeepSeek's."""
 
 import torch
 
+from moe_gg.kernels.router_losses import add_losses
 from moe_gg.kernels.top_k import top_k, top_k_backward
 
 
@@ -12,4 +13,17 @@ def case_top_k(capability):
         ids, weights = top_k(logits, torch.zeros(experts), 8, score, renormalize, 1.0, groups, top_groups, 2)
         yield None
         top_k_backward(weights, weights, ids, logits, load, score, renormalize, 1.0, torch.bfloat16)
+        yield None
+        mask = torch.ones(1, 64, dtype=torch.bool) if groups > 1 else None
+        add_losses(
+            logits[None],
+            logits[None],
+            ids[None],
+            mask,
+            torch.ones(1),
+            torch.zeros(4),
+            [0.1] * 3,
+            score,
+            torch.bfloat16,
+        )
         yield None

@@ -1,0 +1,37 @@
+"""A router's running counts."""
+
+import torch
+from torch import Tensor
+
+from moe_gg.kernels.router_losses import LOSSES
+
+
+class Tally:
+    """One rank's counts for one router, updated in place so that CUDA graphs can replay them.
+
+    They are not buffers: DDP would overwrite them with rank 0's, and a cast of the module would round them.
+    """
+
+    def __init__(self, num_experts: int) -> None:
+        with torch.device("cpu"):
+            self.pending = torch.zeros(num_experts, dtype=torch.int64)  # slots since `update_balance`
+            self.earlier = torch.zeros(num_experts, dtype=torch.int64)  # the reported load, less `pending`
+            self.dropped = torch.zeros(1, dtype=torch.int64)
+            self.losses = torch.zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
+            self.aux_scale = torch.ones(1, dtype=torch.float32)
+
+    def move(self, device: torch.device) -> None:
+        if device.type != "meta":
+            for name in ("pending", "earlier", "dropped", "losses", "aux_scale"):
+                setattr(self, name, _moved(getattr(self, name), device))
+
+    def clear(self) -> None:
+        for counts in (self.pending, self.earlier, self.dropped, self.losses):
+            counts.zero_()
+
+
+def _moved(counts: Tensor, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling():
+        return counts.to(device)
+    with torch.inference_mode(False):  # training could not update a copy made in inference mode
+        return counts.to(device)
