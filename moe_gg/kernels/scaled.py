@@ -18,6 +18,7 @@ from moe_gg.kernels.scaled_operands import (
     Window,
     coding,
     decoded_tile,
+    in_words,
     operand,
     stored_scales,
     stored_tile,
@@ -73,7 +74,7 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
     if not found.capability:
         return Tiles(128, 128, 128, 4, 1, 2)
     if how is Route.FP8:
-        return Tiles(128, 128, 128, 8, 3)
+        return Tiles(128, 128, 128, 8, 3) if found.capability // 10 == 10 else Tiles(64, 128, 128, 4, 3)
     if how is Route.BLOCK_SCALED:
         return Tiles(128, 128, 128, 4, 4)
     if wide:
@@ -93,14 +94,14 @@ class _Method:
 
 @triton.jit
 def _contract(
-    a, aw, b, bw, length, A: tl.constexpr, B: tl.constexpr, HOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr,
+    a, aw, b, bw, length, A: tl.constexpr, B: tl.constexpr, HOW: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """[M, N] fp32 sums over `length` positions of two windows, in steps of K, with all scales applied."""
     acc = tl.zeros([M, N], tl.float32)
     # The fp8 accumulator keeps about 14 bits. Scaling each step's sum adds it in fp32 at no extra cost.
     A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
-    for k in tl.range(0, length, K, num_stages=HOW.stages):  # named here, it prefetches the scales too
+    for k in tl.range(0, length, K, num_stages=HOW.stages):  # set here, stages prefetch the scales too
         if HOW.route == "DECODED":
             left, right = (
                 decoded_tile(a, aw, k, A, M, K, HOW.dtype),
@@ -233,13 +234,19 @@ def _kind(t: Tensor | Quantized) -> _Kind:
 
 @functools.cache
 def _specialise(
-    left: _Kind, right: _Kind, N: int, K: int, wgrad: bool, found: Gpu
+    left: _Kind,
+    right: _Kind,
+    N: int,
+    K: int,
+    wgrad: bool,
+    found: Gpu,
+    words: tuple[bool, bool] = (False, False),
 ) -> tuple[Coding, Coding, _Method, Tiles]:
     crosswise = not wgrad and right.axis != -1
     A, B = coding(left.format, False, left.has_factor), coding(right.format, crosswise, right.has_factor)
     how = route(left.format, None if crosswise else right.format, found.capability)
     plain = {kind.dtype for kind in (left, right) if kind.format is None}
-    # Decoded values pass fp16's range, but TF32 holds both them and fp16. The interpreter has no bf16 product.
+    # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 product.
     wide = bool(plain - {torch.bfloat16}) or not found.capability
     precision = "ieee" if torch.float32 in plain else "tf32"
     T = choose_tiles(how, A, B, wgrad, wide, found)
@@ -250,6 +257,10 @@ def _specialise(
     else:
         A = replace(A, aligned=False, mask_k=K % T.longest_k != 0)
         B = replace(B, mask_outer=N % T.n != 0, mask_k=A.mask_k)
+        if how is Route.DECODED:
+            # Triton has every thread repeat a load of fewer words than there are threads.
+            scale_words = words[1] and T.n * T.k >= 4 * B.scale_k * 32 * T.warps
+            B = replace(B, data_words=words[0] and B.packing == 2, scale_words=scale_words)
     return A, B, method, T
 
 
@@ -261,9 +272,12 @@ def scaled_rows(
     bias: Tensor | None = None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """`x[rows of g] @ w[g].T + bias[g]` for x [M, K] and w [G, N, K], whose blocks may run along either axis."""
+    """`x[rows of g] @ w[g].T + bias[g]` for x [M, K] and w [G, N, K]. w's blocks may run along either axis."""
     M, N, K, found = x.shape[0], w.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length, gpu(x.device)
-    *_, T = fixed = _specialise(_kind(x), _kind(w), N, K, False, found)
+    words = False, False
+    if isinstance(w, Quantized) and w.scale is not None and w.axis == -1:
+        words = in_words(w.data), in_words(w.scale)
+    *_, T = fixed = _specialise(_kind(x), _kind(w), N, K, False, found, words)
     a, b = (operand(t, columns=False, has_fp8=found.capability >= 89) for t in (x, w))
     out = a.data.new_empty((M, N), dtype=out_dtype)
     grid = (len(plan.tiles) * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)

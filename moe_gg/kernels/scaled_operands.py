@@ -3,6 +3,7 @@
 In here an operand is a matrix [outer, k] per group, where k is the contracted axis.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.kernels.runtime import tl, triton
+from moe_gg.kernels.runtime import INTERPRETED, tl, triton
 
 STEP = 128  # fp32 scales that cover at least this much of k multiply sums, not elements
 
@@ -30,6 +31,8 @@ class Coding:
     aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
     mask_outer: bool = True  # whether a tile can cross the end of that axis
     mask_k: bool = True
+    data_words: bool = False  # whether to fetch bytes four at a time
+    scale_words: bool = False
 
 
 class Operand(NamedTuple):
@@ -72,7 +75,7 @@ def coding(format: Format | None, crosswise: bool, has_factor: bool) -> Coding:
 
 
 def operand(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Operand:
-    """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. Without `has_fp8`, fp8 goes as bytes."""
+    """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. fp8 needs `has_fp8`, or is bytes."""
     if isinstance(t, Tensor):
         return Operand(t, *_strides(t, columns), t, 0, 0, 0, t, 0)
     data, scale, factor, scale_strides = t.data, t.scale, t.global_scale, (0, 0, 0)
@@ -85,6 +88,15 @@ def operand(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Operand:
             scale = scale.view(torch.uint8)
     factors = (data, 0) if factor is None else (factor, factor.stride(0) if len(factor) > 1 else 0)
     return Operand(data, *_strides(data, columns), data if scale is None else scale, *scale_strides, *factors)
+
+
+def in_words(t: Tensor) -> bool:
+    """Whether the last axis is bytes that make whole, aligned 32-bit words.
+
+    Triton prefetches nothing narrower than a word, and moves packed fp4 at full width only as words.
+    """
+    *strides, last = t.stride()
+    return t.itemsize == 1 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
 
 
 def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
@@ -112,12 +124,12 @@ def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
     elif C.scale == "e4m3":
         return _widen_fp8(raw, False, DTYPE)
     else:
-        code = raw.to(tl.uint32)
-        bits = (code << 7) | tl.where((code == 0) | (code == 255), 0x40, 0)  # makes 2^-127 and NaN
+        bits = tl.maximum(raw.to(tl.uint32) << 7, 0x40)  # code 0 is 2^-127
         if DTYPE == tl.bfloat16:
-            return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+            scales = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
         else:
-            return (bits << 16).to(tl.float32, bitcast=True)
+            scales = (bits << 16).to(tl.float32, bitcast=True)
+        return tl.fma(scales, tl.zeros_like(scales), scales)  # code 255 is NaN, not Inf
 
 
 # Two multiplications move a byte's magnitudes and signs to their places in a pair of bf16 values, which
@@ -153,7 +165,7 @@ def _scale_e2m1(raw, scales):
 
 @triton.jit
 def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCALES: tl.constexpr):
-    """A tile's elements or their scales, [OUTER, K] or if crosswise [K, OUTER], but for packing and blocks."""
+    """The stored elements, or scales, that cover a tile [OUTER, K], or if crosswise [K, OUTER]."""
     if SCALES:
         base, strides = op.scale + w.group * op.scale_group_stride, (op.scale_outer_stride, op.scale_k_stride)
     else:
@@ -171,12 +183,31 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
     offsets = (lines // SHARING).to(tl.int64) * strides[0]
     if C.mask_k if C.crosswise else C.mask_outer:
         inside &= lines < box[1]
+    WORDS: tl.constexpr = (C.scale_words if SCALES else C.data_words) and RUN >= 4 * PER
+    ITEM: tl.constexpr = 4 * PER if WORDS else PER
+    pointers = base + offsets
     if PER != 0:
-        items = box[2] // PER + tl.arange(0, (RUN + PER - 1) // PER)[None, :]
-        offsets += items.to(tl.int64) * strides[1]
+        items = box[2] // ITEM + tl.arange(0, (RUN + ITEM - 1) // ITEM)[None, :]
+        if WORDS:
+            pointers = pointers.to(tl.pointer_type(tl.uint32)) + items
+        else:
+            pointers += items.to(tl.int64) * strides[1]
         if C.mask_outer if C.crosswise else C.mask_k:
-            inside &= items < (box[3] + PER - 1) // PER
-    return tl.load(base + offsets, inside, 0.0)
+            inside &= items < (box[3] + ITEM - 1) // ITEM
+    loaded = tl.load(pointers, inside, 0.0)
+    return _bytes(loaded, base.dtype.element_ty, SCALES) if WORDS else loaded
+
+
+@triton.jit
+def _bytes(words, DTYPE: tl.constexpr, NARROW: tl.constexpr):
+    """Words [L, R] as their bytes [L, 4R]. Unless NARROW they may stay in 32 bits, which saves a mask."""
+    index = tl.arange(0, 4)[None, None, :]
+    if NARROW or INTERPRETED:
+        parts = (words[:, :, None] >> 8 * index).to(tl.uint8).to(DTYPE, bitcast=True)
+    else:
+        arguments = words[:, :, None], 0x4440 + index
+        parts = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", arguments, tl.uint32, True, 1)
+    return parts.reshape(words.shape[0], 4 * words.shape[1])
 
 
 @triton.jit

@@ -59,7 +59,7 @@ def scaled_grouped_wgrad(
 ) -> Tensor:
     """Each group's rows of dy_q [M, N], transposed, times its rows of x_q [M, K]: [G, N, K].
 
-    The operands are cast with `axis=0` and the same groups; one may be a plain tensor. An empty group gives 0.
+    Both are cast with `axis=0` and the same groups, or one is a plain tensor. An empty group gives 0.
     """
     operands = {"dy_q": dy_q, "x_q": x_q}
     _check_operands(operands, out_dtype)
