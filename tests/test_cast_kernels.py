@@ -83,6 +83,14 @@ def test_gathered_gradients_of_each_recipe(name, decoded, device):
     check_rows(varied(70, 144, device=device), plan, rows, columns, gather=True, decoded=decoded)
 
 
+@pytest.mark.parametrize(("rows", "gather"), [(None, True), ("fp8", True), ("fp8", False)])
+def test_fp8_in_whole_blocks(rows, gather, device):
+    """The shapes that Hopper has a kernel of its own for."""
+    plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
+    x = varied(210 if gather else 420, 256, device=device)
+    check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", CASTS)
 def test_weights(name, transposed, device):
@@ -138,6 +146,7 @@ def test_stochastic_rounding_without_a_seed_is_an_error(device):
     ("activation", "width", "name", "weighted", "decoded"),
     [
         (Activation(), 256, "fp8", True, False),
+        (Activation("gelu"), 128, "fp8", False, False),
         (Activation("relu2", gated=False), 139, "fp8", False, False),
         (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True),
     ],

@@ -5,13 +5,14 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gg.formats import ELEMENTS, Quantized, round_up, sign_offset
-from moe_gg.kernels import cast_twins
+from moe_gg.formats import ELEMENTS, FORMATS, Quantized, round_up, sign_offset
+from moe_gg.kernels import cast_twins, hopper
 from moe_gg.kernels.boundary import as_bytes
 from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles, zero_from
 from moe_gg.kernels.cast_twins import (
@@ -28,6 +29,8 @@ from moe_gg.recipe import Cast
 __all__ = ["cast_rows", "cast_rows_torch", "cast_weight", "cast_weight_torch", "decode", "decode_torch"]
 
 decode = decode_torch
+GLUON = 0
+_FP8 = Cast(FORMATS["fp8"])
 _CONVERSION = (
     "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1; "
     "cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
@@ -59,7 +62,12 @@ def cast_rows(
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
     covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
-    _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
+    if gluon := GLUON and hopper_casts([columns, rows or columns], decoded, x):
+        bands, band = _bands(shape[1], 128, GLUON)
+        arguments = x, x.stride(0), plan.tiles, tokens, by_rows.target, by_columns.target, shape[1], band, rows is not None
+        launch(gluon.cast_both, (plan.tiles.shape[0] * band, bands), x.device, *arguments, num_warps=gluon.WARPS)
+    else:
+        _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
@@ -87,6 +95,15 @@ def allocate_grouped(
     if axis == -1:
         return _allocate(like, cast, "rows", (G, *shape), decoded, shape, ends)
     return _allocate(like, cast, "columns", (G, shape[1], TILE_ROWS * plan.tiles.shape[0]), decoded, shape, ends)
+
+
+def hopper_casts(casts: list[Cast | None], decoded: bool, *inputs: Tensor) -> ModuleType | None:
+    """The Gluon kernels, if all are `fp8` casts and the inputs are whole, aligned blocks of 16-bit values."""
+    fit = all(
+        x.element_size() == 2 and x.stride(1) == 1 and x.shape[1] % 128 == x.stride(0) % 16 == x.data_ptr() % 16 == 0
+        for x in inputs
+    )
+    return hopper.module("casts", inputs[0].device) if fit and not decoded and set(casts) == {_FP8} else None
 
 
 def zero_undefined(q: Quantized, plan: Plan) -> None:
@@ -185,7 +202,18 @@ def _allocate(
 
 def choose_tile(rows: Spec | None, columns: Spec | None, gather: bool, measure: bool) -> tuple[Tile, int]:
     """The tile, and the columns in a band."""
-    return Tile(128, 128, 8, 8), 256 if gather else 2048
+    band = 128 if gather else 1 << 20
+    if any(spec and spec.lines == 128 for spec in (rows, columns)):
+        return Tile(128, 128, 8, 8), band
+    if columns and columns.span == 128:
+        return (Tile(128, 128, 8, 16) if rows else Tile(128, 64, 16, 8)), band
+    return Tile(64, 128, 4, 16), band
+
+
+def _bands(width: int, tile_columns: int, band_columns: int) -> tuple[int, int]:
+    """How many bands there are, and how many tiles wide."""
+    bands = max(1, cdiv(width, max(band_columns, tile_columns)))
+    return bands, cdiv(cdiv(width, tile_columns), bands)
 
 
 def _run(
@@ -205,8 +233,7 @@ def _run(
             continue
         noisy = not measure and any(out.spec and out.spec.stochastic for out in outputs)
         tile, band_columns = choose_tile(rows.spec, columns.spec, tokens is not None, measure)
-        bands = max(1, cdiv(width, max(band_columns, tile.columns)))
-        band = cdiv(cdiv(width, tile.columns), bands)
+        bands, band = _bands(width, tile.columns, band_columns)
         launch(
             cast_tiles, (stack * cdiv(height, tile.rows) * band, bands), x.device,
             x, strides, tiles, tokens, seed if noisy else None, rows.target, columns.target,

@@ -11,18 +11,16 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.formats import Quantized
 from moe_gg.kernels import epilogues
-from moe_gg.kernels.cast import allocate_grouped
+from moe_gg.kernels.cast import allocate_grouped, hopper_casts
 from moe_gg.kernels.cast_numbers import rounded, widen
-from moe_gg.kernels.cast_tiles import Tile, cast_lines, load_tile, locate
+from moe_gg.kernels.cast_tiles import Tile, cast_columns, cast_lines, load_tile, locate
 from moe_gg.kernels.epilogues import Buffers
-from moe_gg.kernels.plan import TILE_ROWS, Plan
-from moe_gg.kernels.runtime import cdiv, gpu, launch, tl, triton
+from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.runtime import cdiv, launch, tl, triton
 from moe_gg.recipe import Cast
 
 FORWARD_TILE = Tile(32, 128, 2, 16)
-BACKWARD_TILE = Tile(128, 128, 4, 8)
-COLUMN_TILE = None
-AHEAD = 0.0
+BACKWARD_TILE = Tile(128, 128, 8, 8)
 
 
 def fuses(casts: Iterable[Cast | None], activation: Activation, width: int, device: torch.device) -> bool:
@@ -70,58 +68,26 @@ def activate_cast(h: Tensor, plan: Plan, activation: Activation, cast: Cast, *, 
 
 
 @triton.jit
-def _prefetch(pointers, wanted, BYTES: tl.constexpr):
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $3; mov.b32 $0, 0; }"
-    tl.inline_asm_elementwise(code, "=r,l,r,r", [pointers, wanted.to(tl.int32), BYTES], tl.int32, False, 1)
-
-
-@triton.jit
-def _backward_tile(
-    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, position, column, block, ahead, R,
-    ACT: tl.constexpr, DH_ROWS: tl.constexpr, DH_COLUMNS: tl.constexpr, A_COLUMNS: tl.constexpr, TILE: tl.constexpr, PREFETCH: tl.constexpr
+def _activate_backward_cast(
+    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: tl.constexpr,
+    DH_ROWS: tl.constexpr, DH_COLUMNS: tl.constexpr, A_COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    width, across = io.width, tl.cdiv(io.width, TILE.columns)
+    position, block = tl.program_id(0) // across * TILE.rows, tl.program_id(0) % across
+    column = block * TILE.columns
     group, row, end = locate(tiles_ptr, position)
     if end > 0:
-        width = io.width
         dtype: tl.constexpr = io.h.dtype.element_ty
-        da = load_tile(da_ptr, (width, 1), None, row, end, column, width, TILE)
+        da = widen(load_tile(da_ptr, (width, 1), None, row, end, column, width, TILE))
         gate, up = _load_h(io.h, row, end, column, width, ACT, TILE)
-        if PREFETCH:
-            i = tl.arange(0, 512)
-            r, part = row + i % 128, i // 128
-            at = (r + ahead).to(tl.int64) * width
-            pointers = tl.where(part == 0, da_ptr + at, io.h + 2 * at + (part - 1) * width) + column
-            _prefetch(pointers, (r < end) & (r + ahead < R) & (part < 3), 256)
         place = group, row + tl.arange(0, TILE.rows), end, column + tl.arange(0, TILE.columns), block
-        a, d_gate, d_up = epilogues.differentiate(widen(da), gate, up, place, io, ACT)
+        a, d_gate, d_up = epilogues.differentiate(da, gate, up, place, io, ACT)
         epilogues.store_gradients(a, d_gate, d_up, place, io, ACT)
-        cast_lines(tl.trans(rounded(a, dtype)), a_columns, None, group, column, width, position, A_COLUMNS)
-        d_gate = rounded(d_gate, dtype)
-        cast_lines(d_gate, dh_rows, None, group, row, end, column, DH_ROWS)
-        cast_lines(tl.trans(d_gate), dh_columns, None, group, column, width, position, DH_COLUMNS)
-        if ACT.gated:
-            d_up = rounded(d_up, dtype)
-            cast_lines(d_up, dh_rows, None, group, row, end, width + column, DH_ROWS)
-            cast_lines(tl.trans(d_up), dh_columns, None, group, width + column, 2 * width, position, DH_COLUMNS)
-
-
-@triton.jit(do_not_specialize=["ahead", "R"])
-def _activate_backward_cast(
-    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ahead, R,
-    ACT: tl.constexpr, DH_ROWS: tl.constexpr, DH_COLUMNS: tl.constexpr, A_COLUMNS: tl.constexpr, TILE: tl.constexpr, COLUMN_TILE: tl.constexpr, PREFETCH: tl.constexpr
-):  # fmt: skip
-    across = tl.cdiv(io.width, 128)
-    if COLUMN_TILE is None:
-        position, block = tl.program_id(0) // across * 128, tl.program_id(0) % across
-        _backward_tile(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, position, block * 128, block, ahead, R, ACT, DH_ROWS, DH_COLUMNS, A_COLUMNS, TILE, PREFETCH)
-    else:
-        PARTS: tl.constexpr = 128 // TILE.rows
-        part, square = tl.program_id(0) % (2 * PARTS), tl.program_id(0) // (2 * PARTS)
-        position, block = square // across * 128, square % across
-        if part < PARTS:
-            _backward_tile(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, position + part * TILE.rows, block * 128, block, ahead, R, ACT, DH_ROWS, None, None, TILE, False)
-        else:
-            _backward_tile(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, position, block * 128 + (part - PARTS) * COLUMN_TILE.columns, 1 << 30, ahead, R, ACT, None, DH_COLUMNS, A_COLUMNS, COLUMN_TILE, False)
+        cast_columns(rounded(a, dtype), a_columns, None, group, column, width, position, A_COLUMNS, TILE)
+        for half in tl.static_range(1 + ACT.gated):
+            dh, first = rounded(d_up if half else d_gate, dtype), half * width + column
+            cast_lines(dh, dh_rows, None, group, row, end, first, DH_ROWS)
+            cast_columns(dh, dh_columns, None, group, first, (half + 1) * width, position, DH_COLUMNS, TILE)
 
 
 def activate_backward_cast(
@@ -143,16 +109,17 @@ def activate_backward_cast(
     io = Buffers(F, torch.empty_like(h) if keep_dh else None, h=h)
     if p is not None:
         io = io._replace(p=p.contiguous(), slots=plan.slots, dp=h.new_empty(R, across, dtype=torch.float32))
-    specs, targets, results = zip(
+    outputs = (
         allocate_grouped(h, (R, h.shape[1]), plan, dh_rows, -1, decoded),
         allocate_grouped(h, (R, h.shape[1]), plan, dh_columns, 0, decoded),
         allocate_grouped(h, (R, F), plan, a_columns, 0, decoded),
-        strict=True,
     )
-    programs = plan.tiles.shape[0] * across * (2 * TILE_ROWS // tile.rows if COLUMN_TILE else 1)
-    ahead = int(AHEAD * gpu(h.device).sms * 128 / max(across, 1))
-    launch(
-        _activate_backward_cast, (programs,), h.device,
-        da, plan.tiles, io, *targets, ahead, R, activation, *specs, tile, COLUMN_TILE, AHEAD > 0, num_warps=tile.warps,
-    )  # fmt: skip
-    return io.y, results[0], results[1], results[2], io.dp
+    grid = (plan.tiles.shape[0] * across,)
+    arguments = da, plan.tiles, io, *(out.target for out in outputs), activation
+    gluon = hopper_casts([dh_rows, dh_columns, a_columns], decoded, da, h)
+    if gluon and activation.gated:
+        launch(gluon.activate_backward_cast, grid, h.device, *arguments, num_warps=gluon.WARPS)
+    else:
+        specs = [out.spec for out in outputs]
+        launch(_activate_backward_cast, grid, h.device, *arguments, *specs, tile, num_warps=tile.warps)
+    return io.y, outputs[0].result, outputs[1].result, outputs[2].result, io.dp

@@ -170,6 +170,20 @@ def _from_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
+def _block_peaks(blocks, RUN: tl.constexpr):
+    """Each block's largest magnitude, where a thread holds RUN neighbouring lines.
+
+    Warps exchange their maxima through shared memory, ordered by line, so that threads RUN lines apart would
+    all hit one bank. Renumbering the lines for the reduction makes them neighbours.
+    """
+    DOWN: tl.constexpr = blocks.shape[0]
+    ACROSS: tl.constexpr = blocks.shape[1]
+    runs = tl.permute(tl.reshape(blocks, DOWN // RUN, RUN, ACROSS, blocks.shape[2]), 2, 1, 0, 3)
+    peaks = amax(tl.reshape(runs, DOWN * ACROSS, blocks.shape[2]), 1)
+    return tl.reshape(tl.permute(tl.reshape(peaks, ACROSS, RUN, DOWN // RUN), 2, 1, 0), DOWN, ACROSS)
+
+
+@triton.jit
 def _offsets(strides, group, line, position):
     return (
         group * strides[0]
@@ -179,18 +193,19 @@ def _offsets(strides, group, line, position):
 
 
 @triton.jit
-def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr):
+def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.constexpr):
     """Integer maxima are exact in any order, and NaN is the largest."""
     peaks_ptr = out.peaks + group * out.peaks_stride
     if SPEC.peaks == "line":
         line = first_line + tl.arange(0, x.shape[0])
-        tl.atomic_max(peaks_ptr + line, bits_of(amax(x, 1)), line < end_line, sem="relaxed")
+        peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
+        tl.atomic_max(peaks_ptr + line, bits_of(peak), line < end_line, sem="relaxed")
     else:
         tl.atomic_max(peaks_ptr + tl.arange(0, 1), bits_of(amax(tl.reshape(x, 1, x.numel), 1)), sem="relaxed")
 
 
 @triton.jit
-def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr):
+def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, RUN: tl.constexpr):
     """Cast the lines of `x`, which start at position `first`."""
     LINES: tl.constexpr = SPEC.lines
     SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
@@ -201,19 +216,20 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
 
     if SPEC.peaks != "":
         peaks_ptr = out.peaks + group * out.peaks_stride
-        peak = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
-        peak = peak.to(tl.float32, bitcast=True)
-    if SPEC.rule == "nvfp4":
-        outer = nvfp4_global(peak)
-        tl.store(out.global_scale + group, outer)
-        encode, decode, scale = nvfp4_scales(amax(blocks, 2), outer)
-    elif SPEC.mx_bias:
-        encode, decode, scale = mx_scales(amax(blocks, 2), SPEC.mx_bias)
+        measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
+        measured = measured.to(tl.float32, bitcast=True)
+    if SPEC.span:
+        peak = _block_peaks(blocks, RUN if LINES == 1 else 1)
     else:
-        encode, decode = fp32_scales(
-            amax(blocks, 2) if SPEC.span else peak, SPEC.largest, SPEC.rule == "pow2"
-        )
-        encode, decode = tl.broadcast_to(encode, blocks.shape[:2]), tl.broadcast_to(decode, blocks.shape[:2])
+        peak = tl.broadcast_to(measured, blocks.shape[:2])
+    if SPEC.rule == "nvfp4":
+        outer = nvfp4_global(measured)
+        tl.store(out.global_scale + group, outer)
+        encode, decode, scale = nvfp4_scales(peak, outer)
+    elif SPEC.mx_bias:
+        encode, decode, scale = mx_scales(peak, SPEC.mx_bias)
+    else:
+        encode, decode = fp32_scales(peak, SPEC.largest, SPEC.rule == "pow2")
         scale = decode
     if SPEC.headroom:
         encode *= 0.75
@@ -258,14 +274,23 @@ def _store(values, out, group, line, end_line, first, SPEC: tl.constexpr):
 
 @triton.jit
 def cast_lines(
-    x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, MEASURE: tl.constexpr = False
-):
+    x, out, seed_ptr, group, first_line, end_line, first,
+    SPEC: tl.constexpr, MEASURE: tl.constexpr = False, RUN: tl.constexpr = 1,
+):  # fmt: skip
     """Cast or measure `x` along its last axis, unless SPEC is None."""
     if SPEC is not None:
         if MEASURE:
-            _measure(_transform(x, SPEC), out, group, first_line, end_line, SPEC)
+            _measure(_transform(x, SPEC), out, group, first_line, end_line, SPEC, RUN)
         else:
-            _encode(_transform(x, SPEC), out, seed_ptr, group, first_line, end_line, first, SPEC)
+            _encode(_transform(x, SPEC), out, seed_ptr, group, first_line, end_line, first, SPEC, RUN)
+
+
+@triton.jit
+def cast_columns(
+    x, out, seed_ptr, group, first_line, end_line, first,
+    SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
+):  # fmt: skip
+    cast_lines(tl.trans(x), out, seed_ptr, group, first_line, end_line, first, SPEC, MEASURE, TILE.thread_columns)
 
 
 @triton.jit(do_not_specialize=["height", "band"])
@@ -289,7 +314,7 @@ def cast_tiles(
     if (column < width) & (end > 0):
         x = load_tile(x_ptr + group * strides[0], strides[1:], tokens_ptr, row, end, column, width, TILE)
         cast_lines(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
-        cast_lines(tl.trans(x), columns_out, seed_ptr, group, column, width, position, COLUMNS, MEASURE)
+        cast_columns(x, columns_out, seed_ptr, group, column, width, position, COLUMNS, TILE, MEASURE)
 
 
 @triton.jit(do_not_specialize=["height"])
