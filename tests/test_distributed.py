@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import moe_gg
-from moe_gg.layers.clipping import clip_grad_norm_
 
 DIM, EXPERTS, TOP_K = 32, 8, 3
 # Each rank's tokens, and whether all of them go to rank 0's experts.
@@ -102,7 +101,7 @@ def three_steps(model, batch, part, factor, replay, group):
         loss = loss.detach()
         dist.all_reduce(loss, group=group)
         seen += [loss, *(whole(weight.grad).clone() for weight in model.parameters())]
-        clip = clip_grad_norm_ if group is None else nn.utils.clip_grad_norm_
+        clip = moe_gg.clip_grad_norm_ if group is None else nn.utils.clip_grad_norm_
         seen.append(clip(model.parameters(), 0.5))
         assert seen[-1] > 0.5, "clipping had no effect"
         optimizer.step()
