@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import relative_error
 
 from moe_gg import Activation
-from moe_gg.formats import FORMATS, Format
+from moe_gg.formats import FORMATS, Format, stored_values
 from moe_gg.kernels import activations, cast_activations
 from moe_gg.kernels import cast as casts
 from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
@@ -103,7 +103,7 @@ def test_decoded_weights_are_the_packed_ones_decoded(name, device):
     w, seed = varied(2, 40, 75, device=device).mT, torch.tensor([7], device=device)
     check_weight(w, CASTS[name], decoded=True)
     packed, decoded = (casts.cast_weight(w, CASTS[name], seed=seed, decoded=d) for d in (False, True))
-    assert torch.equal(casts.decode(packed), decoded.data)
+    assert torch.equal(stored_values(packed), decoded.data.float())
 
 
 @pytest.mark.parametrize("name", ["fp8", "e5m2_tensor", "mxfp8", "mxfp8_floor", "mxfp4", "nvfp4"])

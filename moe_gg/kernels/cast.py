@@ -18,7 +18,6 @@ from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles, zero_from
 from moe_gg.kernels.cast_twins import (
     cast_rows_torch,
     cast_weight_torch,
-    decode_torch,
     quantized,
     require_seed,
 )
@@ -26,9 +25,8 @@ from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import cdiv, gpu, launch
 from moe_gg.recipe import Cast
 
-__all__ = ["cast_rows", "cast_rows_torch", "cast_weight", "cast_weight_torch", "decode", "decode_torch"]
+__all__ = ["cast_rows", "cast_rows_torch", "cast_weight", "cast_weight_torch"]
 
-decode = decode_torch
 GLUON = 0
 _FP8 = Cast(FORMATS["fp8"])
 _CONVERSION = (

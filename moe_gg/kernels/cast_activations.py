@@ -14,6 +14,7 @@ from moe_gg.kernels import epilogues
 from moe_gg.kernels.cast import allocate_grouped, hopper_casts
 from moe_gg.kernels.cast_numbers import rounded, widen
 from moe_gg.kernels.cast_tiles import Tile, cast_columns, cast_lines, load_tile, locate
+from moe_gg.kernels.combine import gather_rows
 from moe_gg.kernels.epilogues import Buffers
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, launch, tl, triton
@@ -108,7 +109,8 @@ def activate_backward_cast(
     across = cdiv(F, tile.columns)
     io = Buffers(F, torch.empty_like(h) if keep_dh else None, h=h)
     if p is not None:
-        io = io._replace(p=p.contiguous(), slots=plan.slots, dp=h.new_empty(R, across, dtype=torch.float32))
+        p_R1 = gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots))
+        io = io._replace(p=p_R1, dp=h.new_empty(R, across, dtype=torch.float32))
     outputs = (
         allocate_grouped(h, (R, h.shape[1]), plan, dh_rows, -1, decoded),
         allocate_grouped(h, (R, h.shape[1]), plan, dh_columns, 0, decoded),

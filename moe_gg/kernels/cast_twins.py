@@ -19,7 +19,6 @@ from moe_gg.formats import (
     hadamard_matrix,
     mix,
     round_up,
-    stored_values,
 )
 from moe_gg.kernels.plan import TILE_ROWS, Plan, row_groups
 from moe_gg.recipe import Cast
@@ -66,10 +65,6 @@ def cast_weight_torch(
     noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
     data, scale = _encode(lines, cast, peaks[:, :: cast.format.lines, None], noise, decoded)
     return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(w.shape), -1, None)
-
-
-def decode_torch(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return q.data.to(dtype) if q.scale is None else stored_values(q).to(dtype)
 
 
 def quantized(

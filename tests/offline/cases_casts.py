@@ -1,6 +1,8 @@
 import torch
 
+from moe_gg import Activation
 from moe_gg.kernels.cast import cast_rows, cast_weight, zero_undefined
+from moe_gg.kernels.cast_activations import activate_backward_cast, activate_cast
 from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import PRESETS
 
@@ -27,6 +29,17 @@ def case_fp8(capability):
         yield WIDE_STORE
         zero_undefined(rows, PLAN)
         yield None
+
+
+def case_activation(capability):
+    cast, h = PRESETS["fp8"].forward.left, torch.empty(512, 256, dtype=torch.bfloat16)
+    if capability == 90:
+        activate_cast(h, PLAN, Activation(), cast)
+        yield WIDE_STORE
+    if capability >= 90:  # Gluon on sm_90, plain Triton on sm_100
+        da, p = h[:, :128].contiguous(), torch.empty(256, 2)
+        activate_backward_cast(da, PLAN, Activation(), h, p, cast, cast, cast, keep_dh=False)
+        yield "cp.async" if capability == 90 else WIDE_STORE
 
 
 def case_fp4(capability):

@@ -99,13 +99,9 @@ def activate_backward_cast(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns
             _fetch(up_tile, io.h + width, 2 * width, None, row, end, column, step)
             async_copy.commit_group()
         weights = ()
-        for step in gl.static_range(_STEPS):  # two dependent loads, hidden behind the copies
-            rows = _rows(row + step, _BY_ROW)
-            if io.p is not None:
-                p = gl.load(io.p + gl.load(io.slots + rows, rows < end, 0), rows < end, 0.0)
-                weights += (p.to(gl.float32)[:, None],)
-            else:
-                weights += (1.0,)
+        for step in gl.static_range(_STEPS):  # loaded now, while the copies hide the wait
+            rows = _rows(row + step, _BY_ROW)[:, None]
+            weights += (1.0 if io.p is None else gl.load(io.p + rows, rows < end, 0.0).to(gl.float32),)
 
         for step in gl.static_range(_STEPS):
             async_copy.wait_group(_STEPS - 1 - step)
