@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moe_gg.activation import Activation
 from moe_gg.kernels import epilogues
+from moe_gg.kernels.combine import gather_rows
 from moe_gg.kernels.epilogues import Buffers, activation_gradient_torch
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, launch, tl, triton, wide
@@ -23,7 +24,7 @@ def _place(end_ptr, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 def _activate(end_ptr, io, ACT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     place = _place(end_ptr, io.width, ROWS, COLUMNS)
     gate, up = epilogues.load_h(place, io, ACT)
-    epilogues.activate(gate, up, place, io, ACT)
+    epilogues.activate(gate.to(tl.float32), up.to(tl.float32), place, io, ACT)
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def backward_buffers(h: Tensor, p: Tensor | None, plan: Plan, width: int, column
     io = Buffers(width, torch.empty_like(h), h.new_empty(len(h), width), h=h)
     if p is None:
         return io
-    return io._replace(p=p.contiguous(), slots=plan.slots, dp=h.new_empty(len(h), cdiv(width, columns), dtype=torch.float32))
+    return io._replace(p=gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots)), dp=h.new_empty(len(h), cdiv(width, columns), dtype=torch.float32))
 
 
 def activate_backward(

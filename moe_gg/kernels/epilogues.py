@@ -26,8 +26,7 @@ class Buffers(NamedTuple):
     a: Tensor | None = None  # the activation; in backward, times p
     bias: Tensor | None = None
     h: Tensor | None = None
-    p: Tensor | None = None  # by slot
-    slots: Tensor | None = None
+    p: Tensor | None = None  # by row
     dp: Tensor | None = None  # [rows, blocks of columns]: partial sums
 
 
@@ -169,27 +168,33 @@ def activate(value, up, place, io, ACT: tl.constexpr):
 
 @triton.jit
 def load_h(place, io, ACT: tl.constexpr):
-    """Gates and their partners in fp32; ungated, h twice."""
+    """Gates and their partners; ungated, h twice."""
     rows, columns, mask = spread(place, io.width)
     offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-    gate = tl.load(io.h + offsets, mask, 0.0).to(tl.float32)
-    return gate, tl.load(io.h + offsets + gap, mask, 0.0).to(tl.float32) if ACT.gated else gate
+    gate = tl.load(io.h + offsets, mask, 0.0)
+    return gate, tl.load(io.h + offsets + gap, mask, 0.0) if ACT.gated else gate
 
 
 @triton.jit
-def differentiate(da, gate, up, place, io, ACT: tl.constexpr):
+def load_p(rows, end, io):
+    return rows if io.p is None else tl.load(io.p + rows, rows < end, 0.0).to(tl.float32)
+
+
+@triton.jit
+def differentiate(da, gate, up, place, io, ACT: tl.constexpr, p=None):
     """From the unweighted `da`: store this tile's share of dp = <da, a>; return p * a and dh's two parts.
 
     Past the last column `da` must be zero.
     """
     _, rows, end, _, block = place
-    a, d_gate, d_up = activation_gradients(da, gate, up, ACT)
-    if io.p is not None:
-        p = tl.load(io.p + tl.load(io.slots + rows, rows < end, 0), rows < end, 0.0).to(tl.float32)[:, None]
+    if io.p is None:
+        return activation_gradients(da, gate, up, ACT)
+    else:
+        p = (load_p(rows, end, io) if p is None else p)[:, None]
+        a, d_gate, d_up = activation_gradients(p * da, gate, up, ACT)
         blocks = (io.width + da.shape[1] - 1) // da.shape[1]
         tl.store(io.dp + rows.to(tl.int64) * blocks + block, tl.sum(da * a, 1), (rows < end) & (block < blocks))
-        a, d_gate, d_up = p * a, p * d_gate, p * d_up
-    return a, d_gate, d_up
+        return p * a, d_gate, d_up
 
 
 @triton.jit
@@ -205,9 +210,10 @@ def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
 
 
 @triton.jit
-def activate_backward(value, _, place, io, ACT: tl.constexpr):
-    gate, up = load_h(place, io, ACT)
-    a, d_gate, d_up = differentiate(value, gate, up, place, io, ACT)
+def activate_backward(value, loaded, place, io, ACT: tl.constexpr):
+    """`loaded` holds this place's gates, their partners and p, if the caller has fetched them ahead."""
+    gate, up, p = load_h(place, io, ACT) + (load_p(place[1], place[2], io),) if loaded is None else loaded
+    a, d_gate, d_up = differentiate(value, gate.to(tl.float32), up.to(tl.float32), place, io, ACT, p)
     store_gradients(a, d_gate, d_up, place, io, ACT)
 
 

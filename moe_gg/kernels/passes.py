@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_gg.activation import Activation
 from moe_gg.kernels.plan import Plan
-from moe_gg.kernels.steps import Gathered, Operand, Pass, Steps, Weight
+from moe_gg.kernels.steps import Gathered, Operand, Pass, Steps, Wanted, Weight
 from moe_gg.recipe import Recipe
 
 FORWARD_SEEDS, BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
@@ -29,19 +29,6 @@ class Inputs(NamedTuple):
     w_down: Weight | None
     b_up: Tensor | None
     b_down: Tensor | None
-
-
-class Wanted(NamedTuple):
-    """The dtype of each input's gradient, or None to skip it; then whether each weight is an `.mT` view."""
-
-    x: torch.dtype | None
-    p: torch.dtype | None
-    w_up: torch.dtype | None
-    w_down: torch.dtype | None
-    b_up: torch.dtype | None
-    b_down: torch.dtype | None
-    up_transposed: bool
-    down_transposed: bool
 
 
 def _sorted(t: Tensor, plan: Plan, dtype: torch.dtype) -> Operand:
@@ -103,7 +90,7 @@ def backward(
         dy = dh
         dy_rows, dy_columns = run.cast(dy, dgrad, "left" if wanted.w_down else None)
         dh, dh_casts, a, dp_parts = run.multiply_activate_backward(
-            dy_rows, run.weight(inputs.w_down, dgrad), settings.activation, h, inputs.p, wanted.b_up is not None
+            dy_rows, run.weight(inputs.w_down, dgrad), settings.activation, h, inputs.p, wanted
         )
         del dy_rows
         if wanted.w_down:

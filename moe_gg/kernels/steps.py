@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.formats import Quantized
-from moe_gg.kernels import activations, cast, combine, fp8_steps, plan, products, scaled
+from moe_gg.formats import FORMATS, Quantized
+from moe_gg.kernels import activations, cast, cast_activations, combine, hopper, plan, products, scaled
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import gpu
 from moe_gg.recipe import Cast, Product, Recipe
@@ -36,6 +36,19 @@ class Steps(NamedTuple):
 _BY_NAME = {name: step for file in (activations, cast, combine, plan, products, scaled) for name, step in vars(file).items()}
 TRITON = Steps(*(_BY_NAME[name] for name in Steps._fields))
 TORCH = Steps(*(_BY_NAME[f"{name}_torch"] for name in Steps._fields))
+
+
+class Wanted(NamedTuple):
+    """The dtype of each input's gradient, or None to skip it; then whether each weight is an `.mT` view."""
+
+    x: torch.dtype | None
+    p: torch.dtype | None
+    w_up: torch.dtype | None
+    w_down: torch.dtype | None
+    b_up: torch.dtype | None
+    b_down: torch.dtype | None
+    up_transposed: bool
+    down_transposed: bool
 
 
 class Gathered(NamedTuple):
@@ -125,34 +138,50 @@ class Pass:
         options = self._options(a, w)
         return self.steps.multiply(_values(a), _values(w), self.plan, bias=bias, out_dtype=dtype, **options)
 
+    def _fuses(self, casts: list[Cast | None], activation: Activation, h_width: int) -> bool:
+        """Whether the step that makes the activation, or its gradient, can cast it too."""
+        width, device = h_width // (1 + activation.gated), self.plan.groups.device
+        return not self._twins and any(casts) and cast_activations.fuses(casts, activation, width, device)
+
     def multiply_activate(
         self, x: Operand, w: Weight, bias: Tensor | None, activation: Activation, keep: bool
     ) -> tuple[Tensor | None, Operand]:
         """h if it is to be kept, and the activation as the down projection's operand."""
-        if not self._twins and fp8_steps.fuses_forward(self.recipe, x, w, activation, self.dtype):
-            return fp8_steps.multiply_activate(x, w, self.plan, activation, bias, self.dtype, keep)
-        if _is_stored(x) or _is_stored(w):
-            h = self.multiply(x, w, bias)
-            a = self.steps.activate(h, self.plan, activation)
-        else:
+        product, plan = self.recipe.forward, self.plan
+        if not (_is_stored(x) or _is_stored(w)):
             h, a = self.steps.multiply_activate(
-                _values(x), _values(w), self.plan, activation, keep=keep, bias=bias, out_dtype=self.dtype,
+                _values(x), _values(w), plan, activation, keep=keep, bias=bias, out_dtype=self.dtype,
                 **self._options(x, w),
             )  # fmt: skip
-        return h if keep else None, self.cast(a, self.recipe.forward)[0]
+            return h, self.cast(a, product)[0]
+        if product is not None and self._fuses([product.left], activation, w.shape[1]):
+            gluon = hopper.module("fp8", w.device)
+            if gluon and gluon.accepts(x, w, self.dtype) and product.left.format == FORMATS["fp8"]:
+                return gluon.multiply_activate(x, w, plan, activation, bias, self.dtype, keep)
+            h = self.multiply(x, w, bias)
+            a = cast_activations.activate_cast(h, plan, activation, product.left, decoded=self._decoded(product))
+        else:
+            h = self.multiply(x, w, bias)
+            a = self.cast(self.steps.activate(h, plan, activation), product)[0]
+        return h if keep else None, a
 
     def multiply_activate_backward(
-        self, dy: Operand, w: Weight, activation: Activation, h: Tensor, p: Tensor | None, keep: bool
+        self, dy: Operand, w: Weight, activation: Activation, h: Tensor, p: Tensor | None, wanted: Wanted
     ) -> tuple[Tensor | None, tuple[Operand, Operand] | None, Operand, Tensor | None]:
-        """dh, its two casts if they were made on the way (then dh only if `keep`), p * a, and the parts of dp."""
+        """dh, its casts if they were made on the way (then dh only for a bias), p * a, and the parts of dp."""
         if not (_is_stored(dy) or _is_stored(w)):
             dh, a, dp = self.steps.multiply_activate_backward(
                 _values(dy), _values(w), self.plan, activation, h, p, **self._options(dy, w)
             )
             return dh, None, a, dp
-        da = self.multiply(dy, w)
-        if not self._twins and fp8_steps.fuses_backward(self.recipe, h, activation):
-            return fp8_steps.activate_backward(da, self.plan, activation, h, p, keep)
+        da, dgrad, wgrad = self.multiply(dy, w), self.recipe.dgrad, self.recipe.wgrad
+        if dgrad is not None and wgrad is not None and not (self._decoded(dgrad) or self._decoded(wgrad)):
+            casts = [dgrad.left, wgrad.left if wanted.w_up else None, wgrad.right if wanted.w_down else None]
+            if self._fuses(casts, activation, h.shape[1]):
+                dh, rows, columns, a, dp = cast_activations.activate_backward_cast(
+                    da, self.plan, activation, h, p, *casts, keep_dh=wanted.b_up is not None
+                )
+                return dh, (rows, columns), a, dp
         dh, a, dp = self.steps.activate_backward(da, self.plan, activation, h, p)
         return dh, None, a, dp
 

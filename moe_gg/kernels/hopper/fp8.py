@@ -16,12 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from moe_gg.activation import Activation
 from moe_gg.formats import Quantized
+from moe_gg.kernels.cast_activations import allocate_rows
+from moe_gg.recipe import Cast
 from moe_gg.kernels.cast_numbers import fp8_blocks
 from moe_gg.kernels.epilogues import activation_value
 from moe_gg.kernels.hopper import pipeline
 from moe_gg.kernels.hopper.pipeline import (
-    HALF, ROWS, add_bias, advance, barriers, half_columns, halves, load_box, locate, ragged, sync_threads,
-    tile_count, tma_store, view,
+    HALF, ROWS, add_bias, advance, barriers, half_columns, halves, load_box, locate, tile_count, emit, emit_half,
 )  # fmt: skip
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, gpu, launch
@@ -43,10 +44,8 @@ class Scales(NamedTuple):
 def _load(a, b, b_scale_boxes, ring, schedule, width, PAIRED: gl.constexpr):
     a_smem, b_smem, scale_smem, full, free = ring
     stage, phase, count = 0, 1, tile_count(schedule)
-    job = locate(schedule, gl.program_id(0), count, True)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
-        group, row, _, n, start, stop = job
-        job = locate(schedule, tile + gl.num_programs(0), count, True)
+        group, row, _, n, start, stop = locate(schedule, tile, count, True)
         columns = half_columns(n, width, PAIRED)
         for k in range(start, stop, _K):
             landed = full.index(stage)
@@ -62,29 +61,6 @@ def _load(a, b, b_scale_boxes, ring, schedule, width, PAIRED: gl.constexpr):
 
 
 @gluon.jit
-def _emit(descriptor, value, buffers, turn, row, end, column):
-    """Store 64 rows of 128 bytes through the next of this group's buffers."""
-    smem = view(buffers.index(turn % buffers.shape[0]), value.dtype, descriptor.block_type.shape, descriptor.layout)
-    tma.store_wait(buffers.shape[0] - 1)
-    sync_threads()
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, value.dtype.primitive_bitwidth, 2)
-    view(buffers.index(turn % buffers.shape[0]), value.dtype, value.shape, LAYOUT).store(value)
-    hopper.fence_async_shared()
-    sync_threads()
-    tma_store(descriptor, ragged(row, end, column), smem)
-    return turn + 1
-
-
-@gluon.jit
-def _emit_half(y, value, buffers, turn, row, end, column):
-    if y is not None:
-        left, right = halves(value)
-        turn = _emit(y, left, buffers, turn, row, end, column)
-        turn = _emit(y, right, buffers, turn, row, end, column + HALF // 2)
-    return turn
-
-
-@gluon.jit
 def _emit_activation(out, out_scales, gate, up, buffers, turn, row, end, block, width, ACT: gl.constexpr):
     """The activation, rounded as the unfused steps would round it, in the `fp8` format."""
     a = activation_value(gate.to(gl.float32), up.to(gl.float32), ACT).to(gate.dtype).to(gl.float32)
@@ -92,7 +68,7 @@ def _emit_activation(out, out_scales, gate, up, buffers, turn, row, end, block, 
     rows = row + gl.arange(0, 64, scale.type.layout)
     inside = (rows < end) & (block * HALF < width)
     gl.store(out_scales.data + block.to(gl.int64) * out_scales.block_stride + rows, scale, inside)
-    return _emit(out, codes, buffers, turn, row, end, block * HALF)
+    return emit(out, codes, buffers, turn, row, end, block * HALF)
 
 
 @gluon.jit
@@ -182,8 +158,8 @@ def _multiply(
             up = add_bias(right, bias, group, n, width, 1, PAIRED, ACT).to(DTYPE)
             if schedule.tiles is None:  # the groups' results lie one below the other
                 row, end = row + group * end, end + group * end
-            turn = _emit_half(y, gate, buffers, turn, row, end, columns[0])
-            turn = _emit_half(y, up, buffers, turn, row, end, columns[1])
+            turn = emit_half(y, gate, buffers, turn, row, end, columns[0])
+            turn = emit_half(y, up, buffers, turn, row, end, columns[1])
             if PAIRED:
                 turn = _emit_activation(out, out_scales, gate, up, buffers, turn, row, end, n, width, ACT)
             elif ACT is not None:
@@ -288,19 +264,15 @@ def scaled_rows(x: Quantized, w: Quantized, plan: Plan, bias: Tensor | None, out
     return y
 
 
-def fuses(activation: Activation, width: int) -> bool:
-    """Whether a tile's halves can be whole scale blocks of gates and of their partners."""
-    return width % 128 == 0 and not activation.interleaved
-
-
 def multiply_activate(
     x: Quantized, w: Quantized, plan: Plan, activation: Activation, bias: Tensor | None, dtype: torch.dtype,
-    keep: bool, out: Quantized,
-) -> Tensor | None:  # fmt: skip
-    """Fill `out` with the activation in the `fp8` format. Returns the product h, if it is to be kept."""
+    keep: bool,
+) -> tuple[Tensor | None, Quantized]:  # fmt: skip
+    """The product h, if it is to be kept, and its activation in the `fp8` format. Gates fill whole blocks."""
+    out = allocate_rows(x.data, x.shape[0], w.shape[1] // (1 + activation.gated), Cast(x.format), plan)
     h = x.data.new_empty(x.shape[0], w.shape[1], dtype=dtype) if keep else None
     _rows(x, w, plan, bias, dtype, h, activation, out)
-    return h
+    return h, out
 
 
 WGRAD = [3, 4]

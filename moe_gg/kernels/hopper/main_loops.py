@@ -17,11 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moe_gg.kernels import epilogues
 from moe_gg.kernels.epilogues import Buffers, Epilogue, gate_offsets
 from moe_gg.kernels.hopper import pipeline
-from moe_gg.kernels.hopper.pipeline import HALF, ROWS, add_bias, half_columns, halves, advance, barriers, load_box, locate, ragged, sync_threads, tile_count, view
+from moe_gg.kernels.hopper.pipeline import emit_half, HALF, ROWS, add_bias, half_columns, halves, advance, barriers, load_box, locate, ragged, sync_threads, tile_count, view
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, gpu, launch
 
 BLOCK_K, STAGES, HELPERS = 64, 3, 2
+CH = gl.constexpr(int(__import__("os").environ.get("CH", 4)))
 FENCE = gl.constexpr(__import__("os").environ.get("FENCE") != "0")
 
 
@@ -59,12 +60,10 @@ def _load_rows(a, source, w, ring, schedule, width, SPLIT: gl.constexpr, W_TRANS
     a_smem, w_smem, full, free = ring
     K: gl.constexpr = a_smem.shape[2]
     stage, phase, count = 0, 1, tile_count(schedule)
-    job = locate(schedule, gl.program_id(0), count)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
-        group, row, end, n, _, stop = job
+        group, row, end, n, _, stop = locate(schedule, tile, count)
         if source is not None:
             tokens = _tokens(source, row, end, ROWS, K)
-        job = locate(schedule, tile + gl.num_programs(0), count)
         columns = half_columns(n, width, SPLIT)
         for k in range(0, stop, K):
             landed = full.index(stage)
@@ -87,12 +86,10 @@ def _load_contraction(dy, dy_source, x, x_source, ring, schedule):
     K: gl.constexpr = dy_smem.shape[1]
     source = dy_source if dy_source is not None else x_source
     stage, phase, count = 0, 1, tile_count(schedule)
-    job = locate(schedule, gl.program_id(0), count)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
-        _, row, _, n, start, stop = job
+        _, row, _, n, start, stop = locate(schedule, tile, count)
         if source is not None:
             tokens = _tokens(source, start, stop, K, HALF)
-        job = locate(schedule, tile + gl.num_programs(0), count)
         for k in range(start, stop, K):
             if source is not None:
                 later_tokens = _tokens(source, k + K, stop, K, HALF)
@@ -120,11 +117,10 @@ def _multiply(
     B_TRANSPOSED: gl.constexpr, GATHERED: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, WARPS: gl.constexpr,
 ):  # fmt: skip
     a_smem, b_halves, full, free = ring
-    staged, ready, drained = staging
     DEPTH: gl.constexpr = a_smem.shape[0]
     K: gl.constexpr = a_smem.shape[1 if A_TRANSPOSED else 2]
     b_smem = view(b_halves, b_halves.dtype, [DEPTH, K, 2 * HALF] if B_TRANSPOSED else [DEPTH, 2 * HALF, K], b_halves.layout)
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * HALF if WARPS == 2 else HALF, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * HALF if WARPS != 4 else HALF, 16])
     stage, phase, staging_phase, count = 0, 0, 1, tile_count(schedule)
     job = locate(schedule, gl.program_id(0), count)
     for tile in range(gl.program_id(0), count, gl.num_programs(0)):
@@ -132,7 +128,6 @@ def _multiply(
         job = locate(schedule, tile + gl.num_programs(0), count)
         if row + 64 * GROUP < end:
             acc = hopper.warpgroup_mma_init(gl.zeros([64, 2 * HALF], gl.float32, MMA))
-            previous = stage
             for k in range(start, stop, K):
                 mbarrier.wait(full.index(stage), phase)
                 if GATHERED and FENCE:
@@ -141,28 +136,44 @@ def _multiply(
                 a = a.slice(64 * GROUP, 64, 1).permute((1, 0)) if A_TRANSPOSED else a.slice(64 * GROUP, 64)
                 acc = hopper.warpgroup_mma(a, b if B_TRANSPOSED else b.permute((1, 0)), acc, is_async=True)
                 acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
-                mbarrier.arrive(free.index(previous), pred=k > start)
-                previous = stage
+                mbarrier.arrive(free.index(gl.where(stage == 0, DEPTH, stage) - 1), pred=k > start)
                 stage, phase = advance(stage, phase, DEPTH)
             value = hopper.warpgroup_mma_wait(0, (acc,))
-            mbarrier.arrive(free.index(previous), pred=stop > start)
+            mbarrier.arrive(free.index(gl.where(stage == 0, DEPTH, stage) - 1), pred=stop > start)
             if scale is not None:
                 value *= gl.load(scale + group, stop > start, 0.0)
             if PAIRED and ACT.interleaved:
                 left, right = value.reshape(64, HALF, 2).split()
             else:
                 left, right = halves(value)
-            mbarrier.wait(drained.index(GROUP), staging_phase)
-            staged.index(2 * GROUP).store(add_bias(left, bias, group, n, width, 0, PAIRED, ACT).to(staged.dtype))
-            staged.index(2 * GROUP + 1).store(add_bias(right, bias, group, n, width, 1, PAIRED, ACT).to(staged.dtype))
-            sync_threads()
-            mbarrier.arrive(ready.index(GROUP))
-            staging_phase ^= 1
+            if WARPS == 0:
+                buffers, y, a_out = staging
+                gate = add_bias(left, bias, group, n, width, 0, PAIRED, ACT).to(a_smem.dtype)
+                up = add_bias(right, bias, group, n, width, 1, PAIRED, ACT).to(a_smem.dtype)
+                if schedule.tiles is None:
+                    row, end = row + group * end, end + group * end
+                row += 64 * GROUP
+                columns = half_columns(n, width, PAIRED)
+                staging_phase = emit_half(y, gate, buffers[GROUP], staging_phase, row, end, columns[0])
+                staging_phase = emit_half(y, up, buffers[GROUP], staging_phase, row, end, columns[1])
+                if PAIRED:
+                    act = epilogues.activation_value(gate.to(gl.float32), up.to(gl.float32), ACT).to(a_smem.dtype)
+                    staging_phase = emit_half(a_out, act, buffers[GROUP], staging_phase, row, end, columns[0])
+            else:
+              staged, ready, drained = staging
+              mbarrier.wait(drained.index(GROUP), staging_phase)
+              staged.index(2 * GROUP).store(add_bias(left, bias, group, n, width, 0, PAIRED, ACT).to(staged.dtype))
+              staged.index(2 * GROUP + 1).store(add_bias(right, bias, group, n, width, 1, PAIRED, ACT).to(staged.dtype))
+              sync_threads()
+              mbarrier.arrive(ready.index(GROUP))
+              staging_phase ^= 1
         else:  # no rows: leave the tensor cores to the other group
             for _ in range(start, stop, K):
                 mbarrier.wait(full.index(stage), phase)
                 mbarrier.arrive(free.index(stage))
                 stage, phase = advance(stage, phase, DEPTH)
+    if WARPS == 0:
+        hopper.tma.store_wait(0)
 
 
 @gluon.jit
@@ -178,11 +189,44 @@ def _prefetch_h(io, row, end, n, ACT: gl.constexpr):
 
 
 @gluon.jit
+def _load_pairs(io, row, end, block, CHUNK: gl.constexpr, ACT: gl.constexpr):
+    """A chunk of gates and of their partners, two values to an int32: a loop carries a 16-bit value in a register."""
+    PAIRS: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [gl.num_warps(), 1], [1, 0])
+    rows = row + gl.arange(0, CHUNK, gl.SliceLayout(1, PAIRS))[:, None]
+    columns = block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, PAIRS))[None, :]
+    width = io.width // 16 * 8
+    offsets, gap = gate_offsets(rows, columns, width, ACT)
+    pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)
+    gate = gl.load(pointers, mask, 0)
+    return gate, gl.load(pointers + gap, mask, 0) if ACT.gated else gate
+
+
+@gluon.jit
+def _unpack(pairs, like, dtype: gl.constexpr):
+    if dtype == gl.bfloat16:
+        low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
+    else:
+        low, high = pairs.to(gl.int16).to(dtype, bitcast=True), (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
+    return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
+    PER_HALF: gl.constexpr = 64 // CHUNK
+    if PAIRED:
+        return row + step * CHUNK, n
+    else:
+        return row + step // (2 * PER_HALF) * 64 + step % PER_HALF * CHUNK, 2 * n + step // PER_HALF % 2
+
+
+@gluon.jit
 def _finish(staging, schedule, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
     staged, ready, drained = staging
-    CHUNK: gl.constexpr = 8 * gl.num_warps()  # rows that fit in registers
+    CHUNK: gl.constexpr = (CH if io.h is not None else 8) * gl.num_warps()  # rows that fit in registers
     chunks = view(staged, staged.dtype, [256 // CHUNK, CHUNK, HALF], staged.layout)
     PER_HALF: gl.constexpr = 64 // CHUNK
+    AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
+    STEPS: gl.constexpr = PER_HALF if PAIRED else 2 * PER_HALF
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
     i = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT))
     j = gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))
@@ -195,17 +239,29 @@ def _finish(staging, schedule, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr,
             row, end = row + group * end, end + group * end
         if io.h is not None:
             _prefetch_h(io, row, end, n, ACT)
-        for part in range(gl.minimum(gl.cdiv(end - row, 64), 2)):
+        if AHEAD:
+            h, p = _load_pairs(io, row, end, 2 * n, CHUNK, ACT), epilogues.load_p(row + i, end, io)
+        for step in range(gl.minimum(gl.cdiv(end - row, 64), 2) * STEPS):
+            part, chunk = step // STEPS, step % STEPS
+            if AHEAD:
+                rows, block = _chunk_place(step + 1, row, n, CHUNK, PAIRED)
+                next_h = _load_pairs(io, rows, gl.minimum(end, row + ROWS), block, CHUNK, ACT)
+                next_p = epilogues.load_p(rows + i, end, io)
             mbarrier.wait(ready.index(part), phases >> part & 1)
-            for chunk in range(PER_HALF if PAIRED else 2 * PER_HALF):
-                rows = row + 64 * part + chunk % PER_HALF * CHUNK + i
-                block = n if PAIRED else 2 * n + chunk // PER_HALF
-                value = chunks.index(2 * PER_HALF * part + chunk).load(LAYOUT).to(gl.float32)
-                up = chunks.index(2 * PER_HALF * part + PER_HALF + chunk).load(LAYOUT).to(gl.float32) if PAIRED else None
-                EPILOGUE(value, up, (group, rows, end, block * HALF + j, block), io, ACT)
-            sync_threads()
-            mbarrier.arrive(drained.index(part))
-            phases ^= 1 << part
+            rows, block = _chunk_place(step, row, n, CHUNK, PAIRED)
+            place = group, rows + i, end, block * HALF + j, block
+            value = chunks.index(2 * PER_HALF * part + chunk).load(LAYOUT).to(gl.float32)
+            if AHEAD:
+                EPILOGUE(value, (_unpack(h[0], value, staged.dtype), _unpack(h[1], value, staged.dtype), p), place, io, ACT)
+                h, p = next_h, next_p
+            elif PAIRED:
+                EPILOGUE(value, chunks.index(2 * PER_HALF * part + PER_HALF + chunk).load(LAYOUT).to(gl.float32), place, io, ACT)
+            else:
+                EPILOGUE(value, None, place, io, ACT)
+            if chunk == STEPS - 1:
+                sync_threads()
+                mbarrier.arrive(drained.index(part))
+                phases ^= 1 << part
 
 
 @gluon.constexpr_function
@@ -217,15 +273,19 @@ def _operand_layout(columns):
 def _allocate(dtype: gl.constexpr, A: gl.constexpr, B: gl.constexpr, DEPTH: gl.constexpr, GATHERED: gl.constexpr, WARPS: gl.constexpr):
     a_smem = gl.allocate_shared_memory(dtype, [DEPTH, A[0], A[1]], _operand_layout(A[1]))
     b_smem = gl.allocate_shared_memory(dtype, [2 * DEPTH, B[0], B[1]], _operand_layout(B[1]))
-    staged = gl.allocate_shared_memory(dtype, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
     # A stage is full after the TMA and, when rows are gathered, the copies of all 128 loader threads.
-    ring = a_smem, b_smem, barriers(DEPTH, 1 + 32 * WARPS if GATHERED else 1), barriers(DEPTH, 2)
-    return ring, (staged, barriers(2, 1), barriers(2, 1))
+    ring = a_smem, b_smem, barriers(DEPTH, 1 + 32 * (WARPS or 4) if GATHERED else 1), barriers(DEPTH, 2)
+    if WARPS == 0:
+        N: gl.constexpr = 2 if DEPTH * A[0] * A[1] > 3 * 64 * 128 else 4
+        return ring, (gl.allocate_shared_memory(dtype, [N, 64, 64], _operand_layout(64)), gl.allocate_shared_memory(dtype, [N, 64, 64], _operand_layout(64)))
+    else:
+        staged = gl.allocate_shared_memory(dtype, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+        return ring, (staged, barriers(2, 1), barriers(2, 1))
 
 
 @gluon.jit
 def _rows_kernel(
-    a, source, w, schedule, scale, bias, io, EPILOGUE: gl.constexpr, ACT: gl.constexpr, PAIRED: gl.constexpr,
+    a, source, w, y, a_out, schedule, scale, bias, io, EPILOGUE: gl.constexpr, ACT: gl.constexpr, PAIRED: gl.constexpr,
     W_TRANSPOSED: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr, WARPS: gl.constexpr,
 ):  # fmt: skip
     GATHERED: gl.constexpr = source is not None
@@ -234,21 +294,32 @@ def _rows_kernel(
     FIRST: gl.constexpr = 0
     SECOND: gl.constexpr = 1
     ring, staging = _allocate(w.dtype, (ROWS, K), (K, HALF) if W_TRANSPOSED else (HALF, K), DEPTH, GATHERED, WARPS)
-    gl.warp_specialize(
-        [
-            (_multiply, (ring, staging, schedule, scale, bias, io.width, FIRST, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
-            (_multiply, (ring, staging, schedule, scale, bias, io.width, SECOND, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
-            (_finish, (staging, schedule, io, EPILOGUE, PAIRED, ACT)),
-            (_load_rows, (a, source, w, ring, schedule, io.width, SPLIT, W_TRANSPOSED)),
-        ],
-        [4, WARPS, WARPS],
-        [168, 168, 168] if WARPS == 2 else [160, 136, 56],
-    )
+    if WARPS == 0:
+        gl.warp_specialize(
+            [
+                (_multiply, (ring, (staging, y, a_out), schedule, scale, bias, io.width, FIRST, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
+                (_multiply, (ring, (staging, y, a_out), schedule, scale, bias, io.width, SECOND, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
+                (_load_rows, (a, source, w, ring, schedule, io.width, SPLIT, W_TRANSPOSED)),
+            ],
+            [4, 4 if GATHERED else 1],
+            [216, 72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (ring, staging, schedule, scale, bias, io.width, FIRST, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
+                (_multiply, (ring, staging, schedule, scale, bias, io.width, SECOND, NO, W_TRANSPOSED, GATHERED, PAIRED, ACT, WARPS)),
+                (_finish, (staging, schedule, io, EPILOGUE, PAIRED, ACT)),
+                (_load_rows, (a, source, w, ring, schedule, io.width, SPLIT, W_TRANSPOSED)),
+            ],
+            [4, WARPS, WARPS],
+            [168, 168, 168] if WARPS == 2 else [160, 144, 48],
+        )
 
 
 @gluon.jit
 def _contraction_kernel(
-    dy, dy_source, x, x_source, schedule, scale, io, EPILOGUE: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr, WARPS: gl.constexpr
+    dy, dy_source, x, x_source, y, schedule, scale, io, EPILOGUE: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr, WARPS: gl.constexpr
 ):
     GATHERED: gl.constexpr = dy_source is not None or x_source is not None
     NOTHING: gl.constexpr = None
@@ -257,16 +328,27 @@ def _contraction_kernel(
     FIRST: gl.constexpr = 0
     SECOND: gl.constexpr = 1
     ring, staging = _allocate(x.dtype if x_source is None else dy.dtype, (K, ROWS), (K, HALF), DEPTH, GATHERED, WARPS)
-    gl.warp_specialize(
-        [
-            (_multiply, (ring, staging, schedule, scale, NOTHING, 0, FIRST, YES, YES, GATHERED, NO, NOTHING, WARPS)),
-            (_multiply, (ring, staging, schedule, scale, NOTHING, 0, SECOND, YES, YES, GATHERED, NO, NOTHING, WARPS)),
-            (_finish, (staging, schedule, io, EPILOGUE, NO, NOTHING)),
-            (_load_contraction, (dy, dy_source, x, x_source, ring, schedule)),
-        ],
-        [4, WARPS, WARPS],
-        [168, 168, 168] if WARPS == 2 else [160, 136, 56],
-    )
+    if WARPS == 0:
+        gl.warp_specialize(
+            [
+                (_multiply, (ring, (staging, y, NOTHING), schedule, scale, NOTHING, 0, FIRST, YES, YES, GATHERED, NO, NOTHING, WARPS)),
+                (_multiply, (ring, (staging, y, NOTHING), schedule, scale, NOTHING, 0, SECOND, YES, YES, GATHERED, NO, NOTHING, WARPS)),
+                (_load_contraction, (dy, dy_source, x, x_source, ring, schedule)),
+            ],
+            [4, 4 if GATHERED else 1],
+            [216, 72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (ring, staging, schedule, scale, NOTHING, 0, FIRST, YES, YES, GATHERED, NO, NOTHING, WARPS)),
+                (_multiply, (ring, staging, schedule, scale, NOTHING, 0, SECOND, YES, YES, GATHERED, NO, NOTHING, WARPS)),
+                (_finish, (staging, schedule, io, EPILOGUE, NO, NOTHING)),
+                (_load_contraction, (dy, dy_source, x, x_source, ring, schedule)),
+            ],
+            [4, WARPS, WARPS],
+            [168, 168, 168] if WARPS == 2 else [160, 144, 48],
+        )
 
 
 def _is_transposed(w: Tensor) -> bool:
@@ -277,6 +359,8 @@ def accepts(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> bool:
     """Triton sees that a width is aligned only from 16 elements on, and cp.async needs it to."""
     if a.dtype != out_dtype or a.element_size() != 2:
         return False
+    if b.ndim == 3 and b.shape[1] % 16:
+        return False
     b = b.mT if _is_transposed(b) else b
     return all(pipeline.fits_tma(t) and t.shape[-1] % 16 == 0 and t.stride(-2) % 16 == 0 for t in (a, b))
 
@@ -286,7 +370,7 @@ def backward_columns(a: Tensor, width: int) -> int:
 
 
 def _launch(kernel: Any, device: torch.device, most_tiles: int, *args: Any) -> None:
-    launch(kernel, (min(gpu(device).sms, most_tiles),), device, *args, BLOCK_K, STAGES, HELPERS, num_warps=4, maxnreg=168 if HELPERS == 2 else 128)
+    launch(kernel, (min(gpu(device).sms, most_tiles),), device, *args, BLOCK_K, STAGES, HELPERS, num_warps=4, maxnreg=168 if HELPERS != 4 else 128)
 
 
 def _source(t: Tensor, tokens: Tensor | None) -> Source | None:
@@ -302,6 +386,7 @@ def ragged_rows(
         _rows_kernel, a.device, len(plan.tiles) * schedule.column_tiles,
         pipeline.describe(a, 128, BLOCK_K) if tokens is None else None, _source(a, tokens),
         pipeline.describe(w.mT, BLOCK_K, 128) if transposed else pipeline.describe(w, 128, BLOCK_K),
+        *[None if t is None or HELPERS else pipeline.describe_ragged(t, 64, 64) for t in (io.y, io.a)],
         schedule, scale, io.bias, io._replace(bias=None), epilogue.function, epilogue.activation, epilogue.paired, transposed,
     )  # fmt: skip
 
@@ -314,4 +399,4 @@ def ragged_contraction(
         operands += [None, _source(t, plan.tokens)] if gathered else [pipeline.describe_ragged(t, BLOCK_K, 128), None]
     schedule = pipeline.contraction_schedule(plan, cdiv(dw.shape[2], 256), dw.shape[1])
     io = Buffers(dw.shape[2], dw)
-    _launch(_contraction_kernel, dw.device, schedule.length, *operands, schedule, scale, io, epilogues.store)
+    _launch(_contraction_kernel, dw.device, schedule.length, *operands, None if HELPERS else pipeline.describe_ragged(dw.view(-1, dw.shape[2]), 64, 64), schedule, scale, io, epilogues.store)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -108,6 +109,29 @@ def ragged(row, end, column):
     return _EDGE, end, _EDGE - (end - row), column
 
 
+@gluon.jit
+def emit(descriptor, value, buffers, turn, row, end, column):
+    """Store 64 rows of 128 bytes through the next of this group's buffers."""
+    smem = view(buffers.index(turn % buffers.shape[0]), value.dtype, descriptor.block_type.shape, descriptor.layout)
+    tma.store_wait(buffers.shape[0] - 1)
+    sync_threads()
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, value.dtype.primitive_bitwidth, 2)
+    view(buffers.index(turn % buffers.shape[0]), value.dtype, value.shape, LAYOUT).store(value)
+    hopper.fence_async_shared()
+    sync_threads()
+    tma_store(descriptor, ragged(row, end, column), smem)
+    return turn + 1
+
+
+@gluon.jit
+def emit_half(y, value, buffers, turn, row, end, column):
+    if y is not None:
+        left, right = halves(value)
+        turn = emit(y, left, buffers, turn, row, end, column)
+        turn = emit(y, right, buffers, turn, row, end, column + HALF // 2)
+    return turn
+
+
 class Schedule(NamedTuple):
     """Output tiles of ROWS rows. With `tiles` they follow the plan's rows; without, each group has `height` rows."""
 
@@ -140,7 +164,8 @@ def tile_count(schedule):
 def locate(schedule, tile, count, PADDED: gl.constexpr = False):
     """A tile's group, first and end row, column tile, and the start and stop of its contraction.
 
-    A tile past the last stands for the last, so that a warp can look one ahead.
+    A tile past the last stands for the last, so that a warp can look one ahead. Triton 3.6 drops a
+    loop-carried value that serves only as an inner loop's bound, so loaders must not.
     """
     tile = gl.maximum(gl.minimum(tile, count - 1), 0)
     if schedule.tiles is None:
