@@ -219,7 +219,7 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
         measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
         measured = measured.to(tl.float32, bitcast=True)
     if SPEC.span:
-        peak = _block_peaks(blocks, RUN if LINES == 1 else 1)
+        peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else amax(blocks, 2)
     else:
         peak = tl.broadcast_to(measured, blocks.shape[:2])
     if SPEC.rule == "nvfp4":
