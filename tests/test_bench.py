@@ -7,6 +7,7 @@ from moe_gg.cli import bench_layers, bench_operators, main
 from moe_gg.cli.bench_floors import name_steps
 from moe_gg.cli.bench_shapes import SHAPES, Shape
 from moe_gg.cli.bench_timing import Ceilings, judge
+from moe_gg.kernels import runtime
 from moe_gg.layers.moe import Experts
 
 TINY = "96,64,32,8,2"
@@ -68,6 +69,24 @@ def test_floors_are_given_only_to_kernels_that_are_recognised():
         weight_bytes / 3e9, 0.02
     )
     assert not any(kernel.step for kernel in name_steps(trace[:-1], SHAPES["mixtral"], 8, ceilings))
+
+
+@pytest.mark.parametrize("recipe, besides", [("bf16", {"combine"}), ("fp8", {"cast dy", "activation grad"})])
+def test_the_layers_own_launches_are_recognised(recipe, besides, device, monkeypatch):
+    inputs = bench_layers.make_inputs(Shape(8, 128, 128, 2, 1), torch.device(device))
+    contender, trace = bench_layers.ours(inputs, recipe, "triton"), []
+    kernel_type = type(runtime.dot)
+    run = kernel_type.run
+
+    def note(kernel, *args, **options):
+        trace.append((kernel.fn.__name__, 1.0))
+        return run(kernel, *args, **options)
+
+    monkeypatch.setattr(kernel_type, "run", note)
+    bench_layers.step(contender, inputs)
+    kernels = name_steps(trace, inputs.shape, 2, Ceilings(600, 1200, 3), fp8=recipe == "fp8")
+    products = {"up", "down", "down dgrad", "down wgrad", "up dgrad", "up wgrad"}
+    assert {kernel.step for kernel in kernels if kernel.floor_ms} >= products | besides, trace
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ _LAUNCHES = {
     "^\\w*(contraction|wgrad)\\w*$": ("down wgrad", "up wgrad"),
     "^_combine$": ("combine", "combine"),
     "^_gather$": ("gather", "gather"),
+    "^_activate_cast$": ("activation",),
+    "^_activate_backward_cast$": ("activation grad",),
+    "^cast_tiles$": ("cast x", "cast w_up", "cast w_down", "cast dy", "cast w_down", "cast w_up", "cast x"),
 }
 
 
@@ -42,7 +45,16 @@ def _floors(shape: Shape, active: int, ceilings: Ceilings, fp8: bool) -> dict[st
         step: max(2 * size * y * hidden / rate, (width * read + 2 * written) / ceilings.copy) / 1e9
         for step, (size, read, written) in products.items()
     }
-    return floors | dict.fromkeys(("combine", "gather"), 2 * (x + y) / ceilings.copy / 1e9)
+    nbytes = dict.fromkeys(("combine", "gather"), 2 * (x + y))
+    if fp8:
+        nbytes |= {
+            "cast x": 2 * x + y,
+            "cast dy": 2 * (x + y),
+            "activation": 5 * a,
+            "activation grad": 11 * a,
+        }
+        nbytes |= {"cast w_up": 6 * w * experts, "cast w_down": 3 * w * experts}
+    return floors | {step: size / ceilings.copy / 1e9 for step, size in nbytes.items()}
 
 
 def name_steps(

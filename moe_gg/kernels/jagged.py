@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, triton
 
-_TILE_ELEMENTS = 4096
+_TILE_ELEMENTS = 8192  # on an H100, forward is 10% faster than with 4096, and backward level
 
 
 @triton.jit(do_not_specialize=["rows", "length"], do_not_specialize_on_alignment=["offsets_ptr"])
