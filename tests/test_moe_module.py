@@ -91,11 +91,13 @@ def test_any_leading_shape_keeps_every_parameter_in_the_graph(shape, backend, de
     assert all(p.grad.isfinite().all() and p.grad.any() == (0 not in shape) for p in layer.parameters())
 
 
-def test_meta_initialisation(device, dirty_memory):
+def test_meta_initialisation(device, request):
     options = {"bias": True, "shared_hidden_dim": 16, "routing": RoutingConfig(z_loss=1.0)}
     with torch.device("meta"):
         layer = MoE(24, 40, 4, 2, **options)
     moe_gg.set_aux_loss_scale(layer, 0.5)
+    assert layer.experts.down_proj.is_meta
+    request.getfixturevalue("dirty_memory")  # only now: `with torch.device` remembers `torch.empty` for good
     layer.to_empty(device=device)
     built = MoE(24, 40, 4, 2, **options, device=device)
     moe_gg.set_aux_loss_scale(built, 0.5)

@@ -1,5 +1,7 @@
 """A router's running counts."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,12 +15,12 @@ class Tally:
     """
 
     def __init__(self, num_experts: int) -> None:
-        with torch.device("cpu"):
-            self.pending = torch.zeros(num_experts, dtype=torch.int64)  # slots since `update_balance`
-            self.earlier = torch.zeros(num_experts, dtype=torch.int64)  # the reported load, less `pending`
-            self.dropped = torch.zeros(1, dtype=torch.int64)
-            self.losses = torch.zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
-            self.aux_scale = torch.ones(1, dtype=torch.float32)
+        zeros = partial(torch.zeros, dtype=torch.int64, device="cpu")  # never on the meta device
+        self.pending = zeros(num_experts)  # slots since `update_balance`
+        self.earlier = zeros(num_experts)  # the reported load, less `pending`
+        self.dropped = zeros(1)
+        self.losses = zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
+        self.aux_scale = torch.ones(1, dtype=torch.float32, device="cpu")
 
     def move(self, device: torch.device) -> None:
         if device.type != "meta":
