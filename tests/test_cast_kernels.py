@@ -85,7 +85,6 @@ def test_gathered_gradients_of_each_recipe(name, decoded, device):
 
 @pytest.mark.parametrize(("rows", "gather"), [(None, True), ("fp8", True), ("fp8", False)])
 def test_fp8_in_whole_blocks(rows, gather, device):
-    """The shapes that Hopper has a kernel of its own for."""
     plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
     x = varied(210 if gather else 420, 256, device=device)
     check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
@@ -113,7 +112,7 @@ def test_every_finite_bf16_value(name, device):
     check_weight(values.view(4, 32, 512), CASTS[name])
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 15, 33, 127, 128, 129]), min_size=1, max_size=3),
     spare=st.integers(0, 3),

@@ -5,30 +5,22 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gg.formats import ELEMENTS, FORMATS, Quantized, round_up, sign_offset
-from moe_gg.kernels import cast_twins, hopper
+from moe_gg.formats import ELEMENTS, Quantized, round_up, sign_offset
+from moe_gg.kernels import cast_twins
 from moe_gg.kernels.boundary import as_bytes
 from moe_gg.kernels.cast_tiles import Spec, Target, Tile, cast_tiles, zero_from
-from moe_gg.kernels.cast_twins import (
-    cast_rows_torch,
-    cast_weight_torch,
-    quantized,
-    require_seed,
-)
+from moe_gg.kernels.cast_twins import cast_rows_torch, cast_weight_torch, quantized, require_seed
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import cdiv, gpu, launch
 from moe_gg.recipe import Cast
 
 __all__ = ["cast_rows", "cast_rows_torch", "cast_weight", "cast_weight_torch"]
 
-GLUON = 0
-_FP8 = Cast(FORMATS["fp8"])
 _CONVERSION = (
     "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1; "
     "cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
@@ -60,12 +52,7 @@ def cast_rows(
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
     covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
-    if gluon := GLUON and hopper_casts([columns, rows or columns], decoded, x):
-        bands, band = _bands(shape[1], 128, GLUON)
-        arguments = x, x.stride(0), plan.tiles, tokens, by_rows.target, by_columns.target, shape[1], band, rows is not None
-        launch(gluon.cast_both, (plan.tiles.shape[0] * band, bands), x.device, *arguments, num_warps=gluon.WARPS)
-    else:
-        _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
+    _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
@@ -74,7 +61,8 @@ def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: b
     require_seed(seed, cast)
     G, N, K = w.shape
     transposed = w.stride(1) == 1 and w.stride(2) != 1
-    out = _allocate(w, cast, "transposed weights" if transposed else "weights", (G, N, K), decoded, (G, N, K), None)
+    layout = "transposed weights" if transposed else "weights"
+    out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
     if transposed:
         _run(w, (G, K, N), w.mT.stride(), None, None, seed, Output(), out)
     else:
@@ -92,16 +80,8 @@ def allocate_grouped(
     G, ends = plan.groups.shape[0], plan.groups[:, 1]
     if axis == -1:
         return _allocate(like, cast, "rows", (G, *shape), decoded, shape, ends)
-    return _allocate(like, cast, "columns", (G, shape[1], TILE_ROWS * plan.tiles.shape[0]), decoded, shape, ends)
-
-
-def hopper_casts(casts: list[Cast | None], decoded: bool, *inputs: Tensor) -> ModuleType | None:
-    """The Gluon kernels, if all are `fp8` casts and the inputs are whole, aligned blocks of 16-bit values."""
-    fit = all(
-        x.element_size() == 2 and x.stride(1) == 1 and x.shape[1] % 128 == x.stride(0) % 16 == x.data_ptr() % 16 == 0
-        for x in inputs
-    )
-    return hopper.module("casts", inputs[0].device) if fit and not decoded and set(casts) == {_FP8} else None
+    padded = TILE_ROWS * plan.tiles.shape[0]
+    return _allocate(like, cast, "columns", (G, shape[1], padded), decoded, shape, ends)
 
 
 def zero_undefined(q: Quantized, plan: Plan) -> None:
@@ -148,7 +128,7 @@ def _allocate(
     shape: tuple[int, ...],
     ends: Tensor | None,
 ) -> Output:
-    """`lines` holds the number of groups, the number of lines (of each weight, in a stack) and their length."""
+    """`lines` counts the groups, the lines (of each weight, in a stack) and the elements of a line."""
     groups, count, length = lines
     stream = cast_twins.COLUMNS_STREAM if layout == "columns" else cast_twins.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, gpu(x.device).capability)
@@ -165,7 +145,8 @@ def _allocate(
         units, dtype = (length, torch.bfloat16) if decoded else (cdiv(length, format.packing), torch.uint8)
         data = x.new_empty(*stack, count, round_up(units, 16), dtype=dtype)[..., :units]
 
-    scale, scale_strides = None, (0, 0, 0)
+    scale: Tensor | None = None
+    scale_strides: tuple[int, ...] = (0, 0, 0)
     if not decoded:
         down, across = cdiv(count, format.lines), cdiv(length, format.span) if format.span else 1
         dtype = torch.float32 if format.scale_dtype == torch.float32 else torch.uint8
@@ -175,7 +156,7 @@ def _allocate(
             scale = x.new_empty(across, round_up(down, 16), dtype=dtype).T[:down]
         else:
             scale = x.new_empty(*stack, down, across, dtype=dtype)
-        scale_strides = strides(scale)  # type: ignore[assignment]
+        scale_strides = strides(scale)
         if not format.span:
             scale.fill_(cast_twins.SMALLEST_SCALE)  # no tile visits an empty group
             scale_strides = (0 if layout == "rows" else down, 1, 0)
@@ -188,7 +169,15 @@ def _allocate(
     if spec.peaks:
         peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
     target = Target(
-        data, strides(data), scale, scale_strides, global_scale, peaks, peaks_stride, length, count * len(stack)
+        data,
+        strides(data),
+        scale,
+        scale_strides,
+        global_scale,
+        peaks,
+        peaks_stride,
+        length,
+        count * len(stack),
     )
     if scale is not None:
         data, scale = data.view(format.dtype), scale.view(format.scale_dtype)
@@ -198,20 +187,13 @@ def _allocate(
     return Output(spec, target, quantized(data, scale, global_scale, cast, shape, axis, ends))
 
 
-def choose_tile(rows: Spec | None, columns: Spec | None, gather: bool, measure: bool) -> tuple[Tile, int]:
-    """The tile, and the columns in a band."""
-    band = 128 if gather else 1 << 20
+def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
+    """The fastest on an H100, of tiles from 16x256 to 128x128 that hold whole blocks."""
     if any(spec and spec.lines == 128 for spec in (rows, columns)):
-        return Tile(128, 128, 8, 8), band
+        return Tile(128, 128, 8, 8)
     if columns and columns.span == 128:
-        return (Tile(128, 128, 8, 16) if rows else Tile(128, 64, 16, 8)), band
-    return Tile(64, 128, 4, 16), band
-
-
-def _bands(width: int, tile_columns: int, band_columns: int) -> tuple[int, int]:
-    """How many bands there are, and how many tiles wide."""
-    bands = max(1, cdiv(width, max(band_columns, tile_columns)))
-    return bands, cdiv(cdiv(width, tile_columns), bands)
+        return Tile(128, 128, 8, 16) if rows else Tile(128, 64, 8, 8)
+    return Tile(64, 128, 4, 16)
 
 
 def _run(
@@ -230,10 +212,12 @@ def _run(
         if not (rows.spec or columns.spec):
             continue
         noisy = not measure and any(out.spec and out.spec.stochastic for out in outputs)
-        tile, band_columns = choose_tile(rows.spec, columns.spec, tokens is not None, measure)
-        bands, band = _bands(width, tile.columns, band_columns)
+        tile = choose_tile(rows.spec, columns.spec)
+        # A gather reads each token several times. In a band of 128 columns, all tokens stay in L2.
+        band = max(1, cdiv(width if tokens is None else min(width, 128), tile.columns))
+        grid = stack * cdiv(height, tile.rows) * band, cdiv(width, band * tile.columns)
         launch(
-            cast_tiles, (stack * cdiv(height, tile.rows) * band, bands), x.device,
+            cast_tiles, grid, x.device,
             x, strides, tiles, tokens, seed if noisy else None, rows.target, columns.target,
             height, width, band, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
         )  # fmt: skip

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.formats import Quantized
-from moe_gg.kernels import epilogues
-from moe_gg.kernels.cast import allocate_grouped, hopper_casts
+from moe_gg.formats import FORMATS, Quantized
+from moe_gg.kernels import epilogues, hopper
+from moe_gg.kernels.cast import allocate_grouped
 from moe_gg.kernels.cast_numbers import rounded, widen
 from moe_gg.kernels.cast_tiles import Tile, cast_columns, cast_lines, load_tile, locate
 from moe_gg.kernels.combine import gather_rows
@@ -20,15 +20,16 @@ from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, launch, tl, triton
 from moe_gg.recipe import Cast
 
-FORWARD_TILE = Tile(32, 128, 2, 16)
-BACKWARD_TILE = Tile(128, 128, 8, 8)
+_FORWARD_TILE = Tile(32, 128, 2, 16)
+_BACKWARD_TILE = Tile(128, 128, 8, 8)
+_FP8 = Cast(FORMATS["fp8"])
 
 
 def fuses(casts: Iterable[Cast | None], activation: Activation, width: int, device: torch.device) -> bool:
     """Whether these casts need nothing beyond a tile, and no tile of dh holds both gates and partners."""
     if activation.gated and (activation.interleaved or width % 128):
         return False
-    return not any(cast and (cast.stochastic or cast.hadamard or cast.format.span < 32) for cast in casts)
+    return all(c.format.span in (32, 128) and not (c.stochastic or c.hadamard) for c in casts if c)
 
 
 def allocate_rows(like: Tensor, M: int, N: int, cast: Cast, plan: Plan) -> Quantized:
@@ -58,12 +59,15 @@ def _activate_cast(h_ptr, end_ptr, out, width, ACT: tl.constexpr, SPEC: tl.const
     cast_lines(a, out, None, 0, row, end, column, SPEC)
 
 
-def activate_cast(h: Tensor, plan: Plan, activation: Activation, cast: Cast, *, decoded: bool = False) -> Quantized:
+def activate_cast(
+    h: Tensor, plan: Plan, activation: Activation, cast: Cast, *, decoded: bool = False
+) -> Quantized:
     """The rows of the activation of a contiguous h."""
-    R, F, tile = h.shape[0], h.shape[1] // (1 + activation.gated), FORWARD_TILE
+    R, F, tile = h.shape[0], h.shape[1] // (1 + activation.gated), _FORWARD_TILE
     spec, target, result = allocate_grouped(h, (R, F), plan, cast, -1, decoded)
     arguments = h, plan.groups[-1, 1], target, F, activation, spec, tile
-    launch(_activate_cast, (cdiv(R, tile.rows) * cdiv(F, tile.columns),), h.device, *arguments, num_warps=tile.warps)
+    grid = (cdiv(R, tile.rows) * cdiv(F, tile.columns),)
+    launch(_activate_cast, grid, h.device, *arguments, num_warps=tile.warps)
     assert result is not None
     return result
 
@@ -105,7 +109,7 @@ def activate_backward_cast(
     decoded: bool = False,
 ) -> tuple[Tensor | None, Quantized | None, Quantized | None, Quantized | None, Tensor | None]:
     """From one read of contiguous da and h: dh if kept, its two casts, that of p * a, and the parts of dp."""
-    (R, F), tile = da.shape, BACKWARD_TILE
+    (R, F), tile = da.shape, _BACKWARD_TILE
     across = cdiv(F, tile.columns)
     io = Buffers(F, torch.empty_like(h) if keep_dh else None, h=h)
     if p is not None:
@@ -118,8 +122,9 @@ def activate_backward_cast(
     )
     grid = (plan.tiles.shape[0] * across,)
     arguments = da, plan.tiles, io, *(out.target for out in outputs), activation
-    gluon = hopper_casts([dh_rows, dh_columns, a_columns], decoded, da, h)
-    if gluon and activation.gated:
+    usual = activation.gated and dh_rows == dh_columns == a_columns == _FP8 and not decoded
+    aligned = all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h))
+    if usual and aligned and (gluon := hopper.module("cast_activations", h.device)):
         launch(gluon.activate_backward_cast, grid, h.device, *arguments, num_warps=gluon.WARPS)
     else:
         specs = [out.spec for out in outputs]

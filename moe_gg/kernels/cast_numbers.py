@@ -31,8 +31,10 @@ def widen(x):
 @triton.jit
 def rounded(x, dtype: tl.constexpr):
     """fp32 values rounded to those of `dtype`."""
-    if dtype == tl.bfloat16 and not INTERPRETED:  # one instruction; a lone bf16 conversion runs at 1/4 the rate
-        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+    if dtype == tl.bfloat16 and not INTERPRETED:  # a lone bf16 conversion runs at a quarter of this rate
+        return tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1
+        )
     else:
         return widen(narrow(x, dtype))
 
@@ -107,11 +109,15 @@ def nvfp4_scales(peak, outer):
 
 @triton.jit
 def snap(x, noise, LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
-    """The nearest value of an element's grid, ties to even, after adding `noise` steps. Zero has no sign."""
+    """The nearest value of an element's grid, ties to even. Zero has no sign.
+
+    `noise`, from `uniform_noise`, first moves x by less than half a step.
+    """
     x = tl.clamp(x, -LARGEST, LARGEST)
     binade = tl.maximum(float_of(bits_of(x) & 0x7F800000), SMALLEST_NORMAL)
     if noise is not None:
-        x += noise * 2.0**-MANTISSA_BITS * binade
+        UNIT: tl.constexpr = 2.0 ** (-16 - MANTISSA_BITS)
+        x += tl.fma(noise, UNIT, UNIT / 2) * binade
     SHIFT: tl.constexpr = 1.5 * 2.0 ** (23 - MANTISSA_BITS)  # times `binade`, its last bit is one step
     return tl.fma(binade, -SHIFT, tl.fma(binade, SHIFT, x))
 
@@ -153,8 +159,8 @@ def mix(h):
 
 @triton.jit
 def uniform_noise(seed, STREAM: tl.constexpr, line, position):
-    """[lines, positions] on (-1/2, 1/2), for one multiply-add per element where Philox takes dozens."""
+    """Whole numbers in [-2^15, 2^15), for one multiply-add each where Philox takes dozens."""
     key = mix(mix(seed >> 32) ^ seed.to(tl.uint32) ^ STREAM)
     slope = mix(line.to(tl.uint32) ^ key)
     hashed = slope[:, None] * (mix(position.to(tl.uint32) ^ mix(key)) >> 1)[None, :] + mix(slope)[:, None]
-    return float_of((hashed >> 9) & 0x7FFF80 | 0x3F800040) - 1.5
+    return float_of((hashed >> 16) + 0x4B000000) - (2.0**23 + 2.0**15)

@@ -113,7 +113,11 @@ def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, widt
 def locate(tiles_ptr, position):
     """The group, row and group's end row at a position of the padded layout. The end is 0 past the last."""
     entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
-    return tl.load(entry_ptr).to(tl.int64), tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
+    return (
+        tl.load(entry_ptr).to(tl.int64),
+        tl.load(entry_ptr + 1) + position % PLAN_ROWS,
+        tl.load(entry_ptr + 2),
+    )
 
 
 @triton.jit
@@ -238,18 +242,16 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
     position = first + tl.arange(0, x.shape[1])
     noise = None
     if SPEC.stochastic:
-        noise = _to_blocks(
-            uniform_noise(tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position), LINES, SPAN
-        )
+        noise = uniform_noise(tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position)
+        noise = _to_blocks(noise, LINES, SPAN)
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
         snapped = snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
         if SPEC.decoded:
             values = narrow(snapped * decode[:, :, None], tl.bfloat16)
         else:
-            values = code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits) | sign_of(
-                values, SPEC.bits
-            )
+            sign = sign_of(values, SPEC.bits)
+            values = sign | code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
     if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
         tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])
@@ -290,7 +292,9 @@ def cast_columns(
     x, out, seed_ptr, group, first_line, end_line, first,
     SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
 ):  # fmt: skip
-    cast_lines(tl.trans(x), out, seed_ptr, group, first_line, end_line, first, SPEC, MEASURE, TILE.thread_columns)
+    cast_lines(
+        tl.trans(x), out, seed_ptr, group, first_line, end_line, first, SPEC, MEASURE, TILE.thread_columns
+    )
 
 
 @triton.jit(do_not_specialize=["height", "band"])
