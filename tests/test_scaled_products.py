@@ -12,7 +12,6 @@ from moe_gg.kernels import scaled
 from moe_gg.kernels.boundary import flatten
 from moe_gg.kernels.plan import plan_groups_torch
 from moe_gg.kernels.scaled import Route, route
-from moe_gg.layers.scaled import _scaled_product
 
 SIZES = [130, 0, 3, 44]  # two tiles, an idle group, and heights that take each of the kernel's levels
 ROWS = sum(SIZES) + 6
@@ -240,7 +239,8 @@ def test_registered_op(sizes, device):
     w_q = cast(make_weights(16, 32, device), "mxfp4")
     for left, right, wgrad in (x_q, w_q, False), (x, columns, True):
         torch.library.opcheck(
-            _scaled_product, (*flatten(left), *flatten(right), x_q.ends, wgrad, torch.bfloat16)
+            torch.ops.moe_gg.scaled_product.default,
+            (*flatten(left), *flatten(right), x_q.ends, wgrad, torch.bfloat16),
         )
 
 

@@ -3,13 +3,15 @@
 import enum
 import functools
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized, stored_values
-from moe_gg.kernels import products
+from moe_gg.kernels import hopper, products
+from moe_gg.kernels.main_loops import tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups_torch
 from moe_gg.kernels.runtime import Gpu, cdiv, gpu, launch, narrow, tl, triton
 from moe_gg.kernels.scaled_operands import (
@@ -25,8 +27,7 @@ from moe_gg.kernels.scaled_operands import (
     sum_scales,
 )
 
-_TILE = tl.constexpr(TILE_ROWS)
-_BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share the other operand in L2
+_TILE, _STEP = tl.constexpr(TILE_ROWS), tl.constexpr(STEP)
 
 
 class Route(enum.Enum):
@@ -66,7 +67,6 @@ class Tiles:
     warps: int
     stages: int
     levels: int = 1
-    longest_k: int = STEP
 
 
 def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: bool, found: Gpu) -> Tiles:
@@ -74,12 +74,20 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
     if not found.capability:
         return Tiles(128, 128, 128, 4, 1, 2)
     if how is Route.FP8:
+        # On an H100 the small blocks, whose scaling overlaps each other's products, are 5 to 18% faster.
         return Tiles(128, 128, 128, 8, 3) if found.capability // 10 == 10 else Tiles(64, 128, 128, 4, 3)
     if how is Route.BLOCK_SCALED:
         return Tiles(128, 128, 128, 4, 4)
     if wide:
         return Tiles(64, 64, 32, 4, 2)
-    return Tiles(128, 128, 64, 8, 3, 3 if left.element == "plain" else 1)
+    if "step" in (left.scaled_at, right.scaled_at):  # two accumulators
+        return Tiles(64, 128, 64, 8, 3, 2 if left.element == "plain" else 1)
+    if wgrad or left.element != "plain":
+        return Tiles(128, 128, 64, 8, 3)
+    if found.capability != 90 or right.element != "e2m1":
+        return Tiles(128, 128, 64, 8, 3, 3)
+    # MXFP4 at 32 rows an expert on an H100: 162 us (177 with 3 stages), and crosswise 181 (287 with 8 warps).
+    return Tiles(128, 128, 64, 4, 3, 3) if right.crosswise else Tiles(128, 128, 64, 8, 4, 3)
 
 
 @dataclass(frozen=True)
@@ -137,13 +145,6 @@ def _contract(
 
 
 @triton.jit
-def _banded(index, rows, columns):
-    first = index // (_BAND * columns) * _BAND
-    height, within = tl.minimum(rows - first, _BAND), index % (_BAND * columns)
-    return first + within % height, within // height
-
-
-@triton.jit
 def _rows_tile(
     x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
@@ -169,7 +170,7 @@ def _scaled_rows(
 ):  # fmt: skip
     PARTS: tl.constexpr = _TILE // T.m
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
-    part, column = _banded(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
+    part, column = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
     tile = tiles_ptr + 4 * (part // PARTS)
     group, row, row_end = (
         tl.load(tile).to(tl.int64),
@@ -182,7 +183,7 @@ def _scaled_rows(
         if (height <= T.m >> level) & (height > (T.m >> (level + 1) if level + 1 < T.levels else 0)):
             _rows_tile(
                 x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X, W, HOW, T.m >> level, T.n,
-                min(T.k << level, T.longest_k),
+                min(T.k << level, _STEP),
             )  # fmt: skip
 
 
@@ -203,7 +204,7 @@ def _scaled_wgrad(
     ROWS: tl.constexpr = (N + T.m - 1) // T.m
     COLUMNS: tl.constexpr = (K + T.n - 1) // T.n
     group = (tl.program_id(0) // (ROWS * COLUMNS)).to(tl.int64)
-    row, column = _banded(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
+    row, column = tile_coordinates(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
     bounds = groups_ptr + 4 * group
     length = (tl.load(bounds + 3) - tl.load(bounds + 2)) * _TILE
     dyw, xw = (
@@ -240,7 +241,7 @@ def _specialise(
     K: int,
     wgrad: bool,
     found: Gpu,
-    words: tuple[bool, bool] = (False, False),
+    words: bool = False,
 ) -> tuple[Coding, Coding, _Method, Tiles]:
     crosswise = not wgrad and right.axis != -1
     A, B = coding(left.format, False, left.has_factor), coding(right.format, crosswise, right.has_factor)
@@ -255,13 +256,16 @@ def _specialise(
         A = replace(A, mask_outer=N % T.m != 0, mask_k=left.axis is None)
         B = replace(B, mask_outer=K % T.n != 0, mask_k=right.axis is None)
     else:
-        A = replace(A, aligned=False, mask_k=K % T.longest_k != 0)
-        B = replace(B, mask_outer=N % T.n != 0, mask_k=A.mask_k)
-        if how is Route.DECODED:
-            # Triton has every thread repeat a load of fewer words than there are threads.
-            scale_words = words[1] and T.n * T.k >= 4 * B.scale_k * 32 * T.warps
-            B = replace(B, data_words=words[0] and B.packing == 2, scale_words=scale_words)
+        A = replace(A, aligned=False, mask_k=K % STEP != 0)
+        words = words and how is Route.DECODED and not crosswise and B.packing == 2
+        B = replace(B, mask_outer=N % T.n != 0, mask_k=A.mask_k, in_words=words)
     return A, B, method, T
+
+
+def _gluon(left: Tensor | Quantized, right: Tensor | Quantized, out_dtype: torch.dtype) -> ModuleType | None:
+    """Hopper's faster fp8 kernels, if they take these operands."""
+    gluon = hopper.module("fp8", left.device) if isinstance(left, Quantized) else None
+    return gluon if gluon and gluon.accepts(left, right, out_dtype) else None
 
 
 def scaled_rows(
@@ -272,11 +276,11 @@ def scaled_rows(
     bias: Tensor | None = None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """`x[rows of g] @ w[g].T + bias[g]` for x [M, K] and w [G, N, K]. w's blocks may run along either axis."""
+    """`x[rows of g] @ w[g].T + bias[g]`, for x [M, K] and w [G, N, K] with blocks along either axis."""
+    if gluon := _gluon(x, w, out_dtype):
+        return gluon.scaled_rows(x, w, plan, bias, out_dtype)
     M, N, K, found = x.shape[0], w.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length, gpu(x.device)
-    words = False, False
-    if isinstance(w, Quantized) and w.scale is not None and w.axis == -1:
-        words = in_words(w.data), in_words(w.scale)
+    words = isinstance(w, Quantized) and in_words(w.data)
     *_, T = fixed = _specialise(_kind(x), _kind(w), N, K, False, found, words)
     a, b = (operand(t, columns=False, has_fp8=found.capability >= 89) for t in (x, w))
     out = a.data.new_empty((M, N), dtype=out_dtype)
@@ -291,6 +295,8 @@ def scaled_wgrad(
     dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype
 ) -> Tensor:
     """`dy[rows of g].T @ x[rows of g]` as [G, N, K]. Quantised operands are casts of grouped columns."""
+    if gluon := _gluon(dy, x, out_dtype):
+        return gluon.scaled_wgrad(dy, x, plan, out_dtype)
     G, N, K, found = len(plan.groups), dy.shape[1], x.shape[1], gpu(x.device)
     *_, T = fixed = _specialise(_kind(dy), _kind(x), N, K, True, found)
     a, b = (operand(t, columns=True, has_fp8=found.capability >= 89) for t in (dy, x))

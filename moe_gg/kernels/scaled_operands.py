@@ -31,8 +31,7 @@ class Coding:
     aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
     mask_outer: bool = True  # whether a tile can cross the end of that axis
     mask_k: bool = True
-    data_words: bool = False  # whether to fetch bytes four at a time
-    scale_words: bool = False
+    in_words: bool = False  # whether to fetch packed elements 32 bits at a time
 
 
 class Operand(NamedTuple):
@@ -91,12 +90,9 @@ def operand(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Operand:
 
 
 def in_words(t: Tensor) -> bool:
-    """Whether the last axis is bytes that make whole, aligned 32-bit words.
-
-    Triton prefetches nothing narrower than a word, and moves packed fp4 at full width only as words.
-    """
+    """Whether the last axis is bytes that make aligned words: only so does Triton move fp4 at full width."""
     *strides, last = t.stride()
-    return t.itemsize == 1 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
+    return t.dtype == torch.uint8 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
 
 
 def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
@@ -183,7 +179,7 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
     offsets = (lines // SHARING).to(tl.int64) * strides[0]
     if C.mask_k if C.crosswise else C.mask_outer:
         inside &= lines < box[1]
-    WORDS: tl.constexpr = (C.scale_words if SCALES else C.data_words) and RUN >= 4 * PER
+    WORDS: tl.constexpr = C.in_words and not SCALES
     ITEM: tl.constexpr = 4 * PER if WORDS else PER
     pointers = base + offsets
     if PER != 0:
@@ -195,15 +191,15 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
         if C.mask_outer if C.crosswise else C.mask_k:
             inside &= items < (box[3] + ITEM - 1) // ITEM
     loaded = tl.load(pointers, inside, 0.0)
-    return _bytes(loaded, base.dtype.element_ty, SCALES) if WORDS else loaded
+    return _bytes(loaded) if WORDS else loaded
 
 
 @triton.jit
-def _bytes(words, DTYPE: tl.constexpr, NARROW: tl.constexpr):
-    """Words [L, R] as their bytes [L, 4R]. Unless NARROW they may stay in 32 bits, which saves a mask."""
+def _bytes(words):
+    """Words [L, R] as their bytes [L, 4R]. They stay in 32 bits, which saves a mask."""
     index = tl.arange(0, 4)[None, None, :]
-    if NARROW or INTERPRETED:
-        parts = (words[:, :, None] >> 8 * index).to(tl.uint8).to(DTYPE, bitcast=True)
+    if INTERPRETED:
+        parts = (words[:, :, None] >> 8 * index) & 0xFF
     else:
         arguments = words[:, :, None], 0x4440 + index
         parts = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", arguments, tl.uint32, True, 1)

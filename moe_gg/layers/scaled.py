@@ -1,5 +1,7 @@
 """Grouped products of operands that are already quantised."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -149,7 +151,7 @@ def _run(
 ) -> Tensor:
     backend = resolve_backend(backend, left if isinstance(left, Tensor) else left.data)
     if backend == "triton":
-        return _scaled_product(*flatten(left), *flatten(right), ends, wgrad, dtype)
+        return torch.ops.moe_gg.scaled_product.default(*flatten(left), *flatten(right), ends, wgrad, dtype)
     twin = _wgrad_torch if wgrad else _rows_torch
     return (compiled(twin) if backend == "inductor" else twin)(left, right, ends, dtype)
 
@@ -163,25 +165,29 @@ def _wgrad_torch(dy: Quantized | Tensor, x: Quantized | Tensor, ends: Tensor, dt
     return scaled.scaled_wgrad_torch(dy, x, plan_groups_torch(ends, x.shape[0]), out_dtype=dtype)
 
 
-@torch.library.custom_op("moe_gg::scaled_product", mutates_args=())
-def _scaled_product(
-    left: list[Tensor], left_sizes: list[int], left_coding: str,
-    right: list[Tensor], right_sizes: list[int], right_coding: str,
-    ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    a = unflatten(left, left_sizes, left_coding, ends)
-    b = unflatten(right, right_sizes, right_coding, ends if wgrad else None)
+# Not `custom_op`, whose checks on every call would outlast the product of a small batch.
+torch.library.define(
+    "moe_gg::scaled_product",
+    "(Tensor[] left, SymInt[] left_numbers, str left_spec, Tensor[] right, SymInt[] right_numbers, "
+    "str right_spec, Tensor ends, bool wgrad, ScalarType out_dtype) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+)
+
+
+@torch.library.impl("moe_gg::scaled_product", "default")
+def _product(*args: Any) -> Tensor:
+    ends, wgrad, out_dtype = args[6:]
+    a, b = (
+        unflatten(args[0], args[1], args[2], ends),
+        unflatten(args[3], args[4], args[5], ends if wgrad else None),
+    )
     plan = plan_groups(ends, a.shape[0])
     if wgrad:
         return scaled.scaled_wgrad(a, b, plan, out_dtype=out_dtype)
     return zero_tail(scaled.scaled_rows(a, b, plan, out_dtype=out_dtype), plan)
 
 
-@_scaled_product.register_fake
-def _(
-    left: list[Tensor], left_sizes: list[int], left_coding: str,
-    right: list[Tensor], right_sizes: list[int], right_coding: str,
-    ends: Tensor, wgrad: bool, out_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    a, b = unflatten(left, left_sizes, left_coding).shape, unflatten(right, right_sizes, right_coding).shape
+@torch.library.register_fake("moe_gg::scaled_product")
+def _(*args: Any) -> Tensor:
+    a, b, (ends, wgrad, out_dtype) = unflatten(*args[:3]).shape, unflatten(*args[3:6]).shape, args[6:]
     return ends.new_empty((ends.shape[0], a[1], b[1]) if wgrad else (a[0], b[-2]), dtype=out_dtype)

@@ -1,5 +1,8 @@
 """The products of quantised operands, on each route that a GPU has."""
 
+import os
+from unittest import mock
+
 import torch
 
 from moe_gg.kernels.cast_twins import cast_rows_torch, cast_weight_torch
@@ -24,13 +27,14 @@ def wgrad(format):
 
 
 def case_fp8(capability):
-    rows("fp8", "fp8_128x128")
-    yield FP8[capability]
-    wgrad("fp8")
-    yield FP8[capability]
-    if capability == 90:
-        rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
-        yield "k32.f32.e5m2.e4m3"
+    with mock.patch.dict(os.environ, MOE_GG_GLUON="0"):
+        rows("fp8", "fp8_128x128")
+        yield FP8[capability]
+        wgrad("fp8")
+        yield FP8[capability]
+        if capability == 90:
+            rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
+            yield "k32.f32.e5m2.e4m3"
 
 
 def case_block_scaled(capability):
