@@ -9,21 +9,16 @@ from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, trito
 _TILE_ELEMENTS = 2048
 
 
-def _tile(width: int) -> tuple[int, int]:
-    columns = min(power_of_two(width), 512)
+def _tile(width: int, widest: int) -> tuple[int, int]:
+    columns = min(power_of_two(width), widest)
     return min(_TILE_ELEMENTS // columns, 128), columns
-
-
-@triton.jit
-def _coordinates(D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    blocks = tl.cdiv(D, COLUMNS)
-    rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return rows, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit(do_not_specialize=["T"])
 def _combine(y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    tokens, columns = _coordinates(D, ROWS, COLUMNS)
+    across = tl.cdiv(D, COLUMNS)
+    tokens = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for k in tl.static_range(K):
         rows = tl.load(rows_ptr + tokens * K + k, tokens < T, -1)
@@ -37,7 +32,7 @@ def _combine(y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.co
 def combine(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> Tensor:
     """`out[t] = sum_k p[t, k] * y[rows[t, k]]`, in order and in fp32. A negative row is skipped."""
     (T, K), D = rows_TK.shape, y_RD.shape[1]
-    out, (rows, columns) = y_RD.new_empty(T, D), _tile(D)
+    out, (rows, columns) = y_RD.new_empty(T, D), _tile(D, 512)
     inputs = y_RD.contiguous(), rows_TK.contiguous(), None if p_TK is None else p_TK.contiguous()
     launch(_combine, (cdiv(T, rows) * cdiv(D, columns),), out.device, *inputs, out, T, D, K, rows, columns)
     return out
@@ -54,7 +49,9 @@ def combine_torch(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> 
 
 @triton.jit
 def _gather(x_ptr, stride, tokens_ptr, end_ptr, out_ptr, D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows, columns = _coordinates(D, ROWS, COLUMNS)
+    # Down one narrow band of columns, then the next: a band of x stays in L2 while each token is read K times.
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = rows < tl.load(end_ptr)
     tokens = tl.load(tokens_ptr + rows, live, 0).to(tl.int64)
     mask = live & (columns < D)
@@ -65,9 +62,9 @@ def gather_rows(x_TD: Tensor, plan: Plan) -> Tensor:
     """`x[plan.tokens]`, for an x that is contiguous along its rows."""
     assert plan.tokens is not None and (x_TD.stride(1) == 1 or x_TD.shape[1] == 1)
     R, D = len(plan.tokens), x_TD.shape[1]
-    out, (rows, columns) = x_TD.new_empty(R, D), _tile(D)
+    out, (rows, columns) = x_TD.new_empty(R, D), _tile(D, 256)
     inputs = x_TD, x_TD.stride(0), plan.tokens, plan.groups[-1, 1]
-    launch(_gather, (cdiv(R, rows) * cdiv(D, columns),), out.device, *inputs, out, D, rows, columns)
+    launch(_gather, (cdiv(R, rows), cdiv(D, columns)), out.device, *inputs, out, D, rows, columns)
     return out
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moe_gg.kernels.combine import gather_rows
 from moe_gg.kernels.epilogues import Epilogue, activate_backward
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import Gpu, cdiv, dot, gpu, launch, narrow, power_of_two, tl, triton
@@ -130,8 +131,10 @@ def _contraction_kernel(
     tl.store(dw_ptrs, narrow(acc, dw_ptr.dtype.element_ty), (rows < N) & (columns < K))
 
 
-def ragged_contraction(dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor) -> None:
+def ragged_contraction(dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor, gather: tuple[bool, bool]) -> None:
     """Fill the contiguous dw[g] with `scale[g] * dy[rows of g].T @ x[rows of g]`."""
+    # Triton pipelines an indexed load in this loop badly: a copy first is faster.
+    dy, x = (gather_rows(t, plan) if gathered else t for t, gathered in zip((dy, x), gather, strict=True))
     G, N, K = dw.shape
     tiles = choose_tiles(K, x.element_size(), gpu(x.device))
     launch(

@@ -5,6 +5,7 @@ take what their namesakes in `passes.py` take.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,17 @@ _CALL = (
     "Tensor[] w_down, SymInt[] down_shape, str down_coding, Tensor? b_up, Tensor? b_down, Tensor? seeds, "
     "str recipe, str activation, ScalarType dtype, ScalarType out_dtype"
 )
+
+
+def _op(name: str, schema: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
+    """Like `torch.library.custom_op`, without its checks on every call, which small batches would feel."""
+
+    def register(function: Callable[..., list[Tensor]]) -> Any:
+        torch.library.define(f"moe_gg::{name}", schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        torch.library.impl(f"moe_gg::{name}", "default", function)
+        return getattr(torch.ops.moe_gg, name).default
+
+    return register
 
 
 def _flatten_call(settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None) -> tuple[Any, ...]:
@@ -51,14 +63,14 @@ def _present(tensors: Any) -> list[Tensor]:
     return [t for t in tensors if t is not None]
 
 
-@torch.library.custom_op("moe_gg::plan", mutates_args=())
+@_op("plan", "(Tensor index, int num_groups, SymInt num_rows) -> Tensor[]")
 def _plan(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
     if index.ndim == 1:
         return _present(TRITON.plan_groups(index, num_rows))
     return _present(TRITON.plan_routes(index, num_groups, num_rows))
 
 
-@_plan.register_fake
+@torch.library.register_fake("moe_gg::plan")
 def _(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
     shapes: list[Any] = [(num_groups, 4), (max_tiles(num_rows, num_groups), 4)]
     if index.ndim == 2:
@@ -71,12 +83,12 @@ def plan(index: Tensor, num_groups: int, num_rows: int) -> Plan:
     return Plan(*_plan(index, num_groups, num_rows))
 
 
-@torch.library.custom_op("moe_gg::forward", mutates_args=(), schema=f"({_CALL}, bool keep) -> Tensor[]")
+@_op("forward", f"({_CALL}, bool keep) -> Tensor[]")
 def _forward(*args: Any) -> list[Tensor]:
     return _present(passes.forward(TRITON, *_unflatten_call(args), args[-1]))
 
 
-@_forward.register_fake
+@torch.library.register_fake("moe_gg::forward")
 def _(*args: Any) -> list[Tensor]:
     settings, plan, (x, _, w_up, w_down, _, _), _ = _unflatten_call(args)
     out = x.new_empty(x.shape[0], (w_up if w_down is None else w_down).shape[1], dtype=settings.out_dtype)
@@ -99,12 +111,12 @@ def _wanted(dtypes: list[int], transposed: list[bool]) -> Wanted:
     return Wanted._make([*(_DTYPES[i] for i in dtypes), *transposed])
 
 
-@torch.library.custom_op("moe_gg::backward", mutates_args=(), schema=_BACKWARD)
+@_op("backward", _BACKWARD)
 def _backward(*args: Any) -> list[Tensor]:
     return _present(passes.backward(TRITON, *_unflatten_call(args), *args[-4:-2], _wanted(*args[-2:])))
 
 
-@_backward.register_fake
+@torch.library.register_fake("moe_gg::backward")
 def _(*args: Any) -> list[Tensor]:
     inputs, wanted = _unflatten_call(args)[2], _wanted(*args[-2:])
     gradients = []

@@ -11,6 +11,9 @@ from moe_gg.kernels.steps import Gathered, Operand, Pass, Steps, Wanted, Weight
 from moe_gg.recipe import Recipe
 
 FORWARD_SEEDS, BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
+# A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a share of
+# the product. On an H100 they meet between 2048 and 4096.
+COPY_FROM_WIDTH = 3072
 
 
 class Settings(NamedTuple):
@@ -31,11 +34,14 @@ class Inputs(NamedTuple):
     b_down: Tensor | None
 
 
-def _sorted(t: Tensor, plan: Plan, dtype: torch.dtype) -> Operand:
-    t = t.to(dtype)
+def _sorted(run: Pass, t: Tensor, uncast: bool, h_width: int) -> Operand:
+    """The rows of t by group. Casts gather as they read, and so do products unless they are wide."""
+    t = t.to(run.dtype)
     if t.stride(1) != 1 or t.stride(0) == 0:
         t = t.clone(memory_format=torch.contiguous_format)
-    return t if plan.tokens is None else Gathered(t)
+    if run.plan.tokens is None:
+        return t
+    return run.steps.gather_rows(t, run.plan) if uncast and h_width >= COPY_FROM_WIDTH else Gathered(t)
 
 
 def _unsorted(steps: Steps, y: Tensor, plan: Plan, like: Tensor | None, p: Tensor | None) -> Tensor:
@@ -50,7 +56,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and the pre-activation h if it is to be kept."""
     run, product = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.forward
-    x = run.cast(_sorted(inputs.x, plan, settings.dtype), product)[0]
+    x = run.cast(_sorted(run, inputs.x, product is None, inputs.w_up.shape[1]), product)[0]
     if settings.activation is None or inputs.w_down is None:
         y = run.multiply(x, run.weight(inputs.w_up, product), inputs.b_up, settings.out_dtype)
         return steps.zero_tail(y, plan), None
@@ -84,7 +90,8 @@ def backward(
     """
     run, dgrad = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.dgrad
     dx = dp = dw_up = dw_down = db_down = dh_casts = None
-    dh: Operand | None = _sorted(d_out, plan, settings.dtype)
+    wgrad, h_width = settings.recipe.wgrad, inputs.w_up.shape[2]
+    dh: Operand | None = _sorted(run, d_out, dgrad is None, h_width)
     if settings.activation is not None:
         assert inputs.w_down is not None and h is not None and dh is not None
         dy = dh
@@ -103,6 +110,7 @@ def backward(
                 from_bias = run.multiply(dy, inputs.b_down[:, None].to(run.dtype), dtype=dp_parts.dtype)
                 dp_parts = torch.cat([dp_parts, from_bias], 1)
             dp = steps.sum_by_slot(dp_parts, plan.rows, wanted.p).view(inputs.p.shape)
+        del dy
 
     db_up = None if dh is None else _bias_gradient(run, dh, None, wanted.b_up)
     if dh_casts is None:
@@ -115,6 +123,6 @@ def backward(
         dx = dx.to(wanted.x)
     del dh_rows
     if wanted.w_up:
-        x = run.cast(_sorted(inputs.x, plan, settings.dtype), None, "right")[1]
+        x = run.cast(_sorted(run, inputs.x, wgrad is None, h_width), None, "right")[1]
         dw_up = run.weight_gradient(dh_columns, x, wanted.w_up, wanted.up_transposed)
     return [dx, dp, dw_up, dw_down, db_up, db_down]

@@ -13,7 +13,6 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.kernels import epilogues, hopper, main_loops
 from moe_gg.kernels.activations import activate_backward_torch, activate_torch, backward_buffers
-from moe_gg.kernels.combine import gather_rows
 from moe_gg.kernels.epilogues import Buffers, Epilogue
 from moe_gg.kernels.plan import Plan, row_groups
 from moe_gg.kernels.runtime import wide
@@ -80,16 +79,8 @@ def weight_gradient(
     As under autocast, a wider `out_dtype` may hold values rounded to the operands' dtype.
     """
     dw = x.new_empty(len(plan.groups), dy.shape[1], x.shape[1], dtype=out_dtype)
-    loops = _loops(dy, x, x.dtype)
-    if loops is not main_loops and FUSE_GATHER:
-        loops.ragged_contraction(dy, x, scale, plan, dw, gather)
-        return dw
-    dy, x = (gather_rows(t, plan) if gathered else t for t, gathered in zip((dy, x), gather, strict=True))
-    loops.ragged_contraction(dy, x, scale, plan, dw)
+    _loops(dy, x, x.dtype).ragged_contraction(dy, x, scale, plan, dw, gather)
     return dw
-
-
-FUSE_GATHER = True
 
 
 def _operands(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -189,8 +189,8 @@ class Pass:
         """`transposed` lays the result out like a weight that was passed as an `.mT` view."""
         if transposed:
             return self.weight_gradient(x, dy, dtype).mT
-        if _is_stored(dy):
-            return self.steps.scaled_wgrad(dy, x, self.plan, out_dtype=dtype)
+        if _is_stored(dy):  # as under autocast, a wider gradient is rounded to the layer's dtype first
+            return self.steps.scaled_wgrad(dy, x, self.plan, out_dtype=self.dtype).to(dtype)
         plan = self.plan
         if isinstance(dy, Quantized):  # columns are padded to whole tiles
             plan = self.steps.plan_groups(plan.groups[:, 3] * TILE_ROWS, dy.data.shape[0])

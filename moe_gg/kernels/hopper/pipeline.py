@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moe_gg.kernels.epilogues import gate_offsets
@@ -16,11 +15,16 @@ from moe_gg.kernels.plan import TILE_ROWS
 
 ROWS = gl.constexpr(TILE_ROWS)
 HALF = gl.constexpr(128)  # a tile is two halves of this many columns
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the multiplying warp groups
+# 128-byte swizzles: the layouts that TMA writes and wgmma reads.
+SMEM_8BIT = gl.constexpr(gl.NVMMASharedLayout(128, 8, 2))
+SMEM_16BIT = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 _EDGE = gl.constexpr(2**30)
 
 # Renamed between the Triton releases that are supported.
 view = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
+copy_in = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
@@ -37,6 +41,16 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 def advance(stage, phase, STAGES: gl.constexpr):
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def pass_by(full, free, stage, phase, steps):
+    """For a warp group with no rows in this tile: release its stages, and leave the tensor cores to the other."""
+    for _ in range(steps):
+        mbarrier.wait(full.index(stage), phase)
+        mbarrier.arrive(free.index(stage))
+        stage, phase = advance(stage, phase, full.shape[0])
+    return stage, phase
 
 
 @gluon.jit
@@ -107,29 +121,6 @@ def describe_ragged(t: Tensor, *box: int) -> TensorDescriptor:
 @gluon.jit
 def ragged(row, end, column):
     return _EDGE, end, _EDGE - (end - row), column
-
-
-@gluon.jit
-def emit(descriptor, value, buffers, turn, row, end, column):
-    """Store 64 rows of 128 bytes through the next of this group's buffers."""
-    smem = view(buffers.index(turn % buffers.shape[0]), value.dtype, descriptor.block_type.shape, descriptor.layout)
-    tma.store_wait(buffers.shape[0] - 1)
-    sync_threads()
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, value.dtype.primitive_bitwidth, 2)
-    view(buffers.index(turn % buffers.shape[0]), value.dtype, value.shape, LAYOUT).store(value)
-    hopper.fence_async_shared()
-    sync_threads()
-    tma_store(descriptor, ragged(row, end, column), smem)
-    return turn + 1
-
-
-@gluon.jit
-def emit_half(y, value, buffers, turn, row, end, column):
-    if y is not None:
-        left, right = halves(value)
-        turn = emit(y, left, buffers, turn, row, end, column)
-        turn = emit(y, right, buffers, turn, row, end, column + HALF // 2)
-    return turn
 
 
 class Schedule(NamedTuple):

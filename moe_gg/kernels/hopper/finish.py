@@ -1,0 +1,103 @@
+"""The warps that run an epilogue of `kernels/epilogues.py` on a tile in shared memory, a chunk of rows at a time."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from moe_gg.kernels.epilogues import gate_offsets, load_p
+from moe_gg.kernels.hopper.pipeline import HALF, ROWS, locate, sync_threads, tile_count, view
+
+CH = gl.constexpr(int(__import__("os").environ.get("CH", 4)))
+
+
+@gluon.constexpr_function
+def _layout(run, warps):
+    """Eight lanes to a row: whole cache lines, and the fewest shuffles for a row's sum."""
+    return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _prefetch_h(io, row, end, n, ACT: gl.constexpr):
+    """So few warps cannot keep enough loads in flight to wait for DRAM, so the tile of h goes to L2 first."""
+    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, _layout(1, gl.num_warps()))), end - 1)[:, None]
+    lines = gl.arange(0, 8, gl.SliceLayout(0, _layout(1, gl.num_warps())))[None, :]
+    offsets, gap = gate_offsets(rows, gl.minimum(2 * n * HALF + lines % 4 * 64, io.width - 1), io.width, ACT)
+    code: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(code, "=r,l", [io.h + offsets + lines // 4 * gap], gl.int32, False, 1)
+
+
+@gluon.jit
+def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
+    """A chunk's gates, their partners and p. Two values share an int32, or a loop would give each a register."""
+    rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, _layout(4, gl.num_warps())))[:, None]
+    columns = block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
+    width = io.width // 16 * 8
+    offsets, gap = gate_offsets(rows, columns, width, ACT)
+    pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)
+    gate = gl.load(pointers, mask, 0)
+    return gate, gl.load(pointers + gap, mask, 0) if ACT.gated else gate, load_p(row + i, end, io)
+
+
+@gluon.jit
+def _unpack(pairs, like, dtype: gl.constexpr):
+    if dtype == gl.bfloat16:
+        low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
+    else:
+        low, high = pairs.to(gl.int16).to(dtype, bitcast=True), (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
+    return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
+    """The first row and the block of columns of a tile's chunks, in the order in which they are staged."""
+    DOWN: gl.constexpr = 64 // CHUNK
+    if PAIRED:
+        return row + step * CHUNK, n
+    else:
+        return row + step // (2 * DOWN) * 64 + step % DOWN * CHUNK, 2 * n + step // DOWN % 2
+
+
+@gluon.jit
+def finish(staging, schedule, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
+    """`staging` holds the left and right halves of each multiplying group's part of the tile."""
+    staged, ready, drained = staging
+    AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
+    CHUNK: gl.constexpr = (8 if io.h is None else CH) * gl.num_warps()
+    DOWN: gl.constexpr = 64 // CHUNK
+    STEPS: gl.constexpr = DOWN if PAIRED else 2 * DOWN
+    LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
+    chunks = view(staged, staged.dtype, [4 * DOWN, CHUNK, HALF], staged.layout)
+    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))
+    phases, count = 0, tile_count(schedule)
+    job = locate(schedule, gl.program_id(0), count)
+    for tile in range(gl.program_id(0), count, gl.num_programs(0)):
+        group, row, end, n, _, _ = job
+        job = locate(schedule, tile + gl.num_programs(0), count)
+        if schedule.tiles is None:  # the groups' results lie one below the other
+            row, end = row + group * end, end + group * end
+        end = gl.minimum(end, row + ROWS)
+        if AHEAD:
+            _prefetch_h(io, row, end, n, ACT)
+            ahead = _load_ahead(io, row, end, 2 * n, i, ACT)
+        for part in range(gl.cdiv(end - row, 64)):
+            mbarrier.wait(ready.index(part), phases >> part & 1)
+            for chunk in range(STEPS):
+                if AHEAD:
+                    gate, up, p = ahead
+                    first, block = _chunk_place(part * STEPS + chunk + 1, row, n, CHUNK, PAIRED)
+                    ahead = _load_ahead(io, first, end, block, i, ACT)
+                    sync_threads()  # keeps ptxas from moving those loads down to their use
+                first, block = _chunk_place(part * STEPS + chunk, row, n, CHUNK, PAIRED)
+                place = group, first + i, end, block * HALF + j, block
+                value = chunks.index(2 * DOWN * part + chunk).load(LAYOUT).to(gl.float32)
+                if AHEAD:
+                    loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
+                    EPILOGUE(value, loaded, place, io, ACT)
+                elif PAIRED:
+                    partners = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
+                    EPILOGUE(value, partners, place, io, ACT)
+                else:
+                    EPILOGUE(value, None, place, io, ACT)
+            sync_threads()
+            mbarrier.arrive(drained.index(part))
+            phases ^= 1 << part
