@@ -7,7 +7,7 @@ from support import relative_error, sqnr
 
 from moe_gg import Recipe, explain, grouped_gemm, moe_experts, quantize, reference
 from moe_gg.formats import FORMATS, Format
-from moe_gg.kernels import runtime
+from moe_gg.kernels import hopper, runtime
 from moe_gg.recipe import PRESETS, Cast, Product
 
 
@@ -105,3 +105,13 @@ def test_explain_knows_what_a_gpu_emulates(capability, native, device, monkeypat
     for name in PRESETS:
         assert explain(name, "triton", device).emulated == (name != "bf16" and name not in native)
         assert explain(name, "torch", device).emulated == (name != "bf16")
+
+
+def test_explain_names_the_kernels(device, monkeypatch):
+    monkeypatch.setattr(runtime, "_describe", lambda device: runtime.Gpu(90, 132, 227 * 1024))
+    monkeypatch.setattr(hopper, "available", lambda device: True)
+    assert explain("fp8", "triton", device).dgrad.kernels.startswith("Gluon")
+    assert explain("nvfp4", "triton", device).wgrad.kernels.endswith("decoded to bf16")
+    assert explain(uniform("fp8"), "triton", device).forward.kernels == "Triton kernels, fp8 tensor cores"
+    monkeypatch.setattr(hopper, "available", lambda device: False)
+    assert "Gluon" not in str(explain("fp8", "triton", device))

@@ -57,28 +57,31 @@ def spoil_unowned(q, sizes):
     return q
 
 
-def tolerance(device, *operands):
-    """Hopper's fp8 sums keep about 14 bits, and a GPU rounds fp32-scaled elements of an `.mT` to bf16."""
+def tolerances(device, *operands):
+    """By result dtype. Hopper's fp8 sums keep about 14 bits, and Gluon gives only 16-bit results."""
     fp32_scaled = [q for q in operands if isinstance(q, Quantized) and q.scale.dtype == torch.float32]
     if device == "cpu" or not fp32_scaled:
-        return 5e-6
-    return 3e-3 if fp32_scaled[-1].axis == -2 else 5e-4
+        return {torch.float32: 5e-6}
+    if fp32_scaled[-1].axis == -2:  # these elements are scaled, then rounded to bf16
+        return {torch.float32: 3e-3}
+    return {torch.float32: 5e-4, torch.bfloat16: 3e-3}
 
 
 def check_gemm(x_q, w_q, backend, device, sizes=SIZES):
-    counts = torch.tensor(sizes, device=device)
-    got = scaled_grouped_gemm(x_q, w_q, sizes=counts, out_dtype=torch.float32, backend=backend)
+    counts, parts = torch.tensor(sizes, device=device), [*sizes, x_q.shape[0] - sum(sizes)]
     want = reference.grouped_gemm(exact(x_q), exact(w_q), sizes=counts)
-    parts = [*sizes, len(got) - sum(sizes)]
-    for a, b in zip(got.split(parts), want.split(parts), strict=True):
-        assert relative_error(a, b) < tolerance(device, x_q, w_q)
+    for dtype, bound in tolerances(device, x_q, w_q).items():
+        got = scaled_grouped_gemm(x_q, w_q, sizes=counts, out_dtype=dtype, backend=backend)
+        for a, b in zip(got.split(parts), want.split(parts), strict=True):
+            assert relative_error(a, b) < bound
 
 
 def check_wgrad(dy_q, x_q, backend, device, sizes=SIZES):
-    got = scaled_grouped_wgrad(dy_q, x_q, out_dtype=torch.float32, backend=backend)
     dys, xs = (exact(t)[: sum(sizes)].split(sizes) for t in (dy_q, x_q))
-    for dw, dy, x in zip(got, dys, xs, strict=True):
-        assert relative_error(dw, dy.T @ x) < tolerance(device, dy_q, x_q)
+    for dtype, bound in tolerances(device, dy_q, x_q).items():
+        got = scaled_grouped_wgrad(dy_q, x_q, out_dtype=dtype, backend=backend)
+        for dw, dy, x in zip(got, dys, xs, strict=True):
+            assert relative_error(dw, dy.T @ x) < bound
 
 
 @pytest.fixture
@@ -91,7 +94,7 @@ def sizes(device):
     [
         ("fp8", "fp8_128x128", 136, 320),
         ("fp8", "fp8", 24, 1025),
-        ("fp8_rowwise", "fp8_rowwise", 130, 161),
+        ("fp8_rowwise", "fp8_rowwise", 136, 161),
         (E5M2, "fp8_tensorwise", 40, 256),
         ("mxfp8", "mxfp8", 33, 161),
         ("mxfp4", "mxfp4", 33, 161),
@@ -124,7 +127,9 @@ def test_rows_times_transposed_weights(format, backend, device):
 )
 def test_wgrad(left, right, sizes, backend, device, dirty_memory):
     dy_q = spoil_unowned(cast(make_rows(130, device), left, axis=0, sizes=sizes), SIZES)
-    x_q = spoil_unowned(cast(make_rows(17, device), right, axis=0, sizes=sizes), SIZES)
+    x_q = spoil_unowned(
+        cast(make_rows(17 if "mx" in right else 24, device), right, axis=0, sizes=sizes), SIZES
+    )
     check_wgrad(dy_q, x_q, backend, device)
 
 
@@ -198,13 +203,16 @@ def test_long_fp8_sums_reach_fp32(format, backend, device):
     length = 65536 if device == "cuda" else 1024
     ones = torch.ones(length, 16, device=device).bfloat16()
     columns = cast(ones, format, axis=0, sizes=torch.tensor([length], device=device))
-    dw = scaled_grouped_wgrad(columns, columns, out_dtype=torch.float32, backend=backend)
-    assert relative_error(dw, torch.full_like(dw, length)) < 5e-4
-    positive = cast(torch.rand(16, length, device=device).bfloat16(), format)
-    y = scaled_grouped_gemm(
-        positive, positive, sizes=columns.ends.clamp(max=16), out_dtype=torch.float32, backend=backend
+    positive, sizes = (
+        cast(torch.rand(16, length, device=device).bfloat16(), format),
+        columns.ends.clamp(max=16),
     )
-    assert relative_error(y, exact(positive) @ exact(positive).T) < 1e-3
+    weights = cast(positive.dequantize()[None], "fp8_128x128" if format == "fp8" else format)
+    for dtype, bound in tolerances(device, columns).items():
+        dw = scaled_grouped_wgrad(columns, columns, out_dtype=dtype, backend=backend)
+        assert relative_error(dw, torch.full_like(dw, length)) < 2 * bound
+        y = scaled_grouped_gemm(positive, weights, sizes=sizes, out_dtype=dtype, backend=backend)
+        assert relative_error(y, exact(positive) @ exact(weights)[0].T) < 2 * bound
 
 
 @pytest.mark.parametrize("format", SAME)

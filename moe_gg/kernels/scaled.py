@@ -36,7 +36,7 @@ class Route(enum.Enum):
     FP8 = "fp8 tensor cores"
     BLOCK_SCALED = "block-scaled tensor cores"
     DECODED = "decoded to bf16"
-    TWIN = "decoded by torch"
+    TWIN = "decoded operands"
 
     @property
     def native(self) -> bool:
@@ -284,7 +284,7 @@ def scaled_rows(
     *_, T = fixed = _specialise(_kind(x), _kind(w), N, K, False, found, words)
     a, b = (operand(t, columns=False, has_fp8=found.capability >= 89) for t in (x, w))
     out = a.data.new_empty((M, N), dtype=out_dtype)
-    grid = (len(plan.tiles) * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
+    grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
     biases = (None, 0) if bias is None else (bias.contiguous(), N if bias.ndim == 2 else 0)
     args = a, b, *biases, out, plan.tiles, N, K, *fixed
     launch(_scaled_rows, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
@@ -297,7 +297,7 @@ def scaled_wgrad(
     """`dy[rows of g].T @ x[rows of g]` as [G, N, K]. Quantised operands are casts of grouped columns."""
     if gluon := _gluon(dy, x, out_dtype):
         return gluon.scaled_wgrad(dy, x, plan, out_dtype)
-    G, N, K, found = len(plan.groups), dy.shape[1], x.shape[1], gpu(x.device)
+    G, N, K, found = plan.groups.shape[0], dy.shape[1], x.shape[1], gpu(x.device)
     *_, T = fixed = _specialise(_kind(dy), _kind(x), N, K, True, found)
     a, b = (operand(t, columns=True, has_fp8=found.capability >= 89) for t in (dy, x))
     out = a.data.new_empty((G, N, K), dtype=out_dtype)

@@ -85,7 +85,7 @@ def operand(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Operand:
             data = data.view(torch.uint8)
         if scale.dtype == torch.float8_e8m0fnu or (scale.dtype == torch.float8_e4m3fn and not has_fp8):
             scale = scale.view(torch.uint8)
-    factors = (data, 0) if factor is None else (factor, factor.stride(0) if len(factor) > 1 else 0)
+    factors = (data, 0) if factor is None else (factor, factor.stride(0) if factor.shape[0] > 1 else 0)
     return Operand(data, *_strides(data, columns), data if scale is None else scale, *scale_strides, *factors)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_gg.backends import resolve_backend
+from moe_gg.kernels import hopper
 from moe_gg.kernels.runtime import gpu
 from moe_gg.kernels.scaled import Route, route
 from moe_gg.recipe import OPERANDS, Cast, Product, Recipe
@@ -60,26 +61,31 @@ def explain(
     backend = resolve_backend(backend, torch.empty(0, dtype=torch.bfloat16, device=device))
     capability = gpu(device).capability if backend == "triton" else None
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-    paths = [_path(names, getattr(recipe, name), backend, capability) for name, names in OPERANDS.items()]
+    plain, gluon = "Triton kernels" if capability else "Triton's interpreter", ""
+    if backend != "triton":
+        plain = "torch operations" + (" compiled by Inductor" if backend == "inductor" else "")
+    elif hopper.available(device):
+        gluon = "Gluon kernels (plain Triton for unaligned widths)"
+    paths = [
+        _path(names, getattr(recipe, name), capability, plain, gluon) for name, names in OPERANDS.items()
+    ]
     return Explanation(recipe.name, backend, where, *paths)
 
 
 def _path(
-    names: tuple[str, str], product: Product | None, backend: str, capability: int | None
+    names: tuple[str, str], product: Product | None, capability: int | None, plain: str, gluon: str
 ) -> ProductPath:
-    if capability is None:
-        kernels = "torch operations" + (" compiled by Inductor" if backend == "inductor" else "")
-    else:
-        kernels = "Triton kernels" if capability else "Triton's interpreter"
     if product is None:
-        return ProductPath(f"{names[0]} and {names[1]} not cast", kernels, False)
-    how = route(product.left.format, product.right.format, capability)
-    operands = f"{names[0]} {_cast(product.left)}, {names[1]} {_cast(product.right)}"
-    if product.left.hadamard:
-        operands += f", Hadamard {product.left.hadamard}"
-    return ProductPath(
-        operands, f"{kernels}, {'decoded' if how is Route.TWIN else how.value}", not how.native
-    )
+        return ProductPath(f"{names[0]} and {names[1]} not cast", gluon or plain, False)
+    left, right = product.left, product.right
+    how = route(left.format, right.format, capability)
+    operands = f"{names[0]} {_cast(left)}, {names[1]} {_cast(right)}"
+    if left.hadamard:
+        operands += f", Hadamard {left.hadamard}"
+    # Gluon's fp8 loops take no transform, and blockwise weights only in square blocks.
+    if how is Route.FP8 and (left.hadamard or (names[1] == "w" and right.format.span > right.format.lines)):
+        gluon = ""
+    return ProductPath(operands, f"{gluon or plain}, {how.value}", not how.native)
 
 
 def _cast(cast: Cast) -> str:
