@@ -23,6 +23,7 @@ weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]       
 - `global_scale` is None, or fp32 [G] ([1] without groups).
 """
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -113,6 +114,7 @@ class Format:
         return format if isinstance(format, Format) else FORMATS[choose("format", format, FORMATS)]
 
     @staticmethod
+    @functools.cache
     def from_spec(spec: str) -> "Format":
         element, rule, lines, span = spec.split()
         return Format(element, (int(lines), int(span)) if span.isdigit() else span, rule)
