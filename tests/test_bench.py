@@ -54,8 +54,10 @@ def test_skewed_routing_reaches_the_experts(device):
 
 @pytest.mark.parametrize("name", bench_operators.OPERATORS)
 def test_operators(tmp_path, name):
-    (row,) = bench(tmp_path, f"--operators {name}")
-    assert row["error"] < 0.01 and row["ratio"] == pytest.approx(row["against_ms"] / row["ms"])
+    rows = bench(tmp_path, f"--operators {name}")
+    assert len(rows) == 1 + (name == "mxfp4_weights" and torch.cuda.is_available())
+    for row in rows:
+        assert row["error"] < 0.01 and row["ratio"] == pytest.approx(row["against_ms"] / row["ms"])
 
 
 def test_floors_are_given_only_to_kernels_that_are_recognised():

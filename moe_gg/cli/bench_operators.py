@@ -23,6 +23,7 @@ class Case(NamedTuple):
     peer: timing.Call
     flops: int = 0
     decode: Callable[[Any], Sequence[Tensor]] = list  # makes our result comparable, outside the timing
+    replay: bool = False  # so short that the host may set the pace: also time both from CUDA graphs
 
 
 def _normal(device: torch.device, *size: int) -> Tensor:
@@ -122,11 +123,12 @@ def mxfp4_weights(shape: Shape, device: torch.device, backend: str) -> Case:
     x, w, ends, flops = _up_projection(shape, device)
     packed = moe_gg.quantize(w, "mxfp4")
     return Case(
-        lambda: [moe_gg.grouped_gemm(x, packed, ends=ends, backend=backend)],
+        lambda: [moe_gg.scaled_grouped_gemm(x, packed, ends=ends, backend=backend)],
         lambda: [reference.grouped_gemm(x, packed.dequantize(x.dtype), ends=ends)],
         "torch._grouped_mm, bf16",
         lambda: torch._grouped_mm(x, w.mT, ends),
         flops,
+        replay=True,
     )
 
 
@@ -139,6 +141,18 @@ OPERATORS: dict[str, tuple[Callable[..., Case], list[Shape] | None]] = {
     "mxfp8_cast": (mxfp8_cast, None),
     "mxfp4_weights": (mxfp4_weights, [SHAPES["small"]]),
 }
+
+
+def _captured(call: Callable[[], Any]) -> Callable[[], Any]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
@@ -158,5 +172,13 @@ def rows(
     make, usual = OPERATORS[name]
     for shape in (shapes or usual) if usual else [None]:
         torch.manual_seed(0)
-        label = {"contender": f"{name} {backend}", "shape": shape and str(shape)}
-        yield label | measure(make(shape, device, backend), device, seconds)
+        case, label = (
+            make(shape, device, backend),
+            {"contender": f"{name} {backend}", "shape": shape and str(shape)},
+        )
+        yield label | measure(case, device, seconds)
+        if case.replay and device.type == "cuda" and backend == "triton":
+            peer_name = f"{case.peer_name}, both from CUDA graphs"
+            case = case._replace(ours=_captured(case.ours), peer=_captured(case.peer), peer_name=peer_name)
+            yield label | measure(case, device, seconds)
+        del case  # before the next shape's tensors are made
