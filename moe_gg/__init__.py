@@ -1,31 +1,49 @@
 """Mixture-of-Experts training: a fused layer, grouped GEMMs and low-precision recipes."""
 
-import importlib
-from typing import Any
+from moe_gg import reference
+from moe_gg.activation import Activation
+from moe_gg.formats import Format, Quantized
+from moe_gg.integrations import swap, unswap
+from moe_gg.layers.balancing import routing_stats, set_aux_loss_scale, update_balance
+from moe_gg.layers.clipping import clip_grad_norm_
+from moe_gg.layers.expert_parallel import expert_parallel
+from moe_gg.layers.experts import grouped_experts, grouped_gemm, moe_experts
+from moe_gg.layers.explain import explain
+from moe_gg.layers.moe import MoE
+from moe_gg.layers.operators import batched_dense_vec_jagged_2d_mul, grouped_gemm_dynamic, grouped_gemm_static
+from moe_gg.layers.quantization import quantize, quantize_both
+from moe_gg.layers.router import RoutingConfig
+from moe_gg.layers.scaled import scaled_grouped_gemm, scaled_grouped_wgrad
+from moe_gg.layers.weight_casts import reuse_weight_casts
+from moe_gg.recipe import Recipe
 
-_HOMES = {
-    "activation": ["Activation"],
-    "formats": ["Format", "Quantized"],
-    "recipe": ["Recipe"],
-    "layers.experts": ["moe_experts", "grouped_experts", "grouped_gemm"],
-    "layers.weight_casts": ["reuse_weight_casts"],
-    "layers.moe": ["MoE"],
-    "layers.router": ["RoutingConfig"],
-    "layers.balancing": ["update_balance", "set_aux_loss_scale", "routing_stats"],
-    "layers.quantization": ["quantize", "quantize_both"],
-    "layers.scaled": ["scaled_grouped_gemm", "scaled_grouped_wgrad"],
-    "layers.explain": ["explain"],
-    "layers.operators": ["grouped_gemm_static", "grouped_gemm_dynamic", "batched_dense_vec_jagged_2d_mul"],
-    "layers.expert_parallel": ["expert_parallel"],
-    "layers.clipping": ["clip_grad_norm_"],
-    "integrations": ["swap", "unswap"],
-}
+__version__ = "0.1.0"
 
-
-def __getattr__(name: str) -> Any:
-    if name == "reference":
-        return importlib.import_module("moe_gg.reference")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"moe_gg.{home}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "Activation",
+    "Format",
+    "MoE",
+    "Quantized",
+    "Recipe",
+    "RoutingConfig",
+    "batched_dense_vec_jagged_2d_mul",
+    "clip_grad_norm_",
+    "expert_parallel",
+    "explain",
+    "grouped_experts",
+    "grouped_gemm",
+    "grouped_gemm_dynamic",
+    "grouped_gemm_static",
+    "moe_experts",
+    "quantize",
+    "quantize_both",
+    "reference",
+    "reuse_weight_casts",
+    "routing_stats",
+    "scaled_grouped_gemm",
+    "scaled_grouped_wgrad",
+    "set_aux_loss_scale",
+    "swap",
+    "unswap",
+    "update_balance",
+]
