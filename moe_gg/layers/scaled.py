@@ -10,6 +10,7 @@ from moe_gg.formats import Quantized
 from moe_gg.kernels import scaled
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
+from moe_gg.kernels.pass_ops import is_traced
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
 from moe_gg.kernels.runtime import cdiv
 
@@ -149,11 +150,23 @@ def _run(
     dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    backend = resolve_backend(backend, left if isinstance(left, Tensor) else left.data)
+    like = left if isinstance(left, Tensor) else left.data
+    backend = resolve_backend(backend, like)
+    if backend == "triton" and is_traced(like):
+        return _scaled_product(*flatten(left), *flatten(right), ends, wgrad, dtype)
     if backend == "triton":
-        return torch.ops.moe_gg.scaled_product.default(*flatten(left), *flatten(right), ends, wgrad, dtype)
+        return _launch(left, right, ends, wgrad, dtype)
     twin = _wgrad_torch if wgrad else _rows_torch
     return (compiled(twin) if backend == "inductor" else twin)(left, right, ends, dtype)
+
+
+def _launch(
+    a: Quantized | Tensor, b: Quantized | Tensor, ends: Tensor, wgrad: bool, dtype: torch.dtype
+) -> Tensor:
+    plan = plan_groups(ends, a.shape[0])
+    if wgrad:
+        return scaled.scaled_wgrad(a, b, plan, out_dtype=dtype)
+    return zero_tail(scaled.scaled_rows(a, b, plan, out_dtype=dtype), plan)
 
 
 def _rows_torch(x: Quantized | Tensor, w: Quantized | Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
@@ -165,29 +178,18 @@ def _wgrad_torch(dy: Quantized | Tensor, x: Quantized | Tensor, ends: Tensor, dt
     return scaled.scaled_wgrad_torch(dy, x, plan_groups_torch(ends, x.shape[0]), out_dtype=dtype)
 
 
-# Not `custom_op`, whose checks on every call would outlast the product of a small batch.
-torch.library.define(
-    "moe_gg::scaled_product",
-    "(Tensor[] left, SymInt[] left_numbers, str left_spec, Tensor[] right, SymInt[] right_numbers, "
-    "str right_spec, Tensor ends, bool wgrad, ScalarType out_dtype) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
-)
+@torch.library.custom_op("moe_gg::scaled_product", mutates_args=())
+def _scaled_product(
+    left: list[Tensor], left_numbers: list[int], left_spec: str,
+    right: list[Tensor], right_numbers: list[int], right_spec: str,
+    ends: Tensor, wgrad: bool, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    a = unflatten(left, left_numbers, left_spec, ends)
+    b = unflatten(right, right_numbers, right_spec, ends if wgrad else None)
+    return _launch(a, b, ends, wgrad, dtype)
 
 
-@torch.library.impl("moe_gg::scaled_product", "default")
-def _product(*args: Any) -> Tensor:
-    ends, wgrad, out_dtype = args[6:]
-    a, b = (
-        unflatten(args[0], args[1], args[2], ends),
-        unflatten(args[3], args[4], args[5], ends if wgrad else None),
-    )
-    plan = plan_groups(ends, a.shape[0])
-    if wgrad:
-        return scaled.scaled_wgrad(a, b, plan, out_dtype=out_dtype)
-    return zero_tail(scaled.scaled_rows(a, b, plan, out_dtype=out_dtype), plan)
-
-
-@torch.library.register_fake("moe_gg::scaled_product")
+@_scaled_product.register_fake
 def _(*args: Any) -> Tensor:
-    a, b, (ends, wgrad, out_dtype) = unflatten(*args[:3]).shape, unflatten(*args[3:6]).shape, args[6:]
-    return ends.new_empty((ends.shape[0], a[1], b[1]) if wgrad else (a[0], b[-2]), dtype=out_dtype)
+    a, b, (ends, wgrad, dtype) = unflatten(*args[:3]).shape, unflatten(*args[3:6]).shape, args[6:]
+    return ends.new_empty((ends.shape[0], a[1], b[1]) if wgrad else (a[0], b[-2]), dtype=dtype)
