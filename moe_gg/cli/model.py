@@ -69,7 +69,10 @@ class ByteModel(nn.Module):
     def forward(self, windows: Tensor) -> Tensor:
         """The summed loss, in nats, of predicting each byte of [B, S + 1] from those before it."""
         windows = windows.long()
+        # A product stands in for the look-up, whose gradient on CUDA differs from run to run.
+        one_hot = windows[:, :-1, None] == torch.arange(_BYTES, device=windows.device)
         # Few CPUs multiply bf16 at speed, so there the model stays in fp32.
         with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
-            logits = self.head(self.norm(self.blocks(self.embedding(windows[:, :-1]))))
+            x_BSD = (one_hot.float() @ self.embedding.weight).float()
+            logits = self.head(self.norm(self.blocks(x_BSD)))
         return F.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")

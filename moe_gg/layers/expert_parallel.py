@@ -78,12 +78,16 @@ class _ShardedExperts(Experts):
         sent_PT = slots_PTK.any(2)
         counts = torch.stack([sent_PT.sum(1), slots_PTK.sum((1, 2))], 1).repeat(2, 1, 1)
         dist.all_to_all_single(counts[1], counts[0], group=group)
-        (sending, _), (receiving, slots) = counts.cpu().mT.tolist()  # The only host synchronisation.
-        tokens_S = sent_PT.nonzero_static(size=sum(sending))[:, 1]
+        copies = min(ranks, expert_ids.shape[1])
+        tokens = sent_PT.nonzero_static(size=len(x) * copies)[:, 1]
         rows_TP = (sent_PT.flatten().cumsum(0).view_as(sent_PT) * sent_PT - 1).t()
-        rows_TK = rows_TP if ranks <= expert_ids.shape[1] else rows_TP.topk(expert_ids.shape[1]).values
-        trip = tokens_S, rows_TK, combine if resolve_backend(self.backend, x) == "triton" else combine_torch
+        rows_TK = rows_TP.contiguous() if ranks == copies else rows_TP.topk(copies).values
+        add = combine if resolve_backend(self.backend, x) == "triton" else combine_torch
 
+        # The only host synchronisation, as late as can be: the GPU idles from here until it has the rows.
+        (sending, _), (receiving, slots) = counts.cpu().mT.tolist()
+        tokens_S = tokens[: sum(sending)]
+        trip = tokens_S, rows_TK, add
         rows = _exchange(_Spread.apply(x, *trip), sending, receiving, group)
         ids = _exchange(expert_ids[tokens_S], sending, receiving, group)
         weights = _exchange(expert_weights.index_select(0, tokens_S), sending, receiving, group)
