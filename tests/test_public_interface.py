@@ -34,6 +34,8 @@ SIGNATURES = {
     "batched_dense_vec_jagged_2d_mul": "v, a, offsets, *, backend='auto'",
     "Recipe.load": "recipe",
     "Format": "element, block, scale_rule=''",
+    "Quantized": "data, scale, global_scale, format, shape, axis=-1, ends=None, hadamard=None, "
+    "hadamard_seed=0",
     "Quantized.dequantize": "dtype=torch.float32",
     "quantize": f"x, format, *, axis=-1, {CAST}",
     "quantize_both": f"x, format, *, {CAST}",
