@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -41,14 +42,15 @@ def read_ratios(paths: list[Path]) -> tuple[str, dict[str, dict[str, float]]]:
 
 def draw(device: str, ratios: dict[str, dict[str, float]]) -> Figure:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes, legend = figure.subplots(), []
+    axes = figure.subplots()
+    legend: list[Any] = []
     for offset, (recipe, colour) in zip((-WIDTH / 2, WIDTH / 2), COLOURS.items(), strict=True):
         if bars := {i + offset: row[recipe] for i, row in enumerate(ratios.values()) if recipe in row}:
             drawn = axes.bar(list(bars), list(bars.values()), WIDTH, color=colour, label=f"moe_gg, {recipe}")
             axes.bar_label(drawn, fmt="%.2f", label_type="center", color="white", weight="bold")
             legend.append(drawn)
     if marks := {i - WIDTH / 2: SONICMOE[shape] for i, shape in enumerate(ratios) if shape in SONICMOE}:
-        style = {"marker": "D", "color": "black", "edgecolor": "white", "zorder": 3}
+        style: dict[str, Any] = {"marker": "D", "color": "black", "edgecolor": "white", "zorder": 3}
         label = "SonicMoE, bf16 (separate H100 run)"
         legend.append(axes.scatter(list(marks), list(marks.values()), label=label, **style))
     legend.append(axes.axhline(1, color="0.3", linestyle="--", zorder=0, label="baseline"))
