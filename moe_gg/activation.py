@@ -1,7 +1,9 @@
 """The function between an expert's two projections."""
 
 import json
+import math
 from dataclasses import dataclass, field
+from numbers import Real
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 @dataclass(frozen=True)
 class Activation:
-    """`function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`, or `function(min(h, limit))` ungated.
+    """`function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`; ungated, the first factor alone.
 
     `silu` is `g * sigmoid(alpha * g)`. The gate is the first half of the columns, or the even columns
     if `interleaved`.
@@ -28,6 +30,15 @@ class Activation:
     def __post_init__(self) -> None:
         if self.function not in _FUNCTIONS:
             raise ValueError(f"function must be one of {', '.join(_FUNCTIONS)}; got {self.function!r}")
+        for name in ("limit", "alpha", "offset") if self.limit is not None else ("alpha", "offset"):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise ValueError(f"{name} must be a finite number; got {value!r}")
+            object.__setattr__(self, name, float(value))
+        if not (isinstance(self.gated, bool) and isinstance(self.interleaved, bool)):
+            raise ValueError(
+                f"gated and interleaved must be True or False; got {self.gated!r}, {self.interleaved!r}"
+            )
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"limit must be positive or None; got {self.limit}")
         if self.alpha != 1 and self.function != "silu":
@@ -46,7 +57,9 @@ class Activation:
         if isinstance(activation, Activation):
             return activation
         if not isinstance(activation, str) or activation.lower() not in _NAMED:
-            raise ValueError(f"activation must be an Activation or one of {', '.join(_NAMED)}; got {activation!r}")
+            raise ValueError(
+                f"activation must be an Activation or one of {', '.join(_NAMED)}; got {activation!r}"
+            )
         return _NAMED[activation.lower()]
 
     def __call__(self, h: torch.Tensor) -> torch.Tensor:

@@ -79,6 +79,10 @@ class Recipe:
     def __post_init__(self) -> None:
         if type(self.seed) is not int or not 0 <= self.seed < 2**22:
             raise ValueError(f"seed must be an integer from 0 to {2**22 - 1}, got {self.seed!r}")
+        if self.name.lower() in FORMATS and not (self.forward or self.dgrad or self.wgrad):
+            raise ValueError(
+                f"Recipe({self.name!r}) would cast nothing; the preset is Recipe.load({self.name!r})"
+            )
         described: dict[str, Any] = {"name": self.name, "seed": self.seed}
         stochastic = False
         for index, (name, operands) in enumerate(OPERANDS.items()):

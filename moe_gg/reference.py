@@ -1,6 +1,6 @@
 """What each operator means, as Python loops with autograd.
 
-Slow, and independent: this file imports nothing else of the package. It computes in the dtype that it is given.
+Slow, and independent: this file imports nothing else of the package. It computes in its inputs' dtype.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,9 @@ def _function(activation: str | _Function) -> _Function:
     if callable(activation):
         return activation
     if activation.lower() not in _ACTIVATIONS:
-        raise ValueError(f"activation must be a function or one of {', '.join(_ACTIVATIONS)}; got {activation!r}")
+        raise ValueError(
+            f"activation must be a function or one of {', '.join(_ACTIVATIONS)}; got {activation!r}"
+        )
     return _ACTIVATIONS[activation.lower()]
 
 
@@ -54,7 +56,12 @@ def _each(stack: Tensor | None, count: int, rank: int) -> Sequence[Tensor | None
 
 
 def grouped_gemm(
-    x: Tensor, w: Tensor, *, sizes: Tensor | None = None, ends: Tensor | None = None, bias: Tensor | None = None
+    x: Tensor,
+    w: Tensor,
+    *,
+    sizes: Tensor | None = None,
+    ends: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Each group of the rows of x [M, K] times its w [G, N, K], or one shared w [N, K]. Later rows give 0."""
     if sizes is not None and ends is None:
@@ -97,7 +104,11 @@ def moe_experts(
 ) -> Tensor:
     """Each token's weighted sum over its experts. A slot whose id names no expert is skipped."""
     function, count, top_k = _function(activation), len(w_up), expert_ids.shape[-1]
-    x_TD, ids_TK, p_TK = x.reshape(-1, x.shape[-1]), expert_ids.reshape(-1, top_k), expert_weights.reshape(-1, top_k)
+    x_TD, ids_TK, p_TK = (
+        x.reshape(-1, x.shape[-1]),
+        expert_ids.reshape(-1, top_k),
+        expert_weights.reshape(-1, top_k),
+    )
     experts = zip(w_up.unbind(), w_down.unbind(), _each(b_up, count, 1), _each(b_down, count, 1), strict=True)
     out = x_TD.new_zeros(len(x_TD), w_down.shape[1])
     for expert, (up, down, up_bias, down_bias) in enumerate(experts):
@@ -135,7 +146,9 @@ def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tens
 
 def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
     """The first valid_rows[g] rows of x[g] [M, K] times w[g] [N, K]. Later rows give 0."""
-    ys = [F.linear(rows[:count], weight) for rows, weight, count in zip(x, w, valid_rows.tolist(), strict=True)]
+    ys = [
+        F.linear(rows[:count], weight) for rows, weight, count in zip(x, w, valid_rows.tolist(), strict=True)
+    ]
     return torch.stack([F.pad(y, (0, 0, 0, x.shape[1] - len(y))) for y in ys])
 
 

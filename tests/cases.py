@@ -32,7 +32,11 @@ def experts_inputs(device, dtype, *, T=150, D=64, F=48, E=4, K=2, gated=True, bi
 
 def run(function, inputs, d_out=None, dtype=None, **options):
     """The output and every floating input's gradient, by name. `dtype` converts those inputs first."""
-    leaves = {k: t.detach().to(dtype or t.dtype).requires_grad_() for k, t in inputs.items() if t.is_floating_point()}
+    leaves = {
+        k: t.detach().to(dtype or t.dtype).requires_grad_()
+        for k, t in inputs.items()
+        if t.is_floating_point()
+    }
     out = function(**inputs | leaves, **options)
     if d_out is None:
         d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
@@ -57,5 +61,7 @@ def check(name, inputs, backend, d_out=None, **options):
     """`moe_gg.<name>` against `reference.<name>`. Returns our results."""
     ours = run(getattr(moe_gg, name), inputs, d_out, backend=backend, **options)
     loop = getattr(reference, name)
-    assert_as_accurate(ours, run(loop, inputs, d_out, **options), run(loop, inputs, d_out, torch.float64, **options))
+    assert_as_accurate(
+        ours, run(loop, inputs, d_out, **options), run(loop, inputs, d_out, torch.float64, **options)
+    )
     return ours

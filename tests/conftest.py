@@ -27,7 +27,10 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_state():
+    from moe_gg.kernels import replay
+
+    replay._tapes.clear()  # a recorded pass would not see a test's own choice of tiles
     torch.manual_seed(0)
 
 

@@ -62,7 +62,9 @@ def test_odd_widths(device, backend, D, F):
     check("moe_experts", experts_inputs(device, BF16, T=70, D=D, F=F, E=2), backend)
 
 
-@pytest.mark.parametrize("chip", [Gpu(80, 108, 163 * 1024), Gpu(89, 128, 99 * 1024), Gpu(90, 132, 227 * 1024)], ids=str)
+@pytest.mark.parametrize(
+    "chip", [Gpu(80, 108, 163 * 1024), Gpu(89, 128, 99 * 1024), Gpu(90, 132, 227 * 1024)], ids=str
+)
 def test_every_plain_tile_choice(device, monkeypatch, chip):
     if device == "cuda" and chip.shared_memory > gpu(torch.device(device)).shared_memory:
         pytest.skip("these tiles need more shared memory")
@@ -73,7 +75,9 @@ def test_every_plain_tile_choice(device, monkeypatch, chip):
 
 
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.integers(0, 140), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([16, 40, 75]))
+@given(
+    st.lists(st.integers(0, 140), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([16, 40, 75])
+)
 def test_sorted_rows(device, backend, sizes, unowned, width):
     torch.manual_seed(0)
     inputs = experts_inputs(device, BF16, T=sum(sizes) + unowned, D=width, E=len(sizes), K=1, bias=True)
@@ -109,7 +113,9 @@ def test_skipped_slots_have_no_output_and_no_gradient(device, backend):
 def test_a_repeated_id_counts_twice(device, backend):
     inputs = experts_inputs(device, torch.float32, ids=[[1, 1]])
     inputs["expert_weights"] = torch.tensor([[0.25, 0.5]], device=device)
-    once = reference.grouped_experts(inputs["x"], inputs["w_up"][1:2], inputs["w_down"][1:2], sizes=torch.tensor([1]))
+    once = reference.grouped_experts(
+        inputs["x"], inputs["w_up"][1:2], inputs["w_down"][1:2], sizes=torch.tensor([1])
+    )
     assert relative_error(moe_gg.moe_experts(**inputs, backend=backend), 0.75 * once) < 1e-5
 
 
@@ -126,12 +132,16 @@ def test_slots_are_summed_in_fp32(device, backend):
 
 def test_leading_axes_are_kept(device, backend):
     inputs = experts_inputs(device, BF16, T=12)
-    batched = inputs | {name: inputs[name].unflatten(0, (3, 4)) for name in ("x", "expert_ids", "expert_weights")}
+    batched = inputs | {
+        name: inputs[name].unflatten(0, (3, 4)) for name in ("x", "expert_ids", "expert_weights")
+    }
     assert check("moe_experts", batched, backend)["out"].shape == (3, 4, 64)
 
 
 @pytest.mark.parametrize(
-    "spoil", [torch.zeros_like, lambda t: 2 * t, lambda t: t[[1, 0, *range(2, len(t))]]], ids=["zero", "twice", "swap"]
+    "spoil",
+    [torch.zeros_like, lambda t: 2 * t, lambda t: t[[1, 0, *range(2, len(t))]]],
+    ids=["zero", "twice", "swap"],
 )
 def test_the_check_fails_on_wrong_answers(spoil):
     inputs = experts_inputs("cpu", BF16)

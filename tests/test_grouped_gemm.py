@@ -47,7 +47,9 @@ def test_a_width_of_1025(device, backend):
 
 
 def test_a_gradient_of_stride_zero(device, backend):
-    x, w = (torch.ones(shape, dtype=BF16, device=device, requires_grad=True) for shape in [(8, 16), (2, 16, 16)])
+    x, w = (
+        torch.ones(shape, dtype=BF16, device=device, requires_grad=True) for shape in [(8, 16), (2, 16, 16)]
+    )
     moe_gg.grouped_gemm(x, w, sizes=torch.tensor([3, 5], device=device), backend=backend).sum().backward()
     assert x.grad.unique().tolist() == [16] and [g.unique().tolist() for g in w.grad] == [[3], [5]]
 
@@ -74,7 +76,9 @@ def test_offsets_past_int32(device, name):
 def test_rows_past_int32():
     T, D = 2**16 + 64, 4096
     x = torch.randn(T, D, device="cuda", dtype=BF16)
-    w_up, w_down = (torch.randn(shape, device="cuda", dtype=BF16) / 16 for shape in [(8, 256, D), (8, D, 128)])
+    w_up, w_down = (
+        torch.randn(shape, device="cuda", dtype=BF16) / 16 for shape in [(8, 256, D), (8, D, 128)]
+    )
     ids, p = torch.arange(8, device="cuda").expand(T, 8), torch.rand(T, 8, device="cuda")
     for recipe, bound in ("bf16", 0.01), ("fp8", 0.1):
         inputs = {"x": x, "expert_ids": ids, "expert_weights": p, "w_up": w_up, "w_down": w_down}
@@ -100,7 +104,9 @@ def test_rows_past_int32():
 )
 def test_bad_groups_are_refused_where_checking_is_free(groups, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        moe_gg.grouped_gemm(torch.ones(8, 4), torch.ones(2, 4, 4), **{k: torch.tensor(v) for k, v in groups.items()})
+        moe_gg.grouped_gemm(
+            torch.ones(8, 4), torch.ones(2, 4, 4), **{k: torch.tensor(v) for k, v in groups.items()}
+        )
 
 
 @pytest.mark.gpu

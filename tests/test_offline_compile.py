@@ -1,4 +1,4 @@
-"""Every kernel compiles for the GPUs that it serves, under the installed Triton and under the newest."""
+"""Every kernel compiles for the GPUs that it serves, under the installed Triton and under later ones."""
 
 import os
 import subprocess
@@ -24,9 +24,14 @@ def test_installed_triton(cases, capability):
     compile_cases(cases, capability)
 
 
-@pytest.mark.parametrize("cases", CASES)
-def test_newest_triton(cases):
-    folder = os.environ.get("MOE_GG_NEWEST_TRITON")
-    if not folder:
-        pytest.skip("set MOE_GG_NEWEST_TRITON to a folder that holds the newest Triton, as .ci/run does")
-    assert "registers" in compile_cases(cases, 90, PYTHONPATH=folder)
+@pytest.mark.parametrize(
+    ("release", "cases"),
+    [("3.7", "cases_hopper"), ("3.8", "cases_hopper"), *(("newest", cases) for cases in CASES)],
+)
+def test_other_tritons(release, cases):
+    if "MOE_GG_TRITONS" not in os.environ:
+        pytest.skip("set MOE_GG_TRITONS to a folder of Triton releases, as .ci/run does")
+    folder = Path(os.environ["MOE_GG_TRITONS"], release)
+    (installed,) = folder.glob("triton-*.dist-info")
+    version = installed.stem.removeprefix("triton-")
+    assert f"Triton {version}" in compile_cases(cases, 90, PYTHONPATH=str(folder))

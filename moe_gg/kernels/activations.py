@@ -40,7 +40,7 @@ def _grid(t: Tensor) -> tuple[int]:
 
 
 def activate(h: Tensor, plan: Plan, activation: Activation) -> Tensor:
-    a = h.new_empty(len(h), h.shape[1] // (1 + activation.gated))
+    a = h.new_empty(h.shape[0], h.shape[1] // (1 + activation.gated))
     io = Buffers(a.shape[1], a=a, h=h)
     launch(_activate, _grid(a), h.device, plan.groups[-1, 1], io, activation, _ROWS, _COLUMNS)
     return a
@@ -52,10 +52,13 @@ def activate_torch(h: Tensor, plan: Plan, activation: Activation) -> Tensor:
 
 def backward_buffers(h: Tensor, p: Tensor | None, plan: Plan, width: int, columns: int) -> Buffers:
     """For the `activate_backward` epilogue, called on `columns` columns at a time."""
-    io = Buffers(width, torch.empty_like(h), h.new_empty(len(h), width), h=h)
+    io = Buffers(width, torch.empty_like(h), h.new_empty(h.shape[0], width), h=h)
     if p is None:
         return io
-    return io._replace(p=gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots)), dp=h.new_empty(len(h), cdiv(width, columns), dtype=torch.float32))
+    return io._replace(
+        p=gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots)),
+        dp=h.new_empty(h.shape[0], cdiv(width, columns), dtype=torch.float32),
+    )
 
 
 def activate_backward(

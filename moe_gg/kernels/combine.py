@@ -15,7 +15,9 @@ def _tile(width: int, widest: int) -> tuple[int, int]:
 
 
 @triton.jit(do_not_specialize=["T"])
-def _combine(y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _combine(
+    y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     across = tl.cdiv(D, COLUMNS)
     tokens = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -26,7 +28,9 @@ def _combine(y_ptr, rows_ptr, p_ptr, out_ptr, T, D, K: tl.constexpr, ROWS: tl.co
         if p_ptr is not None:
             y *= tl.load(p_ptr + tokens * K + k, rows >= 0, 0.0).to(tl.float32)
         acc += y
-    tl.store(out_ptr + tokens * D + columns, narrow(acc, out_ptr.dtype.element_ty), (tokens < T) & (columns < D))
+    tl.store(
+        out_ptr + tokens * D + columns, narrow(acc, out_ptr.dtype.element_ty), (tokens < T) & (columns < D)
+    )
 
 
 def combine(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> Tensor:
@@ -48,11 +52,11 @@ def combine_torch(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> 
 
 
 @triton.jit
-def _gather(x_ptr, stride, tokens_ptr, end_ptr, out_ptr, D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    # Down one narrow band of columns, then the next: a band of x stays in L2 while each token is read K times.
+def _gather(x_ptr, stride, tokens_ptr, groups_ptr, G, out_ptr, D, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    # Down one band of columns, then the next: a band of x stays in L2 while each token is read K times.
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = rows < tl.load(end_ptr)
+    live = rows < tl.load(groups_ptr + 4 * G - 3)
     tokens = tl.load(tokens_ptr + rows, live, 0).to(tl.int64)
     mask = live & (columns < D)
     tl.store(out_ptr + rows * D + columns, tl.load(x_ptr + tokens * stride + columns, mask), mask)
@@ -61,9 +65,9 @@ def _gather(x_ptr, stride, tokens_ptr, end_ptr, out_ptr, D, ROWS: tl.constexpr, 
 def gather_rows(x_TD: Tensor, plan: Plan) -> Tensor:
     """`x[plan.tokens]`, for an x that is contiguous along its rows."""
     assert plan.tokens is not None and (x_TD.stride(1) == 1 or x_TD.shape[1] == 1)
-    R, D = len(plan.tokens), x_TD.shape[1]
+    R, D = plan.tokens.shape[0], x_TD.shape[1]
     out, (rows, columns) = x_TD.new_empty(R, D), _tile(D, 256)
-    inputs = x_TD, x_TD.stride(0), plan.tokens, plan.groups[-1, 1]
+    inputs = x_TD, x_TD.stride(0), plan.tokens, plan.groups, plan.groups.shape[0]
     launch(_gather, (cdiv(R, rows), cdiv(D, columns)), out.device, *inputs, out, D, rows, columns)
     return out
 
@@ -101,10 +105,10 @@ def _sum_by_slot(parts_ptr, rows_ptr, out_ptr, R, width, ROWS: tl.constexpr, COL
 
 def sum_by_slot(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """For each slot, the sum of its row of the contiguous `parts`; 0 for a skipped slot."""
-    out, columns = parts.new_empty(len(rows), dtype=dtype), power_of_two(parts.shape[1])
+    out, columns = parts.new_empty(rows.shape[0], dtype=dtype), power_of_two(parts.shape[1])
     block = max(1, min(_TILE_ELEMENTS // columns, 256))
-    sizes = len(rows), parts.shape[1], block, columns
-    launch(_sum_by_slot, (cdiv(len(rows), block),), out.device, parts, rows, out, *sizes)
+    sizes = rows.shape[0], parts.shape[1], block, columns
+    launch(_sum_by_slot, (cdiv(rows.shape[0], block),), out.device, parts, rows, out, *sizes)
     return out
 
 

@@ -1,4 +1,4 @@
-"""The two grouped main loops in plain Triton: ragged rows and ragged contraction. Any GPU, dtype and strides."""
+"""The two grouped main loops in plain Triton, ragged rows and ragged contraction, for any GPU and strides."""
 
 from typing import NamedTuple
 
@@ -60,7 +60,11 @@ def _rows_kernel(
 ):  # fmt: skip
     HALF: tl.constexpr = BLOCK_N // 2
     m, n = tile_coordinates(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles)
-    group, first, end = tl.load(tiles_ptr + 4 * m), tl.load(tiles_ptr + 4 * m + 1), tl.load(tiles_ptr + 4 * m + 2)
+    group, first, end = (
+        tl.load(tiles_ptr + 4 * m),
+        tl.load(tiles_ptr + 4 * m + 1),
+        tl.load(tiles_ptr + 4 * m + 2),
+    )
     if first >= end:
         return
     rows = first + tl.arange(0, BLOCK_M)
@@ -105,9 +109,10 @@ def ragged_rows(
     """Hand the tiles of `scale[g] * a[tokens] @ w[g].T` to the epilogue."""
     tiles = _rows_tiles(a, w.shape[1], epilogue.function is activate_backward)
     launch(
-        _rows_kernel, (len(plan.tiles) * cdiv(w.shape[1], tiles.n),), a.device,
-        a, a.stride(), tokens, w, w.stride(), scale, plan.tiles, len(plan.tiles), w.shape[2], epilogue.buffers,
-        epilogue.function, epilogue.activation, epilogue.paired, TILE_ROWS, tiles.n, tiles.k,
+        _rows_kernel, (plan.tiles.shape[0] * cdiv(w.shape[1], tiles.n),), a.device,
+        a, a.stride(), tokens, w, w.stride(), scale, plan.tiles, plan.tiles.shape[0], w.shape[2],
+        epilogue.buffers, epilogue.function, epilogue.activation, epilogue.paired,
+        TILE_ROWS, tiles.n, tiles.k,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
@@ -131,7 +136,9 @@ def _contraction_kernel(
     tl.store(dw_ptrs, narrow(acc, dw_ptr.dtype.element_ty), (rows < N) & (columns < K))
 
 
-def ragged_contraction(dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor, gather: tuple[bool, bool]) -> None:
+def ragged_contraction(
+    dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor, gather: tuple[bool, bool]
+) -> None:
     """Fill the contiguous dw[g] with `scale[g] * dy[rows of g].T @ x[rows of g]`."""
     # Triton pipelines an indexed load in this loop badly: a copy first is faster.
     dy, x = (gather_rows(t, plan) if gathered else t for t, gathered in zip((dy, x), gather, strict=True))

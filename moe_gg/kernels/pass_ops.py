@@ -1,7 +1,7 @@
 """The plan and the two passes on the Triton steps, each as one registered op.
 
-One op per pass, not per step, keeps the dispatcher's cost off small batches. The public functions of this file
-take what their namesakes in `passes.py` take.
+One op per pass, not per step, keeps the dispatcher's cost off small batches. `plan`, `forward` and
+`backward` take what their namesakes in `passes.py` take, less the steps.
 """
 
 import functools
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.kernels import passes
+from moe_gg.formats import Quantized
+from moe_gg.kernels import hopper, passes, replay
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.passes import Inputs, Settings, Wanted
 from moe_gg.kernels.plan import Plan, max_tiles
@@ -20,6 +21,7 @@ from moe_gg.kernels.steps import TRITON
 from moe_gg.recipe import Recipe
 
 _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
 _CALL = (
     "Tensor[] plan, Tensor x, Tensor? p, Tensor[] w_up, SymInt[] up_shape, str up_coding, "
     "Tensor[] w_down, SymInt[] down_shape, str down_coding, Tensor? b_up, Tensor? b_down, Tensor? seeds, "
@@ -31,11 +33,44 @@ def _op(name: str, schema: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
     """Like `torch.library.custom_op`, without its checks on every call, which small batches would feel."""
 
     def register(function: Callable[..., list[Tensor]]) -> Any:
-        torch.library.define(f"moe_gg::{name}", schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+        torch.library.define(
+            f"moe_gg::{name}", schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+        )
         torch.library.impl(f"moe_gg::{name}", "default", function)
         return getattr(torch.ops.moe_gg, name).default
 
     return register
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether anything traces the ops that run on x. If not, a call skips the dispatcher."""
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _run(
+    function: Callable[..., Any],
+    settings: Settings,
+    plan: Plan,
+    inputs: Inputs,
+    *rest: Tensor | Wanted | bool | None,
+) -> Any:
+    """A pass on the Triton steps, replayed if one like it has run before."""
+    device, activation = inputs.x.device, settings.activation and settings.activation._spec
+    kind: list[Any] = [function, hopper.available(device), settings.recipe.spec, activation, *settings[2:]]
+    tensors: list[Tensor | None] = [*plan]
+    for value in *inputs, *rest:
+        if value is None or isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Quantized):
+            tensors += value.data, value.scale, value.global_scale
+            kind.append((len(tensors), value.format.spec, value.axis, value.hadamard, value.shape))
+        else:
+            kind.append(value)
+    return replay.run(lambda: function(TRITON, settings, plan, inputs, *rest), tensors, tuple(kind), device)
+
+
+def _run_plan(index: Tensor, *sizes: int) -> Plan:
+    return Plan._make(replay.run(lambda: passes.plan(TRITON, index, *sizes), [index], sizes, index.device))
 
 
 def _flatten_call(settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None) -> tuple[Any, ...]:
@@ -65,9 +100,7 @@ def _present(tensors: Any) -> list[Tensor]:
 
 @_op("plan", "(Tensor index, int num_groups, SymInt num_rows) -> Tensor[]")
 def _plan(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
-    if index.ndim == 1:
-        return _present(TRITON.plan_groups(index, num_rows))
-    return _present(TRITON.plan_routes(index, num_groups, num_rows))
+    return _present(_run_plan(index, num_groups, num_rows))
 
 
 @torch.library.register_fake("moe_gg::plan")
@@ -79,13 +112,12 @@ def _(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
 
 
 def plan(index: Tensor, num_groups: int, num_rows: int) -> Plan:
-    """From expert ids [T, K] or group ends [G]."""
-    return Plan(*_plan(index, num_groups, num_rows))
+    return Plan(*(_plan if is_traced(index) else _run_plan)(index, num_groups, num_rows))
 
 
 @_op("forward", f"({_CALL}, bool keep) -> Tensor[]")
 def _forward(*args: Any) -> list[Tensor]:
-    return _present(passes.forward(TRITON, *_unflatten_call(args), args[-1]))
+    return _present(_run(passes.forward, *_unflatten_call(args), args[-1]))
 
 
 @torch.library.register_fake("moe_gg::forward")
@@ -94,12 +126,19 @@ def _(*args: Any) -> list[Tensor]:
     out = x.new_empty(x.shape[0], (w_up if w_down is None else w_down).shape[1], dtype=settings.out_dtype)
     if w_down is None or not args[-1]:
         return [out]
-    return [out, x.new_empty((x if plan.tokens is None else plan.tokens).shape[0], w_up.shape[1], dtype=settings.dtype)]
+    return [
+        out,
+        x.new_empty(
+            (x if plan.tokens is None else plan.tokens).shape[0], w_up.shape[1], dtype=settings.dtype
+        ),
+    ]
 
 
 def forward(
     settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
+    if not is_traced(inputs.x):
+        return _run(passes.forward, settings, plan, inputs, seeds, keep)
     results = _forward(*_flatten_call(settings, plan, inputs, seeds), keep)
     return results[0], results[1] if len(results) > 1 else None
 
@@ -113,7 +152,7 @@ def _wanted(dtypes: list[int], transposed: list[bool]) -> Wanted:
 
 @_op("backward", _BACKWARD)
 def _backward(*args: Any) -> list[Tensor]:
-    return _present(passes.backward(TRITON, *_unflatten_call(args), *args[-4:-2], _wanted(*args[-2:])))
+    return _present(_run(passes.backward, *_unflatten_call(args), *args[-4:-2], _wanted(*args[-2:])))
 
 
 @torch.library.register_fake("moe_gg::backward")
@@ -135,6 +174,8 @@ def backward(
     settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None,
     h: Tensor | None, d_out: Tensor, wanted: Wanted,
 ) -> list[Tensor | None]:  # fmt: skip
+    if not is_traced(d_out):
+        return _run(passes.backward, settings, plan, inputs, seeds, h, d_out, wanted)
     dtypes = [_DTYPES.index(dtype) for dtype in wanted[:6]]
     call = _flatten_call(settings, plan, inputs, seeds)
     gradients = iter(_backward(*call, h, d_out, dtypes, [wanted.up_transposed, wanted.down_transposed]))

@@ -11,8 +11,8 @@ from moe_gg.kernels.steps import Gathered, Operand, Pass, Steps, Wanted, Weight
 from moe_gg.recipe import Recipe
 
 FORWARD_SEEDS, BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
-# A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a share of
-# the product. On an H100 they meet between 2048 and 4096.
+# A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
+# share of the product. On an H100 they meet between 2048 and 4096.
 COPY_FROM_WIDTH = 3072
 
 
@@ -32,6 +32,15 @@ class Inputs(NamedTuple):
     w_down: Weight | None
     b_up: Tensor | None
     b_down: Tensor | None
+
+
+def plan(steps: Steps, index: Tensor, num_groups: int, num_rows: int) -> Plan:
+    """From expert ids [T, K] or group ends [G]."""
+    return (
+        steps.plan_groups(index, num_rows)
+        if index.ndim == 1
+        else steps.plan_routes(index, num_groups, num_rows)
+    )
 
 
 def _sorted(run: Pass, t: Tensor, uncast: bool, h_width: int) -> Operand:

@@ -21,7 +21,7 @@ class Plan(NamedTuple):
     """
 
     groups: Tensor  # [G, 4]: first row, end row, first tile, end tile
-    tiles: Tensor  # [max_tiles, 4]: group, first row, the group's end row, 0. Unused tiles are all 0.
+    tiles: Tensor  # [max_tiles, 4]: group, first row, the group's end row, spare; 0 if unused
     tokens: Tensor | None = None  # [M]: the token of each row
     slots: Tensor | None = None  # [M]: the slot of each row
     rows: Tensor | None = None  # [T * K]: the row of each slot, or -1 if it is skipped
@@ -40,18 +40,20 @@ def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device:
         raise ValueError("pass exactly one of sizes and ends")
     name, given = ("ends", ends) if sizes is None else ("sizes", sizes)
     if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor; got {getattr(given, 'dtype', type(given))}")
+        raise TypeError(
+            f"{name} must be an int32 or int64 tensor; got {getattr(given, 'dtype', type(given))}"
+        )
     if given.ndim != 1 or given.shape[0] == 0:
         raise ValueError(f"{name} must have one entry per group; got shape {tuple(given.shape)}")
     if given.device != device:
         raise ValueError(f"{name} is on {given.device}, but the rows are on {device}")
     running = given if sizes is None else given.cumsum(0)
     if not torch.compiler.is_compiling() and type(given) is Tensor and given.is_cpu:
-        if (running.diff(prepend=running.new_zeros(1)) < 0).any():
+        if (given < 0).any() or (sizes is None and (given.diff() < 0).any()):
             rule = "start at 0 or above and never decrease" if sizes is None else "not be negative"
             raise ValueError(f"{name} must {rule}; got {given.tolist()}")
-        if running[-1] > num_rows:
-            raise ValueError(f"{name} cover {int(running[-1])} rows, but there are only {num_rows}")
+        if (covered := int(given[-1]) if sizes is None else sum(given.tolist())) > num_rows:
+            raise ValueError(f"{name} cover {covered} rows, but there are only {num_rows}")
     return running
 
 
@@ -84,7 +86,9 @@ def _larger(a, b):
 
 
 @triton.jit(do_not_specialize=["G", "M", "num_tiles"])
-def _plan_groups(bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, PADDED: tl.constexpr):
+def _plan_groups(
+    bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, PADDED: tl.constexpr
+):
     g = tl.arange(0, BINS)
     ends = tl.minimum(tl.maximum(tl.load(bounds_ptr + g, g < G, 0), 0), M).to(tl.int32)
     if PADDED:
@@ -104,10 +108,12 @@ def _empty(num_rows: int, num_groups: int, like: Tensor) -> tuple[Tensor, Tensor
 
 
 def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, padded: bool) -> Plan:
-    groups, tiles = _empty(num_rows, len(bounds), bounds)
-    args = bounds.contiguous(), groups, tiles, len(groups), limit, len(tiles)
-    bins = max(32, power_of_two(len(groups)))
-    launch(_plan_groups, (min(cdiv(len(tiles), 32), 128),), bounds.device, *args, BINS=bins, PADDED=padded)
+    groups, tiles = _empty(num_rows, bounds.shape[0], bounds)
+    args = bounds.contiguous(), groups, tiles, groups.shape[0], limit, tiles.shape[0]
+    bins = max(32, power_of_two(groups.shape[0]))
+    launch(
+        _plan_groups, (min(cdiv(tiles.shape[0], 32), 128),), bounds.device, *args, BINS=bins, PADDED=padded
+    )
     return Plan(groups, tiles)
 
 
@@ -159,11 +165,15 @@ def _place_routes(
     sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
     for first in range(0, tl.num_programs(0), STEP):
         other = first + tl.arange(0, STEP)[:, None]
-        counts = tl.load(counts_ptr + other * BINS + tl.arange(0, BINS)[None, :], other < tl.num_programs(0), 0)
+        counts = tl.load(
+            counts_ptr + other * BINS + tl.arange(0, BINS)[None, :], other < tl.num_programs(0), 0
+        )
         sizes += tl.sum(counts, 0)
         earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
     ends = tl.cumsum(sizes, 0)
-    _write_schedule(groups_ptr, tiles_ptr, tl.minimum(ends - sizes, M), tl.minimum(ends, M), E, num_tiles, BINS)
+    _write_schedule(
+        groups_ptr, tiles_ptr, tl.minimum(ends - sizes, M), tl.minimum(ends, M), E, num_tiles, BINS
+    )
 
     next_rows = ends - sizes + earlier
     i = tl.arange(0, CHUNK)
@@ -180,7 +190,7 @@ def _place_routes(
 
 
 def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Plan:
-    """A stable counting sort of the slots by expert, into `num_rows` rows. Ids that name no expert get none."""
+    """A stable counting sort of the slots by expert, into `num_rows` rows. Bad ids get no row."""
     ids, R, device = ids_TK.contiguous(), ids_TK.numel(), ids_TK.device
     num_rows = R if num_rows is None else num_rows
     groups, tiles = _empty(num_rows, num_experts, ids)
@@ -189,7 +199,7 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
     counts = groups.new_empty(grid[0], bins)
     launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
-    sizes = R, num_rows, num_experts, ids.shape[1], span, len(tiles)
+    sizes = R, num_rows, num_experts, ids.shape[1], span, tiles.shape[0]
     launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
     return plan
 

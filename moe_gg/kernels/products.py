@@ -1,7 +1,7 @@
 """The layer's products on unquantised operands, each with its epilogue, and their twins.
 
-`w` is [G, N, K] with any strides. `gather` reads an operand's rows through `plan.tokens`. `scale` is fp32 [G],
-and multiplies a group's product. Rows that belong to no group are neither read nor written.
+`w` is [G, N, K] with any strides. `gather` reads an operand's rows through `plan.tokens`. `scale`, fp32
+[G], multiplies a group's product. Rows that belong to no group are neither read nor written.
 """
 
 from types import ModuleType
@@ -26,7 +26,7 @@ def _loops(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> ModuleType:
 
 
 def _rows(a: Tensor, plan: Plan, gather: bool) -> tuple[int, Tensor | None]:
-    return (len(plan.tokens), plan.tokens) if gather and plan.tokens is not None else (len(a), None)
+    return (plan.tokens.shape[0], plan.tokens) if gather and plan.tokens is not None else (a.shape[0], None)
 
 
 def _dense(t: Tensor | None) -> Tensor | None:
@@ -66,7 +66,9 @@ def multiply_activate_backward(
     loops = _loops(dy, w, h.dtype)
     io = backward_buffers(h, p, plan, w.shape[1], loops.backward_columns(dy, w.shape[1]))
     assert io.y is not None and io.a is not None
-    loops.ragged_rows(dy, _rows(dy, plan, gather)[1], w, scale, plan, Epilogue(epilogues.activate_backward, io, activation))
+    loops.ragged_rows(
+        dy, _rows(dy, plan, gather)[1], w, scale, plan, Epilogue(epilogues.activate_backward, io, activation)
+    )
     return io.y, io.a, io.dp
 
 
@@ -78,7 +80,7 @@ def weight_gradient(
 
     As under autocast, a wider `out_dtype` may hold values rounded to the operands' dtype.
     """
-    dw = x.new_empty(len(plan.groups), dy.shape[1], x.shape[1], dtype=out_dtype)
+    dw = x.new_empty(plan.groups.shape[0], dy.shape[1], x.shape[1], dtype=out_dtype)
     _loops(dy, x, x.dtype).ragged_contraction(dy, x, scale, plan, dw, gather)
     return dw
 

@@ -1,6 +1,8 @@
-"""What every kernel file needs from Triton and the GPU. Without Triton the files import, and their twins run."""
+"""What every kernel file needs from Triton and the GPU. Without Triton the files still import."""
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,8 +47,19 @@ def gpu(device: torch.device) -> Gpu:
 def _describe(device: torch.device) -> Gpu:
     if device.type != "cuda" or INTERPRETING:
         return Gpu(0, 4, 99 * 1024)
-    found = torch.cuda.get_device_properties(device)
-    return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+    found: Any = torch.cuda.get_device_properties(device)
+    return Gpu(
+        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+    )
+
+
+class _Listener(threading.local):
+    """Where `replay.py` hears of this thread's launches."""
+
+    on_launch: Callable[[Any, tuple[int, ...], tuple[Any, ...]], None] | None = None
+
+
+listener = _Listener()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
@@ -55,9 +68,10 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
-    else:
-        kernel.run(*args, grid=grid, warmup=False, **options)
+            return launch(kernel, grid, device, *args, **options)
+    compiled = kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+    if listener.on_launch is not None:
+        listener.on_launch(compiled, grid, (*args, *map(options.get, kernel.arg_names[len(args) :])))
 
 
 def cdiv(a: int, b: int) -> int:

@@ -1,4 +1,4 @@
-"""The steps of a pass, as the Triton launchers or as their twins, and how a recipe's casts choose among them."""
+"""The steps of a pass, as Triton launchers or as their twins, and how a recipe chooses among them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,7 +33,11 @@ class Steps(NamedTuple):
     sum_by_slot: Callable[..., Tensor]
 
 
-_BY_NAME = {name: step for file in (activations, cast, combine, plan, products, scaled) for name, step in vars(file).items()}
+_BY_NAME = {
+    name: step
+    for file in (activations, cast, combine, plan, products, scaled)
+    for name, step in vars(file).items()
+}
 TRITON = Steps(*(_BY_NAME[name] for name in Steps._fields))
 TORCH = Steps(*(_BY_NAME[f"{name}_torch"] for name in Steps._fields))
 
@@ -85,7 +89,9 @@ def _values(t: Operand) -> Tensor:
 class Pass:
     """Casts and products over one plan. Each picks the most fused step that its operands allow."""
 
-    def __init__(self, steps: Steps, plan: Plan, recipe: Recipe, dtype: torch.dtype, seeds: Tensor | None) -> None:
+    def __init__(
+        self, steps: Steps, plan: Plan, recipe: Recipe, dtype: torch.dtype, seeds: Tensor | None
+    ) -> None:
         self.steps, self.plan, self.recipe, self.dtype = steps, plan, recipe, dtype
         self._twins = steps.multiply is TORCH.multiply
         self._seeds = [] if seeds is None else list(seeds.split(1))
@@ -122,7 +128,9 @@ class Pass:
             if _is_cast_by(w, product.right):
                 return w
             w = w.dequantize(torch.float32)
-        return self.steps.cast_weight(w, product.right, seed=self._seed(product.right), decoded=self._decoded(product))
+        return self.steps.cast_weight(
+            w, product.right, seed=self._seed(product.right), decoded=self._decoded(product)
+        )
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
         """For the unquantised products: what to gather, and the global scales of decoded operands."""
@@ -130,7 +138,9 @@ class Pass:
         scale = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
         return {"gather": isinstance(a, Gathered), "scale": scale}
 
-    def multiply(self, a: Operand, w: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def multiply(
+        self, a: Operand, w: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         dtype = dtype or self.dtype
         if _is_stored(a) or _is_stored(w):
             a = self.steps.gather_rows(a.source, self.plan) if isinstance(a, Gathered) else a
@@ -159,7 +169,9 @@ class Pass:
             if gluon and gluon.accepts(x, w, self.dtype) and product.left.format == FORMATS["fp8"]:
                 return gluon.multiply_activate(x, w, plan, activation, bias, self.dtype, keep)
             h = self.multiply(x, w, bias)
-            a = cast_activations.activate_cast(h, plan, activation, product.left, decoded=self._decoded(product))
+            a = cast_activations.activate_cast(
+                h, plan, activation, product.left, decoded=self._decoded(product)
+            )
         else:
             h = self.multiply(x, w, bias)
             a = self.cast(self.steps.activate(h, plan, activation), product)[0]
@@ -167,8 +179,8 @@ class Pass:
 
     def multiply_activate_backward(
         self, dy: Operand, w: Weight, activation: Activation, h: Tensor, p: Tensor | None, wanted: Wanted
-    ) -> tuple[Tensor | None, tuple[Operand, Operand] | None, Operand, Tensor | None]:
-        """dh, its casts if they were made on the way (then dh only for a bias), p * a, and the parts of dp."""
+    ) -> tuple[Tensor | None, Any, Any, Tensor | None]:
+        """dh, its casts if made on the way (then dh only for a bias), p * a, and the parts of dp."""
         if not (_is_stored(dy) or _is_stored(w)):
             dh, a, dp = self.steps.multiply_activate_backward(
                 _values(dy), _values(w), self.plan, activation, h, p, **self._options(dy, w)
@@ -185,7 +197,9 @@ class Pass:
         dh, a, dp = self.steps.activate_backward(da, self.plan, activation, h, p)
         return dh, None, a, dp
 
-    def weight_gradient(self, dy: Operand, x: Operand, dtype: torch.dtype, transposed: bool = False) -> Tensor:
+    def weight_gradient(
+        self, dy: Operand, x: Operand, dtype: torch.dtype, transposed: bool = False
+    ) -> Tensor:
         """`transposed` lays the result out like a weight that was passed as an `.mT` view."""
         if transposed:
             return self.weight_gradient(x, dy, dtype).mT

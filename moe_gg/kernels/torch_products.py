@@ -21,7 +21,11 @@ def _looped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 @_looped_mm.register_fake
 def _looped_mm_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return a.new_empty(a.shape[0], b.shape[2]) if b.ndim == 3 else a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
+    return (
+        a.new_empty(a.shape[0], b.shape[2])
+        if b.ndim == 3
+        else a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
+    )
 
 
 def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
@@ -29,7 +33,7 @@ def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
 
 
 def _aligned(t: Tensor, *padding: int) -> Tensor:
-    """`t` padded from its last axis back, dense, and starting on 16 bytes: `_grouped_mm` takes nothing else."""
+    """`t` padded from its last axis back, dense, and starting on 16 bytes, as `_grouped_mm` needs."""
     if any(padding):
         return F.pad(t, [n for amount in padding for n in (0, amount)]).contiguous()
     if not torch.compiler.is_compiling() and t.storage_offset() % 8:

@@ -87,7 +87,10 @@ def moe_experts(
     """
     inputs = Inputs(x, expert_weights, w_up, w_down, b_up, b_down)
     settings = _expert_settings(inputs, activation, recipe)
-    slots = {"expert_ids": (expert_ids, (torch.int32, torch.int64)), "expert_weights": (expert_weights, _FLOATS)}
+    slots = {
+        "expert_ids": (expert_ids, (torch.int32, torch.int64)),
+        "expert_weights": (expert_weights, _FLOATS),
+    }
     for name, (t, dtypes) in slots.items():
         if not isinstance(t, Tensor) or t.dtype not in dtypes:
             raise TypeError(f"{name} must be a tensor of one of {dtypes}; got {getattr(t, 'dtype', type(t))}")
@@ -96,7 +99,8 @@ def moe_experts(
     T, K = math.prod(x.shape[:-1]), expert_ids.shape[-1] if expert_ids.ndim else 0
     if K == 0 or expert_ids.shape[:-1] not in (x.shape[:-1], (T,)):
         raise ValueError(
-            f"expert_ids must be [..., K] with K >= 1 for x of shape {list(x.shape)}; got {list(expert_ids.shape)}"
+            f"expert_ids must be [..., K] with K >= 1 for x of shape {list(x.shape)}; "
+            f"got {list(expert_ids.shape)}"
         )
     _expect("expert_weights", expert_weights, "..., K", *expert_ids.shape)
     if x.ndim != 2:
@@ -125,12 +129,15 @@ def _stack_of_one(w: Weight) -> Weight:
     if isinstance(w, Tensor):
         return w[None]
     assert w.scale is not None
-    return Quantized(w.data[None], w.scale[None], w.global_scale, w.format, (1, *w.shape), -1 if w.axis == -1 else -2)
+    return Quantized(
+        w.data[None], w.scale[None], w.global_scale, w.format, (1, *w.shape), -1 if w.axis == -1 else -2
+    )
 
 
 def grouped_gemm(
-    x: Tensor, w: Weight, *, sizes: Tensor | None = None, ends: Tensor | None = None, bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, recipe: RecipeLike = "bf16", backend: str = "auto",
+    x: Tensor, w: Weight, *, sizes: Tensor | None = None, ends: Tensor | None = None,
+    bias: Tensor | None = None, out_dtype: torch.dtype | None = None, recipe: RecipeLike = "bf16",
+    backend: str = "auto",
 ) -> Tensor:  # fmt: skip
     """Each group of the rows of x [M, K] times its w [G, N, K], or times one w [N, K] that all share.
 
@@ -138,7 +145,9 @@ def grouped_gemm(
     """
     dtype = _compute_dtype(x, {"w": w, "bias": bias})
     if out_dtype not in (None, dtype, torch.float32):
-        raise TypeError(f"out_dtype must be {dtype} or torch.float32; got {out_dtype}")
+        raise TypeError(
+            f"out_dtype must be None, torch.float32 or the dtype of the product ({dtype}); got {out_dtype}"
+        )
     _expect("x", x, "M, K", None, None)
     running = group_ends(sizes, ends, x.shape[0], x.device)
     G, shared = running.shape[0], w.ndim == 2

@@ -39,7 +39,17 @@ class _Experts(torch.autograd.Function):
     """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, p: Any, w_up: Any, w_down: Any, b_up: Any, b_down: Any, index: Tensor, call: _Call) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        p: Any,
+        w_up: Any,
+        w_down: Any,
+        b_up: Any,
+        b_down: Any,
+        index: Tensor,
+        call: _Call,
+    ) -> Tensor:
         up, down = call.weight(0, w_up, "forward"), call.weight(1, w_down, "forward")
         assert up is not None
         inputs, seeds, later_seeds = Inputs(x, p, up, down, b_up, b_down), None, None
@@ -50,10 +60,7 @@ class _Experts(torch.autograd.Function):
             plan = pass_ops.plan(index, up.shape[0], call.num_rows)
             out, h = pass_ops.forward(call.settings, plan, inputs, seeds, call.keep)
         else:
-            if p is None:
-                plan = TORCH.plan_groups(index, call.num_rows)
-            else:
-                plan = TORCH.plan_routes(index, up.shape[0], call.num_rows)
+            plan = passes.plan(TORCH, index, up.shape[0], call.num_rows)
             out, h = passes.forward(TORCH, call.settings, plan, inputs, seeds, call.keep)
         ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, h, later_seeds, *plan)
         ctx.call = call
@@ -66,7 +73,7 @@ class _Experts(torch.autograd.Function):
         saved, call = ctx.saved_tensors, ctx.call
         x, p, w_up, w_down, b_up, b_down, h, seeds = saved[:8]
         dtypes = [saved[i].dtype if ctx.needs_input_grad[i] else None for i in range(6)]
-        wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg]
+        wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg, arg-type]
         inputs = Inputs(x, p, call.weight(0, w_up, "dgrad"), call.weight(1, w_down, "dgrad"), b_up, b_down)
         arguments = call.settings, Plan(*saved[8:]), inputs, seeds, h, d_out, wanted
         gradients = pass_ops.backward(*arguments) if call.triton else passes.backward(TORCH, *arguments)
@@ -78,7 +85,12 @@ def _apply(tensors: list[Tensor | None], index: Tensor, call: _Call) -> Tensor:
 
 
 def run_experts(
-    inputs: Inputs, index: Tensor, num_rows: int, settings: Settings, backend: str, casts: WeightCasts | None = None
+    inputs: Inputs,
+    index: Tensor,
+    num_rows: int,
+    settings: Settings,
+    backend: str,
+    casts: WeightCasts | None = None,
 ) -> Tensor:
     """`index` holds expert ids [T, K] where `inputs.p` is given, and otherwise the ends of the groups."""
     tensors = [t if isinstance(t, Tensor) else None for t in inputs]

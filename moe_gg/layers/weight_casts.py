@@ -18,6 +18,10 @@ class WeightCasts:
     def __init__(self) -> None:
         self.casts: dict[tuple[str, str, int], Quantized] = {}
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the module is outside the scope, where nothing would ever drop these casts."""
+        return type(None), ()
+
     def find(self, recipe: Recipe, product: str, which: int) -> Quantized | None:
         return self.casts.get((recipe.spec, product, which))
 
@@ -30,7 +34,9 @@ class WeightCasts:
                     continue
                 source = w.detach() if name == "forward" else w.detach().mT
                 decoded = is_decoded(product, w.device, not triton)
-                self.casts[recipe.spec, name, which] = steps.cast_weight(source, product.right, decoded=decoded)
+                self.casts[recipe.spec, name, which] = steps.cast_weight(
+                    source, product.right, decoded=decoded
+                )
 
 
 def _refuse_sharded(model: nn.Module, owners: dict[str, nn.Module]) -> None:

@@ -1,8 +1,8 @@
 """Compile kernels for a GPU that is not there: compile_kernels.py CASES_MODULE [CAPABILITY ...]
 
-A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors, whose
-kernels are compiled and not run, and after each call yields what the PTX of the last kernel must contain: a string,
-or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills.
+A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
+whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
+contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills.
 """
 
 import importlib
@@ -58,7 +58,10 @@ def dump(kernel, flag):
 
 def main_loop_spills(kernel):
     """Local-memory instructions inside the innermost loops that use the tensor cores."""
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(kernel, "-sass"))]
+    code = [
+        (int(at, 16), text)
+        for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(kernel, "-sass"))
+    ]
     last_exit = max(at for at, text in code if "EXIT" in text)  # barrier retries jump back from beyond it
     jumps = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), at) for at, text in code if at < last_exit]
     loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
@@ -76,7 +79,9 @@ def check(kernel, capability):
 
 
 def main(module, *capabilities):
-    cases = {name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")}
+    cases = {
+        name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")
+    }
     for capability in map(int, capabilities or (80, 90, 100)):
         pretend(capability)
         for name, case in cases.items():
@@ -86,7 +91,9 @@ def main(module, *capabilities):
                 assert compiled, f"{name} launched nothing"
                 for kernel in compiled:
                     check(kernel, capability)
-                assert wanted is None or wanted in compiled[-1].asm["ptx"], f"no {wanted} in {compiled[-1].name}"
+                assert wanted is None or wanted in compiled[-1].asm["ptx"], (
+                    f"no {wanted} in {compiled[-1].name}"
+                )
                 compiled.clear()
             print(f"  {time.process_time() - start:.1f} s")
 

@@ -10,8 +10,8 @@ import torch
 
 from moe_gg.kernels.runtime import gpu, triton
 
-# Gluon's interface moves between releases. CI compiles these kernels under the first and the last.
-TRITON_RELEASES = ("3.6", "3.9")
+# Gluon's interface moves between releases. CI compiles these kernels under each of them.
+TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 def available(device: torch.device) -> bool:
@@ -34,8 +34,8 @@ def _known_release() -> bool:
     known = ".".join(triton.__version__.split(".")[:2]) in TRITON_RELEASES
     if not known:
         warnings.warn(
-            f"moe_gg's fastest Hopper kernels need Triton {' or '.join(TRITON_RELEASES)}, and this is "
-            f"{triton.__version__}: using the plain Triton kernels, which are slower.",
+            f"moe_gg's fastest Hopper kernels need Triton {TRITON_RELEASES[0]} to {TRITON_RELEASES[-1]}, "
+            f"and this is {triton.__version__}: using the plain Triton kernels, which are slower.",
             stacklevel=2,
         )
     return known

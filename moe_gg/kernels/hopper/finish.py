@@ -1,13 +1,12 @@
-"""The warps that run an epilogue of `kernels/epilogues.py` on a tile in shared memory, a chunk of rows at a time."""
+"""The warps that take a tile from shared memory through its epilogue, a chunk of rows at a time."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_gg.kernels.epilogues import gate_offsets, load_p
-from moe_gg.kernels.hopper.pipeline import HALF, ROWS, locate, sync_threads, tile_count, view
-
-CH = gl.constexpr(int(__import__("os").environ.get("CH", 4)))
+from moe_gg.kernels.epilogues import gate_offsets, load_p, store
+from moe_gg.kernels.hopper.pipeline import HALF, ROWS, sync_threads, view
+from moe_gg.kernels.hopper.schedule import receive
 
 
 @gluon.constexpr_function
@@ -19,7 +18,9 @@ def _layout(run, warps):
 @gluon.jit
 def _prefetch_h(io, row, end, n, ACT: gl.constexpr):
     """So few warps cannot keep enough loads in flight to wait for DRAM, so the tile of h goes to L2 first."""
-    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, _layout(1, gl.num_warps()))), end - 1)[:, None]
+    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, _layout(1, gl.num_warps()))), end - 1)[
+        :, None
+    ]
     lines = gl.arange(0, 8, gl.SliceLayout(0, _layout(1, gl.num_warps())))[None, :]
     offsets, gap = gate_offsets(rows, gl.minimum(2 * n * HALF + lines % 4 * 64, io.width - 1), io.width, ACT)
     code: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
@@ -28,9 +29,11 @@ def _prefetch_h(io, row, end, n, ACT: gl.constexpr):
 
 @gluon.jit
 def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
-    """A chunk's gates, their partners and p. Two values share an int32, or a loop would give each a register."""
+    """A chunk's gates, their partners and p. Values are paired in int32s, to halve the registers."""
     rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, _layout(4, gl.num_warps())))[:, None]
-    columns = block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
+    columns = (
+        block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
+    )
     width = io.width // 16 * 8
     offsets, gap = gate_offsets(rows, columns, width, ACT)
     pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)
@@ -43,7 +46,10 @@ def _unpack(pairs, like, dtype: gl.constexpr):
     if dtype == gl.bfloat16:
         low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
     else:
-        low, high = pairs.to(gl.int16).to(dtype, bitcast=True), (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
+        low, high = (
+            pairs.to(gl.int16).to(dtype, bitcast=True),
+            (pairs >> 16).to(gl.int16).to(dtype, bitcast=True),
+        )
     return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
 
 
@@ -58,23 +64,19 @@ def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
 
 
 @gluon.jit
-def finish(staging, schedule, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
+def finish(staging, mail, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
     """`staging` holds the left and right halves of each multiplying group's part of the tile."""
     staged, ready, drained = staging
     AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
-    CHUNK: gl.constexpr = (8 if io.h is None else CH) * gl.num_warps()
+    CHUNK: gl.constexpr = (8 if io.h is None else 4) * gl.num_warps()
     DOWN: gl.constexpr = 64 // CHUNK
     STEPS: gl.constexpr = DOWN if PAIRED else 2 * DOWN
     LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
     chunks = view(staged, staged.dtype, [4 * DOWN, CHUNK, HALF], staged.layout)
     i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))
-    phases, count = 0, tile_count(schedule)
-    job = locate(schedule, gl.program_id(0), count)
-    for tile in range(gl.program_id(0), count, gl.num_programs(0)):
-        group, row, end, n, _, _ = job
-        job = locate(schedule, tile + gl.num_programs(0), count)
-        if schedule.tiles is None:  # the groups' results lie one below the other
-            row, end = row + group * end, end + group * end
+    phases, turn = 0, 0
+    group, row, end, n = receive(mail, turn)[:4]
+    while group >= 0:
         end = gl.minimum(end, row + ROWS)
         if AHEAD:
             _prefetch_h(io, row, end, n, ACT)
@@ -101,3 +103,40 @@ def finish(staging, schedule, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, 
             sync_threads()
             mbarrier.arrive(drained.index(part))
             phases ^= 1 << part
+        turn += 1
+        group, row, end, n = receive(mail, turn)[:4]
+
+
+@gluon.jit
+def finish_gradient(staging, mail, io, height, TRANSPOSED: gl.constexpr):
+    """Store weight gradients, `height` rows a group. Tiles are staged as for `finish`, or transposed."""
+    staged, ready, drained = staging
+    COLUMNS: gl.constexpr = staged.shape[2]
+    CHUNK: gl.constexpr = 2048 // COLUMNS
+    LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
+    chunks = view(staged, staged.dtype, [16, CHUNK, COLUMNS], staged.layout)
+    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    phases, turn = 0, 0
+    group, row, end, n = receive(mail, turn)[:4]
+    while group >= 0:
+        for part in range(gl.minimum(gl.cdiv(end - row, 64), 2)):
+            mbarrier.wait(ready.index(part), phases >> part & 1)
+            for chunk in range(8):
+                if TRANSPOSED:
+                    first, column = 2 * n * HALF + chunk * CHUNK, row + 64 * part
+                else:
+                    first, block = _chunk_place(8 * part + chunk, row, n, CHUNK, False)
+                    column = block * HALF
+                place = (
+                    group,
+                    group * height + first + i,
+                    (group + 1) * height,
+                    gl.multiple_of(column, 64) + j,
+                    0,
+                )
+                store(chunks.index(8 * part + chunk).load(LAYOUT).to(gl.float32), None, place, io, None)
+            sync_threads()
+            mbarrier.arrive(drained.index(part))
+            phases ^= 1 << part
+        turn += 1
+        group, row, end, n = receive(mail, turn)[:4]

@@ -1,0 +1,110 @@
+"""A recorded pass launches what the pass itself would."""
+
+import weakref
+from typing import NamedTuple
+
+import pytest
+import torch
+from cases import experts_inputs, run
+
+import moe_gg
+from moe_gg.kernels import replay
+from moe_gg.kernels.runtime import launch
+
+CPU = torch.device("cpu")
+
+
+class Descriptor:
+    def __init__(self, base):
+        self.base, self.box = base, [8, 8]
+
+
+class Pair(NamedTuple):
+    tensor: torch.Tensor
+    number: int
+
+
+def addresses(value):
+    if isinstance(value, Descriptor):
+        return value.base.data_ptr(), value.box
+    if isinstance(value, tuple):
+        return tuple(map(addresses, value))
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+class Kernel:
+    """Stands in for a Triton kernel and its compiled form, and notes each launch's arguments."""
+
+    arg_names = ("first", "second", "CONSTANT")
+
+    def __init__(self):
+        self.direct, self.replayed = [], []
+
+    def run(self, *args, grid, CONSTANT, **options):
+        self.direct.append(addresses((*args, CONSTANT)))
+        return self
+
+    def __getitem__(self, grid):
+        return lambda *args: self.replayed.append((grid[:3], *addresses(args)))
+
+
+def call(kernel, x, extra=lambda x: x, other=None):
+    def a_pass():
+        scratch = x.new_empty(4, 6)
+        launch(kernel, (2,), CPU, Pair(extra(x)[1], 7), Descriptor(scratch), CONSTANT="a")
+        out = x.new_empty(6, 4)
+        launch(kernel, (3, 5), CPU, scratch[2], out, CONSTANT="b")
+        return None, out.T
+
+    return replay.run(a_pass, [None, x, other], "settings", CPU)
+
+
+def test_the_third_call_is_replayed_on_its_own_tensors():
+    kernel, xs = Kernel(), torch.zeros(3, 2, 8)
+    for x in xs:
+        nothing, out = call(kernel, x)
+    first, second = kernel.replayed
+    scratch = first[2][0]
+    assert len(kernel.direct) == 4 and nothing is None and out.stride() == (1, 4)
+    assert first == ((2, 1, 1), (xs[2, 1].data_ptr(), 7), (scratch, [8, 8]), "a")
+    assert second == ((3, 5, 1), scratch + 2 * 6 * 4, out.data_ptr(), "b")
+
+
+def test_a_recording_holds_no_tensor():
+    kernel, x = Kernel(), torch.zeros(2, 8)
+    references = [weakref.ref(call(kernel, x)[1]._base) for _ in range(3)] + [weakref.ref(x)]
+    del x
+    assert kernel.replayed and not any(reference() is not None for reference in references)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [torch.zeros(2, 9), torch.zeros(8, 2).T, torch.zeros(2, 8).half(), torch.zeros(17)[1:].view(2, 8)],
+)
+def test_another_shape_stride_dtype_or_alignment_is_not_replayed(other):
+    kernel = Kernel()
+    for x in torch.zeros(2, 8), torch.zeros(2, 8), other:
+        call(kernel, x)
+    assert not kernel.replayed
+
+
+def test_torch_kernels_and_overlapping_inputs_prevent_replay():
+    x = torch.zeros(2, 8)
+    for options in {"extra": lambda x: x + 1}, {"other": x[1]}, {"extra": lambda _: torch.zeros(2, 8)}:
+        kernel = Kernel()
+        replay._tapes.clear()
+        for _ in range(3):
+            call(kernel, x, **options)
+        assert len(kernel.direct) == 6 and not kernel.replayed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
+def test_replayed_passes_give_the_same_bits(recipe):
+    inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
+    replayed = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
+    if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
+        assert [tape.complete for tape in replay._tapes.values()] == [True] * 3
+    replay._tapes.clear()
+    direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
+    assert all(torch.equal(replayed[name], direct[name]) for name in direct)
