@@ -144,6 +144,9 @@ def test_counts_are_not_buffers_and_copies_keep_their_own(device):
 
 
 def test_bad_calls_are_named():
+    for call in moe_gg.update_balance, moe_gg.routing_stats, moe_gg.swap, moe_gg.unswap:
+        with pytest.raises(TypeError, match="model must be a torch.nn.Module, got list"):
+            call([logits_layer(2, 1, "cpu")])
     with pytest.raises(ValueError, match="Linear has no moe_gg.MoE"):
         moe_gg.update_balance(torch.nn.Linear(2, 2))
     for scale in torch.ones(2), float("nan"):

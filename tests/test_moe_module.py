@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -89,6 +90,19 @@ def test_any_leading_shape_keeps_every_parameter_in_the_graph(shape, backend, de
     out.sum().backward()
     assert out.shape == shape
     assert all(p.grad.isfinite().all() and p.grad.any() == (0 not in shape) for p in layer.parameters())
+
+
+def test_numpy_numbers_and_a_recipe_set_by_name(device):
+    def build(integer, real):
+        torch.manual_seed(1)
+        routing = RoutingConfig(scale=real(2), groups=integer(2), z_loss=real(0.5))
+        return MoE(
+            *map(integer, (24, 40, 4, 2)), shared_hidden_dim=integer(16), routing=routing, device=device
+        )
+
+    plain, layer, x = build(int, float), build(np.int64, np.float32), torch.randn(5, 24, device=device)
+    layer.experts.recipe = "bf16"
+    assert repr(layer) == repr(plain) and torch.equal(layer(x), plain(x))
 
 
 def test_meta_initialisation(device, request):

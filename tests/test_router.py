@@ -181,6 +181,13 @@ def test_no_tokens_give_zero_gradients(shape, backend, device):
     assert ids.shape == (0, 2) and not router.weight.grad.any() and router.tally.losses.isfinite().all()
 
 
+def test_second_derivatives_are_refused(backend, device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    weights = logits_router(4, 2, RoutingConfig(), backend, device)(x)[1]
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(weights.square().sum(), x, create_graph=True)
+
+
 def test_ops_pass_opcheck(device):
     logits, bias = torch.randn(5, 8, device=device), torch.zeros(8, device=device)
     forward = (logits, bias, 2, "sigmoid", True, 1.0, 2, 1, 2)
@@ -253,6 +260,9 @@ def test_bad_configs_are_named(options, message):
     ("x", "options", "message"),
     [
         (torch.ones(3, 5), {}, r"x must have shape \[..., 4\]"),
+        (torch.ones(3, 4).numpy(), {}, "x must be a tensor"),
+        (torch.ones(3, 4), {"mask": [1, 1, 1]}, "mask must be a tensor"),
+        (torch.ones(3, 4), {"expert_ids": [[0, 1]] * 3}, "expert_ids must be a tensor"),
         (torch.ones(3, 4).long(), {}, "x must be floating point"),
         (torch.ones(3, 4, device="meta"), {}, "x is on meta"),
         (torch.ones(2, 3, 4), {"mask": torch.ones(3, 2).bool()}, r"mask must have shape \[2, 3\]"),

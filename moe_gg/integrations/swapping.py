@@ -26,8 +26,7 @@ def swap(
     `skip` holds runs of whole parts of module names, with shell wildcards: "layers.0", 0, "*attention".
     A second call replaces the first. After an error the model is as it was.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    _check_model(model)
     recipe = Recipe.load(recipe)
     names = {module: name for name, module in model.named_modules()}
     sites = {names[site.owner]: site for site in map(find_site, names) if site is not None}
@@ -62,6 +61,7 @@ def swap(
 
 def unswap(model: nn.Module) -> None:
     """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
+    _check_model(model)
     for module in model.modules():
         unpatch(module)
     for module in model.modules():
@@ -72,6 +72,11 @@ def unswap(model: nn.Module) -> None:
                 module.set_experts_implementation(  # type: ignore[operator]
                     {key: default if name == "moe_gg" else name for key, name in current.items()}
                 )
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def _looks_like_experts(module: nn.Module) -> bool:

@@ -28,6 +28,8 @@ class RoutingStats:
 
 
 def _routers(model: nn.Module) -> dict[str, Router]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
     if not routers:
         raise ValueError(

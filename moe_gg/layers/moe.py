@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_gg.activation import Activation
 from moe_gg.layers.experts import grouped_experts, moe_experts
-from moe_gg.layers.router import Router, RoutingConfig, check_sizes
+from moe_gg.layers.router import Router, RoutingConfig, checked_size
 from moe_gg.layers.weight_casts import WeightCasts
 from moe_gg.recipe import Recipe
 
@@ -56,9 +56,8 @@ class _FeedForward(nn.Module):
         return getattr(self, w_up), getattr(self, w_down), getattr(self, b_up), getattr(self, b_down)
 
     def extra_repr(self) -> str:
-        return (
-            f"dim={self.dim}, hidden_dim={self.hidden_dim}, recipe={self.recipe.name}, backend={self.backend}"
-        )
+        recipe = Recipe.load(self.recipe).name
+        return f"dim={self.dim}, hidden_dim={self.hidden_dim}, recipe={recipe}, backend={self.backend}"
 
 
 class Experts(_FeedForward):
@@ -110,13 +109,14 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_sizes(hidden_dim=hidden_dim)
+        hidden_dim = checked_size("hidden_dim", hidden_dim)
         options = (Activation.load(activation), bias, Recipe.load(recipe), backend)
         self.router = Router(dim, num_experts, top_k, routing, backend=backend, device=device, dtype=dtype)
+        dim, num_experts = self.router.dim, self.router.num_experts
         self.experts = Experts((num_experts,), dim, hidden_dim, *options, device=device, dtype=dtype)
         self.shared: SharedExpert | None = None
         if shared_hidden_dim:
-            check_sizes(shared_hidden_dim=shared_hidden_dim)
+            shared_hidden_dim = checked_size("shared_hidden_dim", shared_hidden_dim)
             self.shared = SharedExpert((), dim, shared_hidden_dim, *options, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:

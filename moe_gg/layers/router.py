@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
@@ -44,21 +45,24 @@ class RoutingConfig:
             raise ValueError(f"score must be one of {', '.join(steps.SCORES)}, got {self.score!r}")
         if not isinstance(self.renormalize, bool):
             raise ValueError(f"renormalize must be True or False, got {self.renormalize!r}")
-        check_sizes(groups=self.groups, top_groups=self.top_groups, group_top=self.group_top)
+        for name in "groups", "top_groups", "group_top":
+            object.__setattr__(self, name, checked_size(name, getattr(self, name)))
         if self.top_groups > self.groups:
             raise ValueError(f"top_groups={self.top_groups} is more than groups={self.groups}")
         positive = ["scale"] if self.capacity_factor is None else ["scale", "capacity_factor"]
         for name in (*positive, *LOSSES, "bias_rate"):
             value, least = getattr(self, name), "above 0" if name in positive else "of 0 or more"
-            finite = isinstance(value, int | float) and 0 <= value < math.inf
+            finite = isinstance(value, Real) and 0 <= float(value) < math.inf
             if not finite or (value == 0 and name in positive):
                 raise ValueError(f"{name} must be a finite number {least}, got {value!r}")
+            object.__setattr__(self, name, float(value))
 
 
-def check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+def checked_size(name: str, size: object) -> int:
+    """`size` as Python's own int: kernels and compilers do not take NumPy's."""
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {size!r}")
+    return int(size)
 
 
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -97,10 +101,10 @@ class _Route(torch.autograd.Function):
         sequences: tuple[int, int],
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         config = router.config
-        ctx.rule = rule = (config.score, config.renormalize, float(config.scale))
+        ctx.rule = rule = (config.score, config.renormalize, config.scale)
         ctx.fused = fused = resolve_backend(router.backend, x_TD) == "triton"
         ctx.tally = router.tally if router.training else None
-        ctx.coefficients = [float(config.balance_loss), float(config.sequence_loss), float(config.z_loss)]
+        ctx.coefficients = [config.balance_loss, config.sequence_loss, config.z_loss]
         ctx.sequences = sequences
         logits_TE = _product(x_TD, w_ED.t(), torch.promote_types(x_TD.dtype, torch.float32))
         if ids_TK is None:
@@ -125,6 +129,8 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
         x_TD, w_ED, logits_TE, ids_TK, weights_TK, mask_T, over_TK = ctx.saved_tensors
         tally, with_losses = ctx.tally, ctx.tally is not None and max(ctx.coefficients) > 0
         if dweights_TK is None:
@@ -168,7 +174,8 @@ class Router(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_sizes(dim=dim, num_experts=num_experts, top_k=top_k)
+        dim, num_experts = checked_size("dim", dim), checked_size("num_experts", num_experts)
+        top_k = checked_size("top_k", top_k)
         if not isinstance(config, RoutingConfig):
             raise TypeError(f"routing must be a RoutingConfig, got {type(config).__name__}")
         if str(backend).lower() not in BACKENDS:
@@ -210,6 +217,8 @@ class Router(nn.Module):
         return _Route.apply(x_TD, weight, self, mask, expert_ids, sequences)
 
     def _check(self, x: Tensor, weight: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.dim() == 0 or x.shape[-1] != self.dim:
             raise ValueError(f"x must have shape [..., {self.dim}], got {list(x.shape)}")
         if not x.is_floating_point():
@@ -219,6 +228,8 @@ class Router(nn.Module):
         for name, given, last in (("mask", mask, ()), ("expert_ids", expert_ids, (self.top_k,))):
             if given is None:
                 continue
+            if not isinstance(given, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
             nested, flat = (*x.shape[:-1], *last), (x.numel() // self.dim, *last)
             if given.shape != nested and given.shape != flat:
                 raise ValueError(f"{name} must have shape {list(nested)}, got {list(given.shape)}")
