@@ -202,12 +202,23 @@ def test_a_layer_built_on_meta_loads_reuses_its_casts_and_compiles():
     on_ranks(2, from_meta)
 
 
+def test_clipping_takes_one_tensor_and_no_negative_norm():
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.tensor([3.0, 4.0])
+    with pytest.raises(ValueError, match="max_norm"):
+        moe_gg.clip_grad_norm_(weight, -1)
+    assert moe_gg.clip_grad_norm_(weight, 1) == 5
+    assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
+
+
 def refusals():
     mesh = init_device_mesh("cpu", (4,))
     model = nn.Sequential(moe_gg.MoE(DIM, 16, 8, 2), moe_gg.MoE(DIM, 16, 6, 2))
     with pytest.raises(ValueError, match="1.experts has 6 experts, which 4 ranks do not divide"):
         moe_gg.expert_parallel(model, mesh)
     assert not any(isinstance(weight, DTensor) for weight in model.parameters())
+    with pytest.raises(TypeError, match="must be a DeviceMesh"):
+        moe_gg.expert_parallel(model[0], dist.group.WORLD)
     with pytest.raises(ValueError, match="one dimension"):
         moe_gg.expert_parallel(model[0], init_device_mesh("cpu", (2, 2)))
     with pytest.raises(ValueError, match="no moe_gg.MoE"):

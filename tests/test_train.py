@@ -142,6 +142,11 @@ def test_an_empty_config_is_not_taken_for_the_defaults(tmp_path):
         Config.load(tmp_path / "run.toml")
 
 
+def test_a_recipe_in_place_of_the_config_gets_a_hint(capsys):
+    assert main(["train", "fp8"]) == 2
+    assert "pass --recipe fp8" in capsys.readouterr().err
+
+
 def test_unreadable_data_is_named(tmp_path, refusal):
     assert "missing.txt" in refusal("--data", str(tmp_path / "missing.txt"))
     (tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16")

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
+from moe_gg import __version__
+
 _COMMANDS = ("train", "parity", "bench", "roofline")
 
 
@@ -14,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status: 1 for a failed check, 2 for bad input."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="moe-gg", description="Train, check and time MoE layers.")
+    parser.add_argument("--version", action="version", version=f"moe-gg {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
     # Importing a subcommand can take seconds, so only the help loads them all.

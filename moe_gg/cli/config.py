@@ -133,6 +133,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace) -> Config:
+    if str(args.config).lower() in PRESETS and not args.config.is_file():
+        raise ValueError(f"{args.config} is a recipe, not a config file; pass --recipe {args.config}")
     config = Config.load(args.config) if args.config else Config()
     flags = {key: getattr(args, key, None) for key in ("steps", "seed", "freeze_experts")}
     train = replace(config.train, **{key: value for key, value in flags.items() if value is not None})

@@ -68,6 +68,8 @@ def _describe(config: Config, trainer: Trainer, backend: str) -> list[str]:
     cuda = trainer.device.type == "cuda"
     where = f"{torch.cuda.get_device_name()} under bf16 autocast" if cuda else "the CPU in fp32"
     _say(f"{weights / 1e6:.1f}M weights, {trainer.corpus.size:,} bytes of text, on {where}")
+    if config.train.cuda_graph and not cuda:
+        _say("train.cuda_graph has no effect on a CPU")
     if ranks.world_size() > 1:
         _say(f"{ranks.world_size()} processes, experts split {config.train.expert_parallel} ways")
     recipes = [layer.experts.recipe for layer in trainer.model.moe_layers()]

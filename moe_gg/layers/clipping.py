@@ -9,14 +9,16 @@ from torch import Tensor
 
 
 @torch.no_grad()
-def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
     """Scales the gradients so that their L2 norm over all ranks is at most `max_norm`; returns that norm.
 
     PyTorch's own function raises when expert weights are sharded over one mesh and the rest over another,
     or not at all. Every rank must call this, and a plain gradient must already be the same on all of them.
     """
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be 0 or more, got {max_norm}")
     by_mesh: dict[Any, list[Any]] = defaultdict(list)
-    for parameter in parameters:
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
     norms = []

@@ -26,8 +26,11 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
     all of them must run forward and backward together. As with DDP and FSDP, an expert's gradient is the
     mean over the ranks' losses. The other parameters are left as they are, for FSDP to shard and average.
     """
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as from init_device_mesh; got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(
             f"mesh must have one dimension, got shape {mesh.shape}; pass a slice like mesh['ep']"
