@@ -97,6 +97,12 @@ def test_weights(name, transposed, device):
     check_weight(w.mT if transposed else w, CASTS[name])
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_square_blocks_of_aligned_fp32_weights(transposed, device):
+    w = varied(2, 128, 128, device=device).float()
+    check_weight(w.mT if transposed else w, CASTS["nvfp4_16x16"])
+
+
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4_training", "nvfp4_16x16"])
 def test_decoded_weights_are_the_packed_ones_decoded(name, device):
     w, seed = varied(2, 40, 75, device=device).mT, torch.tensor([7], device=device)

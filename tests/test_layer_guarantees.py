@@ -42,7 +42,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and not function.is_view:
                 self.storages.append(weakref.ref(tensor.untyped_storage()))
                 self.shapes.append(tensor.shape)
         return result
@@ -86,7 +86,7 @@ def test_frozen_experts_get_no_gradient_and_change_no_other(recipe, backend, dev
     if not PRESETS[recipe].stochastic:
         assert_identical(got, want)
     assert all(relative_error(ours, theirs) < 0.7 for ours, theirs in zip(got, want, strict=True))
-    if recipe == "bf16" and backend == "triton":  # elsewhere, views and casts of a weight have its shape
+    if recipe == "bf16" and backend == "triton":  # elsewhere, casts of a weight have its shape
         assert not {weight.shape for weight in layer.experts.parameters()} & set(watch.shapes)
 
 

@@ -23,7 +23,7 @@ _LAUNCHES = {
     "^_combine$": ("combine", "combine"),
     "^_gather$": ("gather", "gather", "", "gather"),  # the third takes the router's weights
     "^_activate_cast$": ("activation",),
-    "^_activate_backward_cast$": ("activation grad",),
+    "^_?activate_backward_cast$": ("activation grad",),
     "^cast_tiles$": ("cast x", "cast w_up", "cast w_down", "cast dy", "cast w_down", "cast w_up", "cast x"),
 }
 

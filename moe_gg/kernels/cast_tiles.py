@@ -222,7 +222,11 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
         peaks_ptr = out.peaks + group * out.peaks_stride
         measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
         measured = measured.to(tl.float32, bitcast=True)
-    if SPEC.span:
+    if LINES > 1 and LINES < x.shape[0]:
+        # One axis at a time: Triton 3.6 reduces wrongly unless the lanes along an axis are evenly spaced.
+        squares = tl.reshape(blocks, blocks.shape[0], blocks.shape[1], LINES, SPAN)
+        peak = amax(amax(squares, 2 if RUN > 1 else 3), 2)
+    elif SPEC.span:
         peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else amax(blocks, 2)
     else:
         peak = tl.broadcast_to(measured, blocks.shape[:2])

@@ -62,6 +62,8 @@ class _Experts(torch.autograd.Function):
         else:
             plan = passes.plan(TORCH, index, up.shape[0], call.num_rows)
             out, h = passes.forward(TORCH, call.settings, plan, inputs, seeds, call.keep)
+            if torch.compiler.is_compiling():
+                out = out.clone()  # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased
         ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, h, later_seeds, *plan)
         ctx.call = call
         return out

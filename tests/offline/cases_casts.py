@@ -42,6 +42,13 @@ def case_activation(capability):
         yield "cp.async" if capability == 90 else WIDE_STORE
 
 
+def case_fp32_weights(capability):
+    """fp32 is loaded four values to a thread, which spreads a square block unevenly over the lanes."""
+    if capability == 90:
+        cast_weight(W.float().mT, PRESETS["nvfp4"].dgrad.right, decoded=True)
+        yield "shfl"
+
+
 def case_fp4(capability):
     """Decoded where the GPU emulates the recipe, and packed where it has the tensor cores."""
     gradients("mxfp4" if capability == 80 else "nvfp4", decoded=capability < 100)

@@ -6,6 +6,7 @@ contain, or None. Every kernel must fit shared memory and keep its innermost ten
 """
 
 import importlib
+import json
 import os
 import re
 import subprocess
@@ -70,11 +71,27 @@ def main_loop_spills(kernel):
     return sum(any(a <= at <= b for a, b in inner) for at, text in code if re.search(r"\b(LDL|STL)", text))
 
 
+def uneven_reductions(kernel):
+    """Reductions along an axis whose lane bits have a gap, which Triton 3.6 compiles to the wrong shuffles."""
+    code = kernel.asm["ttgir"]
+    lanes = {
+        name: json.loads(bases) for name, bases in re.findall(r"^(#\w+) = .*lane = (.*), warp", code, re.M)
+    }
+    reductions = re.findall(r'"tt.reduce".*?axis = (\d).*?\}\) : \(tensor<[^,]*, (#\w+)>', code, re.S)
+    bits = [
+        "".join("1" if lane[int(axis)] else "0" for lane in lanes.get(name, [])) for axis, name in reductions
+    ]
+    return [pattern for pattern in bits if "0" in pattern.strip("0")]
+
+
 def check(kernel, capability):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
     shared = kernel.metadata.shared
     print(f"  {kernel.name}: {registers} registers, {stack} B stack, {shared} B shared", flush=True)
     assert shared <= GPUS[capability].shared_memory, f"{kernel.name} does not fit shared memory"
+    assert not (triton.__version__.startswith("3.6") and uneven_reductions(kernel)), (
+        f"{kernel.name} reduces wrongly"
+    )
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
 
 
