@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from transformers.integrations.moe import ExpertsInterface
 
 from moe_gg.activation import Activation
@@ -46,16 +47,22 @@ def _analyse(module: Any) -> tuple[Activation | None, str | None]:
     return activation, "unknown gate" if activation is None else None
 
 
-@torch.compiler.assume_constant_result  # run while tracing, not traced
-def _adopt(module: Any) -> bool:
+def _adopt(module: Any) -> None:
     """Give bf16 options to a module that was switched by name and not by `swap`."""
     if not hasattr(module, "moe_gg_options"):
         patch(module, moe_gg_options=Options(Recipe.load("bf16"), "auto", _analyse(module)[0]))
-    return True
+
+
+def _adopt_while_tracing(context: Any) -> None:
+    """Probing cannot be traced, and torch 2.11's `assume_constant_result` does not take a module."""
+    _adopt(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    _adopt(module)
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_adopt_while_tracing)
+    else:
+        _adopt(module)
     if module.moe_gg_options is None:
         raise _Reached
     # Read by attribute on every call: LoRA, FSDP and expert parallelism all replace the weights.
