@@ -72,7 +72,7 @@ def main_loop_spills(kernel):
 
 
 def uneven_reductions(kernel):
-    """Reductions along an axis whose lane bits have a gap, which Triton 3.6 compiles to the wrong shuffles."""
+    """Reductions whose lane bits have a gap, which Triton 3.6 compiles to the wrong shuffles."""
     code = kernel.asm["ttgir"]
     lanes = {
         name: json.loads(bases) for name, bases in re.findall(r"^(#\w+) = .*lane = (.*), warp", code, re.M)
