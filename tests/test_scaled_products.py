@@ -185,6 +185,16 @@ def test_any_strides(format, sizes, backend, device):
     check_wgrad(x[:, :40:2], restride(cast(x[:, :24], format, axis=0, sizes=sizes)), backend, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_decoded_registers_are_not_reused_early(format, device):
+    """That race spoils a few tiles in a few runs, so many tiles run, several times."""
+    sizes = [300, 40, 20, 128] * 16
+    x, w_q = make_rows(192, device, sizes), cast(torch.randn(len(sizes), 24, 192, device=device), format)
+    for _ in range(10):
+        check_gemm(x, w_q, "triton", device, sizes)
+
+
 def test_offsets_past_int32(device):
     """A short view with a huge stride: only the pages that it touches take memory on a CPU."""
     w_q = cast(make_weights(16, 32, device, 3), "mxfp8")

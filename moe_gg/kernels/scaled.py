@@ -86,7 +86,7 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
         return Tiles(128, 128, 64, 8, 3)
     if found.capability != 90 or right.element != "e2m1":
         return Tiles(128, 128, 64, 8, 3, 3)
-    # MXFP4 at 32 rows an expert on an H100: 162 us (177 with 3 stages), and crosswise 181 (287 with 8 warps).
+    # With MXFP4 at 32 rows an expert on an H100, a fourth stage helps, and crosswise so do fewer warps.
     return Tiles(128, 128, 64, 4, 3, 3) if right.crosswise else Tiles(128, 128, 64, 8, 4, 3)
 
 
@@ -98,6 +98,7 @@ class _Method:
     dtype: Any
     precision: str
     stages: int
+    drain: bool  # whether each step waits for its product
 
 
 @triton.jit
@@ -133,6 +134,10 @@ def _contract(
                 acc += sums * a_scales[:, None] * b_scales[None, :]
         else:
             acc = tl.dot(left, right.T, acc, input_precision=HOW.precision)
+            if HOW.drain:
+                # Hopper reads decoded values from their registers while the product is in flight, and the
+                # compiler lets the next step overwrite them. Any use of the sums makes it wait first.
+                acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
     if A_AT == "end":
         acc *= sum_scales(a, aw, 0, A, M)[:, None]
     if B.scaled_at == "end":
@@ -251,7 +256,8 @@ def _specialise(
     wide = bool(plain - {torch.bfloat16}) or not found.capability
     precision = "ieee" if torch.float32 in plain else "tf32"
     T = choose_tiles(how, A, B, wgrad, wide, found)
-    method = _Method(how.name, tl.float32 if wide else tl.bfloat16, precision, T.stages)
+    dtype = tl.float32 if wide else tl.bfloat16
+    method = _Method(how.name, dtype, precision, T.stages, drain=found.capability == 90)
     if wgrad:
         A = replace(A, mask_outer=N % T.m != 0, mask_k=left.axis is None)
         B = replace(B, mask_outer=K % T.n != 0, mask_k=right.axis is None)

@@ -79,6 +79,8 @@ def operand(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Operand:
         return Operand(t, *_strides(t, columns), t, 0, 0, 0, t, 0)
     data, scale, factor, scale_strides = t.data, t.scale, t.global_scale, (0, 0, 0)
     if scale is not None:
+        if data.stride(t.axis) != 1:  # never from a cast. Triton cannot compile some such layouts.
+            data = data.contiguous() if t.axis == -1 else data.mT.contiguous().mT
         per_group = columns and not t.format.span  # then the scales are [G, outer]
         scale_strides = (scale.stride(0), scale.stride(1), 0) if per_group else _strides(scale, columns)
         if not has_fp8:
@@ -104,7 +106,7 @@ def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
 def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
     """Bytes are decoded from their bits, where Triton has no E4M3 or, in the interpreter, loses NaN."""
     if raw.dtype != tl.uint8:
-        return raw.to(DTYPE)
+        return (raw.to(tl.float16) if E5M2 else raw).to(DTYPE)  # straight to bf16, E5M2 loses Inf and NaN
     elif E5M2:
         return (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32).to(DTYPE)
     else:
