@@ -98,6 +98,20 @@ def test_torch_kernels_and_overlapping_inputs_prevent_replay():
         assert len(kernel.direct) == 6 and not kernel.replayed
 
 
+@torch.inference_mode()
+def test_a_copy_is_noticed_in_inference_mode():
+    """There `contiguous` and `to` reach the recorder under their own names, copying or not."""
+    x = torch.zeros(2, 8)
+    for extra, complete in (
+        (lambda x: (x.T.contiguous(), x)[1], False),
+        (lambda x: x.contiguous().float(), True),
+    ):
+        replay._tapes.clear()
+        for _ in range(2):
+            call(Kernel(), x, extra)
+        assert [tape.complete for tape in replay._tapes.values()] == [complete]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
 def test_replayed_passes_give_the_same_bits(recipe):

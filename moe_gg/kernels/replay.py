@@ -55,7 +55,9 @@ class _Tape(TorchDispatchMode):
             self._by_storage[result.data_ptr()] = len(self._extents)
             self._extents.append(_extent(result))
             self._allocated.append((result.shape, result.stride(), result.dtype))
-        elif not op.is_view:
+        elif not (
+            op.is_view and _shares_storage(result, args[0])
+        ):  # in inference mode, `to` counts as a view
             self.complete = False
         return result
 
@@ -119,6 +121,13 @@ class _Tape(TorchDispatchMode):
         return [
             r and (buffers[r[0]] if r[1] is None else buffers[r[0]].as_strided(*r[1])) for r in self.results
         ]
+
+
+def _shares_storage(views: Tensor | Sequence[Tensor], source: Tensor) -> bool:
+    address = source.untyped_storage().data_ptr()
+    return all(
+        v.untyped_storage().data_ptr() == address for v in ([views] if isinstance(views, Tensor) else views)
+    )
 
 
 def _extent(t: Tensor | None) -> range:
