@@ -1,5 +1,7 @@
 """`moe_experts` and `grouped_experts` against the looped reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from cases import GPT_OSS, assert_as_accurate, check, experts_inputs, run
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from support import relative_error
 
 import moe_gg
-from moe_gg import Activation, reference
+from moe_gg import Activation, Recipe, reference
 from moe_gg.kernels import main_loops
 from moe_gg.kernels.runtime import Gpu, gpu
 
@@ -184,3 +186,18 @@ def test_second_derivatives_are_refused(device):
     out = moe_gg.moe_experts(**inputs | {"x": inputs["x"].requires_grad_()})
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(out.sum(), inputs["x"], create_graph=True)
+
+
+@pytest.mark.parametrize("uncast", ["forward", "dgrad", "wgrad"])
+@pytest.mark.parametrize("frozen", ["w_up", "w_down"])
+def test_fp8_with_one_product_uncast_and_one_weight_frozen(device, uncast, frozen):
+    inputs = experts_inputs(device, BF16, T=40, D=128, F=128, E=2, bias=True)
+    recipe, weight = replace(Recipe.load("fp8"), **{uncast: None}), {frozen: inputs.pop(frozen)}
+    exact = run(reference.moe_experts, inputs, dtype=torch.float64, **{frozen: weight[frozen].double()})
+    ours, twins = (
+        run(moe_gg.moe_experts, inputs, recipe=recipe, backend=backend, **weight)
+        for backend in ("triton", "torch")
+    )
+    for name in exact:
+        assert relative_error(ours[name], exact[name]) < 0.09, name
+        assert relative_error(ours[name], twins[name]) < 0.03, name

@@ -179,7 +179,8 @@ def test_inductor_equals_torch(device):
 def test_registered_op(name, shape, ends, device):
     x, ends = torch.randn(shape, device=device), ends and torch.tensor(ends, device=device)
     quantize(x, name, backend="triton")
-    arguments = x, ends, None, FORMATS[name].spec, "nearest", None, True, True
+    bounds = torch.tensor([x.shape[-2]], device=device) if ends is None else ends
+    arguments = x, bounds, ends is not None, None, FORMATS[name].spec, "nearest", None, True, True
     torch.library.opcheck(torch.ops.moe_gg.quantize, arguments, test_utils=("test_schema", "test_faketensor"))
 
 

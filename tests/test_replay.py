@@ -52,9 +52,9 @@ def call(kernel, x, extra=lambda x: x, other=None):
     def a_pass():
         scratch = x.new_empty(4, 6)
         launch(kernel, (2,), CPU, Pair(extra(x)[1], 7), Descriptor(scratch), CONSTANT="a")
-        out = x.new_empty(6, 4)
+        out = x.new_empty(6, 4, dtype=torch.float32)
         launch(kernel, (3, 5), CPU, scratch[2], out, CONSTANT="b")
-        return None, out.T
+        return None, out.T.view(torch.int32)
 
     return replay.run(a_pass, [None, x, other], "settings", CPU)
 
@@ -65,14 +65,14 @@ def test_the_third_call_is_replayed_on_its_own_tensors():
         nothing, out = call(kernel, x)
     first, second = kernel.replayed
     scratch = first[2][0]
-    assert len(kernel.direct) == 4 and nothing is None and out.stride() == (1, 4)
+    assert len(kernel.direct) == 4 and nothing is None and (out.stride(), out.dtype) == ((1, 4), torch.int32)
     assert first == ((2, 1, 1), (xs[2, 1].data_ptr(), 7), (scratch, [8, 8]), "a")
     assert second == ((3, 5, 1), scratch + 2 * 6 * 4, out.data_ptr(), "b")
 
 
 def test_a_recording_holds_no_tensor():
     kernel, x = Kernel(), torch.zeros(2, 8)
-    references = [weakref.ref(call(kernel, x)[1]._base) for _ in range(3)] + [weakref.ref(x)]
+    references = [weakref.ref(call(kernel, x)[1].untyped_storage()) for _ in range(3)] + [weakref.ref(x)]
     del x
     assert kernel.replayed and not any(reference() is not None for reference in references)
 
@@ -122,3 +122,13 @@ def test_replayed_passes_give_the_same_bits(recipe):
     replay._tapes.clear()
     direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
     assert all(torch.equal(replayed[name], direct[name]) for name in direct)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
+def test_replayed_casts_give_the_same_bits(format):
+    for x in torch.randn(3, 200, 160, device="cuda", dtype=torch.bfloat16):
+        replayed = moe_gg.quantize_both(x, format)
+    assert [tape.complete for tape in replay._tapes.values()] == [True]
+    for ours, twin in zip(replayed, moe_gg.quantize_both(x, format, backend="torch"), strict=True):
+        assert torch.equal(ours.dequantize(), twin.dequantize())

@@ -100,11 +100,16 @@ class _Tape(TorchDispatchMode):
                 self.results.append(None)
                 continue
             buffer = self._locate(t)[0]
-            if buffer < self._num_inputs or self._allocated[buffer - self._num_inputs][2] != t.dtype:
+            if (
+                buffer < self._num_inputs
+                or self._allocated[buffer - self._num_inputs][2].itemsize != t.itemsize
+            ):
                 self.complete = False
                 return
-            as_it_is = self._allocated[buffer - self._num_inputs][:2] == (t.shape, t.stride())
-            self.results.append((buffer, None if as_it_is else (t.shape, t.stride(), t.storage_offset())))
+            as_it_is = self._allocated[buffer - self._num_inputs] == (t.shape, t.stride(), t.dtype)
+            self.results.append(
+                (buffer, None if as_it_is else (t.dtype, t.shape, t.stride(), t.storage_offset()))
+            )
         for buffer, last in self._last_use.items():
             if last < len(self.launches):
                 self.launches[last].release.append(buffer)
@@ -118,9 +123,13 @@ class _Tape(TorchDispatchMode):
             run(*arguments(addresses))
             for buffer in release:
                 buffers[buffer] = None
-        return [
-            r and (buffers[r[0]] if r[1] is None else buffers[r[0]].as_strided(*r[1])) for r in self.results
-        ]
+        return [result and _view(buffers[result[0]], result[1]) for result in self.results]
+
+
+def _view(buffer: Tensor, how: Any) -> Tensor:
+    if how is None:
+        return buffer
+    return (buffer if buffer.dtype == how[0] else buffer.view(how[0])).as_strided(*how[1:])
 
 
 def _shares_storage(views: Tensor | Sequence[Tensor], source: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Stand-alone casts to low-precision formats."""
 
 from dataclasses import replace
+from functools import partial
 from types import EllipsisType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 from moe_gg.backends import compiled, resolve_backend
 from moe_gg.formats import Format, Quantized
 from moe_gg.kernels import cast as steps
+from moe_gg.kernels import replay
+from moe_gg.kernels.pass_ops import is_traced
 from moe_gg.kernels.plan import group_ends, plan_groups, plan_groups_torch
 from moe_gg.kernels.runtime import cdiv
 from moe_gg.recipe import Cast
@@ -81,14 +85,19 @@ def _quantize(
         ends = group_ends(sizes, ends, x.shape[0], x.device)
     backend = resolve_backend(backend, x)
     seeds = torch.randint(2**62, (2,), device=x.device) if cast.stochastic else None
-    if backend == "triton":
-        options = cast.format.spec, cast.rounding, cast.hadamard, rows, columns
-        parts = _quantize_op(x.detach(), ends, seeds, *options)
-    else:
+    options, grouped = (cast.format.spec, cast.rounding, cast.hadamard, rows, columns), ends is not None
+    x, ends = x.detach(), x.new_full((1,), x.shape[-2], dtype=torch.int32) if ends is None else ends
+    parts: Any
+    if backend != "triton":
         run = compiled(_cast) if backend == "inductor" else _cast
-        parts = run(x.detach(), ends, seeds, cast, rows, columns, True)
+        parts = run(x, ends, grouped, seeds, cast, rows, columns, True)
+    elif is_traced(x):
+        parts = _quantize_op(x, ends, grouped, seeds, *options)
+    else:
+        launches = partial(_cast, x, ends, grouped, seeds, cast, rows, columns, False)
+        parts = replay.run(launches, [x, ends, seeds], (_cast, grouped, *options), x.device)
 
-    ends = None if ends is None else parts[-1]
+    ends = parts[-1] if grouped else None
     axes = [-1] * rows + [0 if x.ndim == 2 else -2] * columns
     results = []
     for i, axis in enumerate(axes):
@@ -99,9 +108,10 @@ def _quantize(
 
 
 def _cast(
-    x: Tensor, ends: Tensor | None, seeds: Tensor | None, cast: Cast, rows: bool, columns: bool, twins: bool
-) -> list[Tensor]:
-    """Data, scale and global scale (maybe empty) of each cast, then the groups' ends as they were clamped."""
+    x: Tensor, ends: Tensor, grouped: bool, seeds: Tensor | None, cast: Cast, rows: bool, columns: bool,
+    twins: bool,
+) -> list[Tensor | None]:  # fmt: skip
+    """Data, scale and global scale of each cast, then, if `grouped`, the ends as they were clamped."""
     seed = (None, None) if seeds is None else (seeds[:1], seeds[1:])
     if x.ndim == 3 or cast.format.lines > 1:
         cast_weight = steps.cast_weight_torch if twins else steps.cast_weight
@@ -110,12 +120,11 @@ def _cast(
         casts += [cast_weight(stack.mT, cast, seed=seed[1]).mT] if columns else []
         return [part for q in casts for part in _parts(q, ... if x.ndim == 3 else 0)]
 
-    bounds = x.new_full((1,), x.shape[0], dtype=torch.int32) if ends is None else ends
-    plan = (plan_groups_torch if twins else plan_groups)(bounds, x.shape[0])
+    plan = (plan_groups_torch if twins else plan_groups)(ends, x.shape[0])
     cast_rows = steps.cast_rows_torch if twins else steps.cast_rows
     both = cast_rows(x, plan, cast if rows else None, cast if columns else None, seed=seed[0])
     casts = [q for q in both if q is not None]
-    if ends is None:
+    if not grouped:
         return [part for q in casts for part in _parts(_unpadded(q), ...)]
     if not twins:
         for q in casts:
@@ -133,24 +142,30 @@ def _unpadded(q: Quantized) -> Quantized:
     return replace(q, data=q.data[: cdiv(q.length, q.format.packing)], scale=q.scale[:blocks])
 
 
-def _parts(q: Quantized, index: int | EllipsisType) -> list[Tensor]:
+def _parts(q: Quantized, index: int | EllipsisType) -> list[Tensor | None]:
     assert q.scale is not None
-    factor = q.data.new_empty(0, dtype=torch.float32) if q.global_scale is None else q.global_scale
-    return [q.data[index], q.scale[index], factor]
+    return [q.data[index], q.scale[index], q.global_scale]
+
+
+def _filled(parts: list[Tensor | None], x: Tensor) -> list[Tensor]:
+    """An op cannot return None."""
+    return [x.new_empty(0, dtype=torch.float32) if part is None else part for part in parts]
 
 
 @torch.library.custom_op("moe_gg::quantize", mutates_args=())
 def _quantize_op(
-    x: Tensor, ends: Tensor | None, seeds: Tensor | None,
+    x: Tensor, ends: Tensor, grouped: bool, seeds: Tensor | None,
     format: str, rounding: str, hadamard: int | None, rows: bool, columns: bool,
 ) -> list[Tensor]:  # fmt: skip
-    return _cast(x, ends, seeds, Cast(Format.from_spec(format), rounding, hadamard), rows, columns, False)
+    cast = Cast(Format.from_spec(format), rounding, hadamard)
+    return _filled(_cast(x, ends, grouped, seeds, cast, rows, columns, False), x)
 
 
 @_quantize_op.register_fake
 def _(
-    x: Tensor, ends: Tensor | None, seeds: Tensor | None,
+    x: Tensor, ends: Tensor, grouped: bool, seeds: Tensor | None,
     format: str, rounding: str, hadamard: int | None, rows: bool, columns: bool,
 ) -> list[Tensor]:  # fmt: skip
     # The twins lay out their results as the kernels do.
-    return _cast(x, ends, seeds, Cast(Format.from_spec(format), rounding, hadamard), rows, columns, True)
+    cast = Cast(Format.from_spec(format), rounding, hadamard)
+    return _filled(_cast(x, ends, grouped, seeds, cast, rows, columns, True), x)
