@@ -185,8 +185,8 @@ def hadamard_matrix(size: int, seed: int, device: torch.device) -> Tensor:
 
 def row_groups(ends: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     """Each row's group, and whether it has one; rows past the last group count as the last group's."""
-    rows = torch.arange(num_rows, device=ends.device)
-    return (rows[:, None] >= ends[:-1]).sum(1), rows < ends[-1]
+    row = torch.arange(num_rows, device=ends.device, dtype=ends.dtype)
+    return torch.searchsorted(ends.contiguous(), row, right=True).clamp(max=ends.shape[0] - 1), row < ends[-1]
 
 
 def padded_starts(ends: Tensor) -> tuple[Tensor, Tensor]:

@@ -162,7 +162,7 @@ def test_casts_fused_with_the_activation(activation, width, name, weighted, deco
     h = torch.randn(440, width * (1 + activation.gated), device=device, dtype=torch.bfloat16)
     da = varied(440, width, device=device)
     h[end:], da[end:] = torch.nan, torch.nan
-    assert cast_activations.fuses([cast, None], activation, width, h.device)
+    assert cast_activations.fuses([cast, None], activation, width)
 
     def twin(x):
         return casts.cast_rows_torch(x, plan, cast, cast, decoded=decoded)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from moe_gg.backends import resolve_backend
+from moe_gg.backends import BACKENDS, resolve_backend
 from moe_gg.cli import bench_layers as layers
 from moe_gg.cli import bench_operators as operators
 from moe_gg.cli import bench_timing as timing
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP} (default: all six; a tiny one on a CPU)")
     add("--recipe", nargs="+", default=["bf16"], help="preset names or TOML files")
-    add("--backend", nargs="+", default=["auto"], choices=["auto", "triton", "torch", "inductor"])
+    add("--backend", nargs="+", default=["auto"], choices=BACKENDS)
     add("--routing", nargs="+", default=["even"], choices=["even", "skewed"])
     peers = ["baseline", "loop"]
     add("--against", nargs="*", default=peers, choices=peers, help="what else to time (default: both)")

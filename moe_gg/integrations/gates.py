@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from moe_gg.activation import Activation
+from moe_gg.activation import _FUNCTIONS, Activation
 
 Gate = Callable[[Tensor], Tensor]
 
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 _MAGNITUDES = (0.1, 1.0, 4.0, 16.0, 1e2, 1e4)
 _SMALL, _HUGE = 0.25, 1e6  # below and above any clamp
 

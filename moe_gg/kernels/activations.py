@@ -53,11 +53,17 @@ def activate_torch(h: Tensor, plan: Plan, activation: Activation) -> Tensor:
 def backward_buffers(h: Tensor, p: Tensor | None, plan: Plan, width: int, columns: int) -> Buffers:
     """For the `activate_backward` epilogue, called on `columns` columns at a time."""
     io = Buffers(width, torch.empty_like(h), h.new_empty(h.shape[0], width), h=h)
+    return with_router_weights(io, p, plan, columns)
+
+
+def with_router_weights(io: Buffers, p: Tensor | None, plan: Plan, columns: int) -> Buffers:
+    """`io` with p by row, and room for one part of dp for every `columns` columns."""
     if p is None:
         return io
+    assert io.h is not None
     return io._replace(
         p=gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots)),
-        dp=h.new_empty(h.shape[0], cdiv(width, columns), dtype=torch.float32),
+        dp=io.h.new_empty(io.h.shape[0], cdiv(io.width, columns), dtype=torch.float32),
     )
 
 

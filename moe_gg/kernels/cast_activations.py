@@ -11,10 +11,10 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels import epilogues, hopper
+from moe_gg.kernels.activations import with_router_weights
 from moe_gg.kernels.cast import allocate_grouped
 from moe_gg.kernels.cast_numbers import rounded, widen
 from moe_gg.kernels.cast_tiles import Tile, cast_columns, cast_lines, load_tile, locate
-from moe_gg.kernels.combine import gather_rows
 from moe_gg.kernels.epilogues import Buffers
 from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.runtime import cdiv, launch, tl, triton
@@ -25,7 +25,7 @@ _BACKWARD_TILE = Tile(128, 128, 8, 8)
 _FP8 = Cast(FORMATS["fp8"])
 
 
-def fuses(casts: Iterable[Cast | None], activation: Activation, width: int, device: torch.device) -> bool:
+def fuses(casts: Iterable[Cast | None], activation: Activation, width: int) -> bool:
     """Whether these casts need nothing beyond a tile, and no tile of dh holds both gates and partners."""
     if activation.gated and (activation.interleaved or width % 128):
         return False
@@ -112,9 +112,7 @@ def activate_backward_cast(
     (R, F), tile = da.shape, _BACKWARD_TILE
     across = cdiv(F, tile.columns)
     io = Buffers(F, torch.empty_like(h) if keep_dh else None, h=h)
-    if p is not None:
-        p_R1 = gather_rows(p.reshape(-1, 1), plan._replace(tokens=plan.slots))
-        io = io._replace(p=p_R1, dp=h.new_empty(R, across, dtype=torch.float32))
+    io = with_router_weights(io, p, plan, tile.columns)
     outputs = (
         allocate_grouped(h, (R, h.shape[1]), plan, dh_rows, -1, decoded),
         allocate_grouped(h, (R, h.shape[1]), plan, dh_columns, 0, decoded),

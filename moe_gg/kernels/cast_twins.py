@@ -20,7 +20,7 @@ from moe_gg.formats import (
     mix,
     round_up,
 )
-from moe_gg.kernels.plan import TILE_ROWS, Plan, row_groups
+from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, row_groups
 from moe_gg.recipe import Cast
 
 # Scales stop where fp32 does: a scale and its reciprocal are both normal numbers.
@@ -96,10 +96,8 @@ def _along_rows(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded:
 
 
 def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded: bool) -> Quantized:
-    group, first, end = plan.tiles[:, 0].long(), plan.tiles[:, 1:2], plan.tiles[:, 2:3]
-    source = first + torch.arange(TILE_ROWS, device=x.device)
-    source = torch.where(source < end, source, x.shape[0]).flatten()  # padding reads an added row of zeros
-    lines = _transform(F.pad(x, (0, 0, 0, 1))[source].T, cast)
+    group, end = plan.tiles[:, 0].long(), plan.tiles[:, 2:3]
+    lines = _transform(pad_to_tiles(x, plan).T, cast)
     tile_peaks = _amax(lines.unflatten(1, (group.shape[0], TILE_ROWS)))
     line_peaks = _group_max(tile_peaks.T, group, plan.groups.shape[0])
     group_peaks = _amax(line_peaks)

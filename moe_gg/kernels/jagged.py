@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, triton
+from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, triton, wide
 
 _TILE_ELEMENTS = 8192  # on an H100, forward is 10% faster than with 4096, and backward level
 
@@ -112,7 +112,6 @@ def jagged_product_torch(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
     offsets = offsets.clamp(0, rows)
     row_BL = offsets[:-1, None] + torch.arange(length, device=v.device)
     used_BL = row_BL < offsets[1:, None]
-    wide = torch.promote_types(v.dtype, torch.float32)
     a_BLHD = F.pad(a, (0, 0, 0, 1))[row_BL.where(used_BL, rows)].reshape(segments, length, heads, width)
     v_BLH = v.reshape(segments, heads, length).mT.where(used_BL[..., None], 0)
-    return (v_BLH[..., None].to(wide) * a_BLHD.to(wide)).sum(1).to(v.dtype).reshape(v.shape[0], width)
+    return (wide(v_BLH[..., None]) * wide(a_BLHD)).sum(1).to(v.dtype).reshape(v.shape[0], width)

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_gg import formats
 from moe_gg.kernels.runtime import cdiv, launch, power_of_two, tl, triton
 
-TILE_ROWS = 128
+TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
 _CHUNK = 128  # slots ranked at a time, each against all the others
 _MOST_SPANS = 256  # every program of the sort reads every other's counts
@@ -217,6 +218,11 @@ def plan_routes_torch(ids_TK: Tensor, num_experts: int, num_rows: int | None = N
 
 def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:
     """For the twins: each row's group (the last for rows that have none), and whether it has one."""
-    ends = plan.groups[:, 1].contiguous()
-    row = torch.arange(num_rows, device=ends.device, dtype=torch.int32)
-    return torch.searchsorted(ends, row, right=True).clamp(max=ends.shape[0] - 1), row < ends[-1]
+    return formats.row_groups(plan.groups[:, 1], num_rows)
+
+
+def pad_to_tiles(x: Tensor, plan: Plan) -> Tensor:
+    """For the twins: x in the layout of a cast of columns, each group padded with zeros to whole tiles."""
+    source = plan.tiles[:, 1:2] + torch.arange(TILE_ROWS, device=x.device)
+    source = torch.where(source < plan.tiles[:, 2:3], source, x.shape[0])  # padding reads an added row
+    return F.pad(x, (0, 0, 0, 1))[source.flatten()]

@@ -12,7 +12,7 @@ from torch import Tensor
 from moe_gg.formats import Format, Quantized, stored_values
 from moe_gg.kernels import hopper, products
 from moe_gg.kernels.main_loops import tile_coordinates
-from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups_torch
+from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch
 from moe_gg.kernels.runtime import Gpu, cdiv, gpu, launch, narrow, tl, triton
 from moe_gg.kernels.scaled_operands import (
     STEP,
@@ -322,11 +322,17 @@ def _twin_dtype(out_dtype: torch.dtype, *operands: Tensor | Quantized) -> torch.
     return torch.bfloat16 if exact and all(dtype == torch.bfloat16 for dtype in dtypes) else torch.float32
 
 
-def _factor(plan: Plan, *operands: Tensor | Quantized) -> Tensor | None:
-    factors = [t.global_scale for t in operands if isinstance(t, Quantized) and t.global_scale is not None]
+def global_factor(a: object, b: object) -> Tensor | None:
+    """The product of the operands' global scales, if either has one."""
+    factors = [t.global_scale for t in (a, b) if isinstance(t, Quantized) and t.global_scale is not None]
     if not factors:
         return None
-    return (factors[0] if len(factors) == 1 else factors[0] * factors[1]).expand(plan.groups.shape[0])
+    return factors[0] if len(factors) == 1 else factors[0] * factors[1]
+
+
+def _factor(plan: Plan, a: Tensor | Quantized, b: Tensor | Quantized) -> Tensor | None:
+    factor = global_factor(a, b)
+    return None if factor is None else factor.expand(plan.groups.shape[0])
 
 
 def scaled_rows_torch(
@@ -348,13 +354,6 @@ def scaled_wgrad_torch(
     dy: Tensor | Quantized, x: Tensor | Quantized, plan: Plan, *, out_dtype: torch.dtype
 ) -> Tensor:
     dtype = _twin_dtype(out_dtype, dy, x)
-    a, b = ((_padded(t, plan) if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (dy, x))
+    a, b = ((pad_to_tiles(t, plan) if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (dy, x))
     padded = plan_groups_torch(plan.groups[:, 3] * TILE_ROWS, a.shape[0])
     return products.weight_gradient_torch(a, b, padded, scale=_factor(plan, dy, x), out_dtype=out_dtype)
-
-
-def _padded(rows: Tensor, plan: Plan) -> Tensor:
-    """Plain rows in the layout of a cast of columns."""
-    index = plan.tiles[:, 1:2] + torch.arange(TILE_ROWS, device=rows.device)
-    index = torch.where(index < plan.tiles[:, 2:3], index, rows.shape[0])
-    return torch.nn.functional.pad(rows, (0, 0, 0, 1))[index.flatten()]

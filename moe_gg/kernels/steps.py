@@ -33,13 +33,42 @@ class Steps(NamedTuple):
     sum_by_slot: Callable[..., Tensor]
 
 
-_BY_NAME = {
-    name: step
-    for file in (activations, cast, combine, plan, products, scaled)
-    for name, step in vars(file).items()
-}
-TRITON = Steps(*(_BY_NAME[name] for name in Steps._fields))
-TORCH = Steps(*(_BY_NAME[f"{name}_torch"] for name in Steps._fields))
+TRITON = Steps(
+    plan_routes=plan.plan_routes,
+    plan_groups=plan.plan_groups,
+    multiply=products.multiply,
+    multiply_activate=products.multiply_activate,
+    multiply_activate_backward=products.multiply_activate_backward,
+    weight_gradient=products.weight_gradient,
+    activate=activations.activate,
+    activate_backward=activations.activate_backward,
+    cast_rows=cast.cast_rows,
+    cast_weight=cast.cast_weight,
+    scaled_rows=scaled.scaled_rows,
+    scaled_wgrad=scaled.scaled_wgrad,
+    gather_rows=combine.gather_rows,
+    combine=combine.combine,
+    zero_tail=combine.zero_tail,
+    sum_by_slot=combine.sum_by_slot,
+)
+TORCH = Steps(
+    plan_routes=plan.plan_routes_torch,
+    plan_groups=plan.plan_groups_torch,
+    multiply=products.multiply_torch,
+    multiply_activate=products.multiply_activate_torch,
+    multiply_activate_backward=products.multiply_activate_backward_torch,
+    weight_gradient=products.weight_gradient_torch,
+    activate=activations.activate_torch,
+    activate_backward=activations.activate_backward_torch,
+    cast_rows=cast.cast_rows_torch,
+    cast_weight=cast.cast_weight_torch,
+    scaled_rows=scaled.scaled_rows_torch,
+    scaled_wgrad=scaled.scaled_wgrad_torch,
+    gather_rows=combine.gather_rows_torch,
+    combine=combine.combine_torch,
+    zero_tail=combine.zero_tail_torch,
+    sum_by_slot=combine.sum_by_slot_torch,
+)
 
 
 class Wanted(NamedTuple):
@@ -134,9 +163,7 @@ class Pass:
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
         """For the unquantised products: what to gather, and the global scales of decoded operands."""
-        factors = [t.global_scale for t in (a, b) if isinstance(t, Quantized) and t.global_scale is not None]
-        scale = None if not factors else factors[0] if len(factors) == 1 else factors[0] * factors[1]
-        return {"gather": isinstance(a, Gathered), "scale": scale}
+        return {"gather": isinstance(a, Gathered), "scale": scaled.global_factor(a, b)}
 
     def multiply(
         self, a: Operand, w: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
@@ -150,8 +177,8 @@ class Pass:
 
     def _fuses(self, casts: list[Cast | None], activation: Activation, h_width: int) -> bool:
         """Whether the step that makes the activation, or its gradient, can cast it too."""
-        width, device = h_width // (1 + activation.gated), self.plan.groups.device
-        return not self._twins and any(casts) and cast_activations.fuses(casts, activation, width, device)
+        width = h_width // (1 + activation.gated)
+        return not self._twins and any(casts) and cast_activations.fuses(casts, activation, width)
 
     def multiply_activate(
         self, x: Operand, w: Weight, bias: Tensor | None, activation: Activation, keep: bool

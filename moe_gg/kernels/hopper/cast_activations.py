@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from moe_gg.kernels import epilogues
 from moe_gg.kernels.cast_numbers import fp8_blocks, rounded
 from moe_gg.kernels.cast_tiles import locate
+from moe_gg.kernels.hopper.pipeline import copy_in
 
 WARPS = 8
 _SIDE = gl.constexpr(128)
@@ -21,7 +22,6 @@ _BY_ROW = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [WARPS, 1], [1, 0]))
 _BY_COLUMN = gl.constexpr(gl.BlockedLayout([16, 4], [8, 4], [1, WARPS], [0, 1]))
 _BY_COLUMN_STEP = gl.constexpr(gl.BlockedLayout([4, 4], [8, 4], [1, WARPS], [0, 1]))
 _SHARED = gl.constexpr(gl.SwizzledSharedLayout(8, 4, 8, [1, 0]))  # a column's threads use different banks
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -39,7 +39,7 @@ def _fetch(tile, x_ptr, stride, row, end, column, step):
     """Start to copy a step's rows. Those from `end` on become zeros."""
     rows = _rows(row + step, _COPY)
     pointers = x_ptr + rows.to(gl.int64)[:, None] * stride + _columns(column, _COPY)[None, :]
-    _copy(tile.index(step), pointers, (rows < end)[:, None])
+    copy_in(tile.index(step), pointers, (rows < end)[:, None])
 
 
 @gluon.jit

@@ -142,7 +142,7 @@ def _step(
 def _contract(ring, stage, phase, steps, GROUP: gl.constexpr, B_SCALES: gl.constexpr):
     """A warp group's two quarters: side by side, or one above the other so as to share their column scales.
 
-    Those would otherwise take a third of shared memory's bandwidth, which is what limits this loop.
+    Those would otherwise be about a third of what the loop reads from shared memory.
     """
     first, second = gl.zeros([64, HALF], gl.float32, _MMA), gl.zeros([64, HALF], gl.float32, _MMA)
     part = gl.zeros([64, HALF], gl.float32, _MMA)
