@@ -99,6 +99,9 @@ class Recipe:
         object.__setattr__(self, "spec", json.dumps(described))
         object.__setattr__(self, "stochastic", stochastic)
 
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
     @staticmethod
     def load(recipe: "str | os.PathLike[str] | Recipe") -> "Recipe":
         """A preset by name, or the `[precision]` table of a TOML file."""

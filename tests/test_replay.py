@@ -8,10 +8,17 @@ import torch
 from cases import experts_inputs, run
 
 import moe_gg
-from moe_gg.kernels import replay
+from moe_gg.kernels import replay, runtime
 from moe_gg.kernels.runtime import launch
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def ordinary_launches(request, monkeypatch):
+    """The stand-in kernel has none of Triton's internals."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(runtime, "KNOWN_INTERNALS", False)
 
 
 class Descriptor:
@@ -45,18 +52,19 @@ class Kernel:
         return self
 
     def __getitem__(self, grid):
-        return lambda *args: self.replayed.append((grid[:3], *addresses(args)))
+        return lambda *args, stream: self.replayed.append((grid[:3], *addresses(args)))
+
+
+def a_pass(kernel, x, extra, other):
+    scratch = x.new_empty(4, 6)
+    launch(kernel, (2,), CPU, Pair(extra(x)[1], 7), Descriptor(scratch), CONSTANT="a")
+    out = x.new_empty(6, 4, dtype=torch.float32)
+    launch(kernel, (3, 5), CPU, scratch[2], out, CONSTANT="b")
+    return None, out.T.view(torch.int32)
 
 
 def call(kernel, x, extra=lambda x: x, other=None):
-    def a_pass():
-        scratch = x.new_empty(4, 6)
-        launch(kernel, (2,), CPU, Pair(extra(x)[1], 7), Descriptor(scratch), CONSTANT="a")
-        out = x.new_empty(6, 4, dtype=torch.float32)
-        launch(kernel, (3, 5), CPU, scratch[2], out, CONSTANT="b")
-        return None, out.T.view(torch.int32)
-
-    return replay.run(a_pass, [None, x, other], "settings", CPU)
+    return replay.run(a_pass, kernel, x, extra, other)
 
 
 def test_the_third_call_is_replayed_on_its_own_tensors():
@@ -68,6 +76,22 @@ def test_the_third_call_is_replayed_on_its_own_tensors():
     assert len(kernel.direct) == 4 and nothing is None and (out.stride(), out.dtype) == ((1, 4), torch.int32)
     assert first == ((2, 1, 1), (xs[2, 1].data_ptr(), 7), (scratch, [8, 8]), "a")
     assert second == ((3, 5, 1), scratch + 2 * 6 * 4, out.data_ptr(), "b")
+
+
+@pytest.mark.parametrize("size", [100, 2**20], ids=["in one allocation", "apart"])
+def test_temporaries_that_a_launch_uses_together_are_aligned_and_do_not_overlap(size):
+    def two_temporaries(kernel, x):
+        first, second = x.new_empty(size), x.new_empty(size)
+        launch(kernel, (1,), CPU, first, second, CONSTANT="a")
+        launch(kernel, (1,), CPU, first, out := x.new_empty(size), CONSTANT="b")
+        return out
+
+    kernel = Kernel()
+    for _ in range(3):
+        out = replay.run(two_temporaries, kernel, torch.zeros(1))
+    (_, first, second, _), (_, again, last, _) = kernel.replayed
+    assert (again, last) == (first, out.data_ptr()) and first % 16 == second % 16 == 0
+    assert abs(first - second) >= 4 * size and abs(first - last) >= 4 * size
 
 
 def test_a_recording_holds_no_tensor():
@@ -106,9 +130,10 @@ def test_a_copy_is_noticed_in_inference_mode():
         (lambda x: (x.T.contiguous(), x)[1], False),
         (lambda x: x.contiguous().float(), True),
     ):
+        kernel = Kernel()
         replay._tapes.clear()
         for _ in range(2):
-            call(Kernel(), x, extra)
+            call(kernel, x, extra)
         assert [tape.complete for tape in replay._tapes.values()] == [complete]
 
 
@@ -118,7 +143,7 @@ def test_replayed_passes_give_the_same_bits(recipe):
     inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
     replayed = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
     if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
-        assert [tape.complete for tape in replay._tapes.values()] == [True] * 3
+        assert [tape.complete for tape in replay._tapes.values()] == [True] * 2
     replay._tapes.clear()
     direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
     assert all(torch.equal(replayed[name], direct[name]) for name in direct)

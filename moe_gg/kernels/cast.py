@@ -52,21 +52,24 @@ def cast_rows(
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
     covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
-    _run(x, covered, (0, *x.stride()), plan.tiles, tokens, seed, by_rows, by_columns)
+    _run(x, covered, (0, *x.stride()), None, plan.tiles, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
-def cast_weight(w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False) -> Quantized:
-    """[G, N, K] with any strides, cast along K."""
+def cast_weight(
+    w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
+) -> Quantized:
+    """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows are left undefined."""
     require_seed(seed, cast)
     G, N, K = w.shape
     transposed = w.stride(1) == 1 and w.stride(2) != 1
     layout = "transposed weights" if transposed else "weights"
     out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
+    groups = None if plan is None else plan.groups
     if transposed:
-        _run(w, (G, K, N), w.mT.stride(), None, None, seed, Output(), out)
+        _run(w, (G, K, N), w.mT.stride(), groups, None, None, seed, Output(), out)
     else:
-        _run(w, (G, N, K), w.stride(), None, None, seed, out, Output())
+        _run(w, (G, N, K), w.stride(), groups, None, None, seed, out, Output())
     assert out.result is not None
     return out.result
 
@@ -200,6 +203,7 @@ def _run(
     x: Tensor,
     shape: tuple[int, int, int],
     strides: tuple[int, ...],
+    groups: Tensor | None,
     tiles: Tensor | None,
     tokens: Tensor | None,
     seed: Tensor | None,
@@ -218,6 +222,6 @@ def _run(
         grid = stack * cdiv(height, tile.rows) * band, cdiv(width, band * tile.columns)
         launch(
             cast_tiles, grid, x.device,
-            x, strides, tiles, tokens, seed if noisy else None, rows.target, columns.target,
+            x, strides, groups, tiles, tokens, seed if noisy else None, rows.target, columns.target,
             height, width, band, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
         )  # fmt: skip

@@ -303,10 +303,10 @@ def cast_columns(
 
 @triton.jit(do_not_specialize=["height", "band"])
 def cast_tiles(
-    x_ptr, strides, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
+    x_ptr, strides, groups_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """`x` is [G, height, width], or grouped rows if there are `tiles`.
+    """`x` is [G, height, width], of which empty `groups` are skipped, or grouped rows if there are `tiles`.
 
     Programs walk down a band that is `band` tiles wide, then down the next.
     """
@@ -316,6 +316,8 @@ def cast_tiles(
         tiles_down = tl.cdiv(height, TILE.rows)
         position = tile % tiles_down * TILE.rows
         group, row, end = (tile // tiles_down).to(tl.int64), position, height
+        if groups_ptr is not None:
+            end *= tl.load(groups_ptr + 4 * group + 1) > tl.load(groups_ptr + 4 * group)
     else:
         position = tile * TILE.rows
         group, row, end = locate(tiles_ptr, position)

@@ -55,7 +55,7 @@ def cast_rows_torch(
 
 
 def cast_weight_torch(
-    w: Tensor, cast: Cast, *, seed: Tensor | None = None, decoded: bool = False
+    w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
 ) -> Quantized:
     require_seed(seed, cast)
     lines = _transform(w.float(), cast)

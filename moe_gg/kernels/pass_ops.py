@@ -1,92 +1,70 @@
-"""The plan and the two passes on the Triton steps, each as one registered op.
+"""The two passes on the Triton steps: replayed in eager mode, and each one registered op under tracing.
 
-One op per pass, not per step, keeps the dispatcher's cost off small batches. `plan`, `forward` and
-`backward` take what their namesakes in `passes.py` take, less the steps.
+`forward` and `backward` take and give what their namesakes in `passes.py` do, less the steps.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.formats import Quantized
-from moe_gg.kernels import hopper, passes, replay
+from moe_gg.kernels import passes, replay
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.passes import Inputs, Settings, Wanted
-from moe_gg.kernels.plan import Plan, max_tiles
+from moe_gg.kernels.plan import max_tiles
+from moe_gg.kernels.runtime import is_traced
 from moe_gg.kernels.steps import TRITON
 from moe_gg.recipe import Recipe
 
 _DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_PLAIN = (Tensor, torch.nn.Parameter)
 _CALL = (
-    "Tensor[] plan, Tensor x, Tensor? p, Tensor[] w_up, SymInt[] up_shape, str up_coding, "
+    "Tensor x, Tensor? p, Tensor[] w_up, SymInt[] up_shape, str up_coding, "
     "Tensor[] w_down, SymInt[] down_shape, str down_coding, Tensor? b_up, Tensor? b_down, Tensor? seeds, "
     "str recipe, str activation, ScalarType dtype, ScalarType out_dtype"
 )
 
 
-def _op(name: str, schema: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
-    """Like `torch.library.custom_op`, without its checks on every call, which small batches would feel."""
-
-    def register(function: Callable[..., list[Tensor]]) -> Any:
-        torch.library.define(
-            f"moe_gg::{name}", schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
-        )
-        torch.library.impl(f"moe_gg::{name}", "default", function)
-        return getattr(torch.ops.moe_gg, name).default
-
-    return register
+def forward(
+    settings: Settings, inputs: Inputs, seeds: Tensor | None, index: Tensor, num_rows: int, keep: bool
+) -> list[Tensor]:
+    if is_traced(inputs.x):
+        return _forward_op(*_flatten_call(settings, inputs, seeds), index, num_rows, keep)
+    return replay.run(_forward, settings, *inputs, seeds, index, num_rows, keep)
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether anything traces the ops that run on x. If not, a call skips the dispatcher."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+def backward(
+    settings: Settings, inputs: Inputs, seeds: Tensor | None, saved: list[Tensor], d_out: Tensor, wanted: Wanted
+) -> list[Tensor | None]:
+    if not is_traced(d_out):
+        return replay.run(_backward, settings, *inputs, seeds, *saved, d_out, wanted)
+    dtypes = [_DTYPES.index(dtype) for dtype in wanted[:6]]
+    gradients = iter(_backward_op(*_flatten_call(settings, inputs, seeds), saved, d_out, dtypes, [*wanted[6:]]))
+    return [next(gradients) if dtype else None for dtype in dtypes]
 
 
-def _run(
-    function: Callable[..., Any],
-    settings: Settings,
-    plan: Plan,
-    inputs: Inputs,
-    *rest: Tensor | Wanted | bool | None,
-) -> Any:
-    """A pass on the Triton steps, replayed if one like it has run before."""
-    device, activation = inputs.x.device, settings.activation and settings.activation._spec
-    kind: list[Any] = [function, hopper.available(device), settings.recipe.spec, activation, *settings[2:]]
-    tensors: list[Tensor | None] = [*plan]
-    for value in *inputs, *rest:
-        if value is None or isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, Quantized):
-            tensors += value.data, value.scale, value.global_scale
-            kind.append((len(tensors), value.format.spec, value.axis, value.hadamard, value.shape))
-        else:
-            kind.append(value)
-    return replay.run(lambda: function(TRITON, settings, plan, inputs, *rest), tensors, tuple(kind), device)
+def _forward(settings: Settings, *args: Any) -> list[Tensor]:
+    return passes.forward(TRITON, settings, Inputs(*args[:6]), *args[6:])
 
 
-def _run_plan(index: Tensor, *sizes: int) -> Plan:
-    return Plan._make(replay.run(lambda: passes.plan(TRITON, index, *sizes), [index], sizes, index.device))
+def _backward(settings: Settings, *args: Any) -> list[Tensor | None]:
+    return passes.backward(TRITON, settings, Inputs(*args[:6]), args[6], [*args[7:-2]], *args[-2:])
 
 
-def _flatten_call(settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None) -> tuple[Any, ...]:
+def _flatten_call(settings: Settings, inputs: Inputs, seeds: Tensor | None) -> tuple[Any, ...]:
     activation = "" if settings.activation is None else settings.activation._spec
     return (
-        [part for part in plan if part is not None], inputs.x, inputs.p, *flatten(inputs.w_up),
-        *flatten(inputs.w_down), inputs.b_up, inputs.b_down, seeds, settings.recipe.spec, activation,
-        settings.dtype, settings.out_dtype,
+        inputs.x, inputs.p, *flatten(inputs.w_up), *flatten(inputs.w_down), inputs.b_up, inputs.b_down, seeds,
+        settings.recipe.spec, activation, settings.dtype, settings.out_dtype,
     )  # fmt: skip
 
 
-def _unflatten_call(call: tuple[Any, ...]) -> tuple[Settings, Plan, Inputs, Tensor | None]:
-    plan, x, p, b_up, b_down, seeds, recipe, activation, dtype, out_dtype = *call[:3], *call[9:16]
-    w_up, w_down = unflatten(*call[3:6]), unflatten(*call[6:9]) if activation else None
+def _unflatten_call(call: tuple[Any, ...]) -> tuple[Settings, Inputs, Tensor | None]:
+    x, p, b_up, b_down, seeds, recipe, activation, dtype, out_dtype = *call[:2], *call[8:15]
+    w_up, w_down = unflatten(*call[2:5]), unflatten(*call[5:8]) if activation else None
     settings = Settings(Recipe.from_spec(recipe), _activation(activation), dtype, out_dtype)
-    return settings, Plan(*plan), Inputs(x, p, w_up, w_down, b_up, b_down), seeds
+    return settings, Inputs(x, p, w_up, w_down, b_up, b_down), seeds
 
 
 @functools.cache
@@ -94,70 +72,42 @@ def _activation(spec: str) -> Activation | None:
     return Activation._from_spec(spec) if spec else None
 
 
-def _present(tensors: Any) -> list[Tensor]:
-    return [t for t in tensors if t is not None]
-
-
-@_op("plan", "(Tensor index, int num_groups, SymInt num_rows) -> Tensor[]")
-def _plan(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
-    return _present(_run_plan(index, num_groups, num_rows))
-
-
-@torch.library.register_fake("moe_gg::plan")
-def _(index: Tensor, num_groups: int, num_rows: int) -> list[Tensor]:
-    shapes: list[Any] = [(num_groups, 4), (max_tiles(num_rows, num_groups), 4)]
-    if index.ndim == 2:
-        shapes += [num_rows, num_rows, index.numel()]
-    return [index.new_empty(shape, dtype=torch.int32) for shape in shapes]
-
-
-def plan(index: Tensor, num_groups: int, num_rows: int) -> Plan:
-    return Plan(*(_plan if is_traced(index) else _run_plan)(index, num_groups, num_rows))
-
-
-@_op("forward", f"({_CALL}, bool keep) -> Tensor[]")
-def _forward(*args: Any) -> list[Tensor]:
-    return _present(_run(passes.forward, *_unflatten_call(args), args[-1]))
-
-
-@torch.library.register_fake("moe_gg::forward")
-def _(*args: Any) -> list[Tensor]:
-    settings, plan, (x, _, w_up, w_down, _, _), _ = _unflatten_call(args)
-    out = x.new_empty(x.shape[0], (w_up if w_down is None else w_down).shape[1], dtype=settings.out_dtype)
-    if w_down is None or not args[-1]:
-        return [out]
-    return [
-        out,
-        x.new_empty(
-            (x if plan.tokens is None else plan.tokens).shape[0], w_up.shape[1], dtype=settings.dtype
-        ),
-    ]
-
-
-def forward(
-    settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None, keep: bool
-) -> tuple[Tensor, Tensor | None]:
-    if not is_traced(inputs.x):
-        return _run(passes.forward, settings, plan, inputs, seeds, keep)
-    results = _forward(*_flatten_call(settings, plan, inputs, seeds), keep)
-    return results[0], results[1] if len(results) > 1 else None
-
-
-_BACKWARD = f"({_CALL}, Tensor? h, Tensor d_out, int[] dtypes, bool[] transposed) -> Tensor[]"
-
-
 def _wanted(dtypes: list[int], transposed: list[bool]) -> Wanted:
     return Wanted._make([*(_DTYPES[i] for i in dtypes), *transposed])
 
 
-@_op("backward", _BACKWARD)
-def _backward(*args: Any) -> list[Tensor]:
-    return _present(_run(passes.backward, *_unflatten_call(args), *args[-4:-2], _wanted(*args[-2:])))
+def _op(name: str, arguments: str) -> Any:
+    schema, tags = f"({_CALL}, {arguments}) -> Tensor[]", [torch.Tag.needs_exact_strides]
+    return torch.library.custom_op(f"moe_gg::{name}", mutates_args=(), schema=schema, tags=tags)
 
 
-@torch.library.register_fake("moe_gg::backward")
+@_op("forward", "Tensor index, SymInt num_rows, bool keep")
+def _forward_op(*args: Any) -> list[Tensor]:
+    settings, inputs, seeds = _unflatten_call(args)
+    return replay.run(_forward, settings, *inputs, seeds, *args[-3:])
+
+
+@_forward_op.register_fake
 def _(*args: Any) -> list[Tensor]:
-    inputs, wanted = _unflatten_call(args)[2], _wanted(*args[-2:])
+    (settings, (x, _, w_up, w_down, _, _), _), (index, num_rows, keep) = _unflatten_call(args), args[-3:]
+    out = x.new_empty(x.shape[0], (w_up if w_down is None else w_down).shape[1], dtype=settings.out_dtype)
+    h = [] if w_down is None else [x.new_empty(num_rows, w_up.shape[1], dtype=settings.dtype)]
+    shapes: list[Any] = [(w_up.shape[0], 4), (max_tiles(num_rows, w_up.shape[0]), 4)]
+    if index.ndim == 2:
+        shapes += [num_rows, num_rows, index.numel()]
+    return [out, *h, *(index.new_empty(shape, dtype=torch.int32) for shape in shapes)] if keep else [out]
+
+
+@_op("backward", "Tensor[] saved, Tensor d_out, int[] dtypes, bool[] transposed")
+def _backward_op(*args: Any) -> list[Tensor]:
+    settings, inputs, seeds = _unflatten_call(args)
+    gradients = replay.run(_backward, settings, *inputs, seeds, *args[-4], args[-3], _wanted(*args[-2:]))
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_backward_op.register_fake
+def _(*args: Any) -> list[Tensor]:
+    inputs, wanted = _unflatten_call(args)[1], _wanted(*args[-2:])
     gradients = []
     for name, t, dtype in zip(Inputs._fields, inputs, wanted[:6], strict=True):
         if dtype and t is not None:
@@ -168,15 +118,3 @@ def _(*args: Any) -> list[Tensor]:
                 gradient = inputs.x.new_empty(t.shape, dtype=dtype)
                 gradients.append(gradient.mT if is_weight else gradient)
     return gradients
-
-
-def backward(
-    settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None,
-    h: Tensor | None, d_out: Tensor, wanted: Wanted,
-) -> list[Tensor | None]:  # fmt: skip
-    if not is_traced(d_out):
-        return _run(passes.backward, settings, plan, inputs, seeds, h, d_out, wanted)
-    dtypes = [_DTYPES.index(dtype) for dtype in wanted[:6]]
-    call = _flatten_call(settings, plan, inputs, seeds)
-    gradients = iter(_backward(*call, h, d_out, dtypes, [wanted.up_transposed, wanted.down_transposed]))
-    return [next(gradients) if dtype else None for dtype in dtypes]

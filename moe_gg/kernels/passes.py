@@ -34,15 +34,6 @@ class Inputs(NamedTuple):
     b_down: Tensor | None
 
 
-def plan(steps: Steps, index: Tensor, num_groups: int, num_rows: int) -> Plan:
-    """From expert ids [T, K] or group ends [G]."""
-    return (
-        steps.plan_groups(index, num_rows)
-        if index.ndim == 1
-        else steps.plan_routes(index, num_groups, num_rows)
-    )
-
-
 def _sorted(run: Pass, t: Tensor, uncast: bool, h_width: int) -> Operand:
     """The rows of t by group. Casts gather as they read, and so do products unless they are wide."""
     t = t.to(run.dtype)
@@ -61,18 +52,28 @@ def _unsorted(steps: Steps, y: Tensor, plan: Plan, like: Tensor | None, p: Tenso
 
 
 def forward(
-    steps: Steps, settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None, keep: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The result, and the pre-activation h if it is to be kept."""
+    steps: Steps, settings: Settings, inputs: Inputs, seeds: Tensor | None,
+    index: Tensor, num_rows: int, keep: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The result, then with `keep` what `backward` needs: the pre-activation h, if there is one, and the plan.
+
+    `index` holds expert ids [T, K] or group ends [G].
+    """
+    if index.ndim == 1:
+        plan = steps.plan_groups(index, num_rows)
+    else:
+        plan = steps.plan_routes(index, inputs.w_up.shape[0], num_rows)
     run, product = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.forward
     x = run.cast(_sorted(run, inputs.x, product is None, inputs.w_up.shape[1]), product)[0]
     if settings.activation is None or inputs.w_down is None:
         y = run.multiply(x, run.weight(inputs.w_up, product), inputs.b_up, settings.out_dtype)
-        return steps.zero_tail(y, plan), None
-    h, a = run.multiply_activate(x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep)
-    del x
-    y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
-    return _unsorted(steps, y, plan, inputs.p, inputs.p), h
+        h = None
+    else:
+        h, a = run.multiply_activate(x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep)
+        del x
+        y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
+    out = _unsorted(steps, y, plan, inputs.p, inputs.p)
+    return [t for t in (out, h, *plan) if t is not None] if keep else [out]
 
 
 def _bias_gradient(run: Pass, dy: Operand, p: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
@@ -90,13 +91,14 @@ def _bias_gradient(run: Pass, dy: Operand, p: Tensor | None, dtype: torch.dtype 
 
 
 def backward(
-    steps: Steps, settings: Settings, plan: Plan, inputs: Inputs, seeds: Tensor | None,
-    h: Tensor | None, d_out: Tensor, wanted: Wanted,
+    steps: Steps, settings: Settings, inputs: Inputs, seeds: Tensor | None,
+    saved: list[Tensor], d_out: Tensor, wanted: Wanted,
 ) -> list[Tensor | None]:  # fmt: skip
     """A gradient for each of `inputs`, whose weights are here transposed, as dgrad multiplies by them.
 
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
+    h, plan = (None, Plan(*saved)) if settings.activation is None else (saved[0], Plan(*saved[1:]))
     run, dgrad = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.dgrad
     dx = dp = dw_up = dw_down = db_down = dh_casts = None
     wgrad, h_width = settings.recipe.wgrad, inputs.w_up.shape[2]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg import formats
-from moe_gg.kernels.runtime import cdiv, launch, power_of_two, tl, triton
+from moe_gg.kernels.runtime import cdiv, is_readable, launch, power_of_two, tl, triton
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
@@ -49,7 +49,7 @@ def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device:
     if given.device != device:
         raise ValueError(f"{name} is on {given.device}, but the rows are on {device}")
     running = given if sizes is None else given.cumsum(0)
-    if not torch.compiler.is_compiling() and type(given) is Tensor and given.is_cpu:
+    if is_readable(given):
         if (given < 0).any() or (sizes is None and (given.diff() < 0).any()):
             rule = "start at 0 or above and never decrease" if sizes is None else "not be negative"
             raise ValueError(f"{name} must {rule}; got {given.tolist()}")

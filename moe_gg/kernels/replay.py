@@ -1,76 +1,112 @@
-"""Repeating a pass without the Python that chose its kernels.
+"""Repeating a launcher without the Python that chose its kernels.
 
-What a pass allocates and launches follows from the shapes, strides and dtypes of its inputs, never from their
-values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow host that
-Python would otherwise take longer than the kernels do. A pass that runs any torch kernel is not replayed.
+What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
+their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow host
+that Python would otherwise take longer than the kernels do. A call that runs any torch kernel is not replayed.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_gg.kernels.runtime import listener
+from moe_gg.formats import Quantized
+from moe_gg.kernels import hopper, runtime
 
 Tensors = Sequence[Tensor | None]
-_Builder = Callable[[list[int]], Any]  # from the buffers' addresses to a kernel argument
+_Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a kernel argument
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 _MOST_TAPES = 256
+_SMALL = 2**20  # temporaries of fewer bytes share one allocation
 
 
-class _Address(NamedTuple):
-    value: int
-
-    def data_ptr(self) -> int:
-        return self.value
+class _Address(int):
+    data_ptr = int.__int__
 
 
-class _Launch(NamedTuple):
-    allocate: list[tuple[Any, Any, torch.dtype]]  # shape, strides and dtype of the buffers that come first
-    run: Callable[..., None]
+@dataclass(eq=False)
+class _Launch:
+    bind: Callable[[int, tuple[Any, ...]], Callable[[], None]]
     arguments: _Builder
-    release: list[int]  # buffers that nothing later reads
+    buffers: list[int]  # those that the arguments lie in
+    allocate: list[Any]  # the number, shape, strides and dtype of each buffer that it is the first to need
+    release: list[int] = field(default_factory=list)  # buffers that nothing later reads
+
+    def __post_init__(self) -> None:
+        self.select = itemgetter(*self.buffers, self.buffers[0])  # one twice, so as always to give a tuple
+
+
+@functools.lru_cache(2**14)
+def _bound(launch: _Launch, addresses: tuple[int, ...], stream: int) -> Callable[[], None]:
+    """Torch's allocator hands out the same addresses step after step, so most launches are found here."""
+    return launch.bind(stream, launch.arguments(dict(zip(launch.buffers, addresses, strict=False))))
+
+
+def _tuple_builder(value: tuple[Any, ...], builders: dict[int, _Builder]) -> _Builder:
+    constants = [None if i in builders else part for i, part in enumerate(value)]
+
+    def build(addresses: dict[int, int]) -> tuple[Any, ...]:
+        parts = constants.copy()
+        for i, builder in builders.items():
+            parts[i] = builder(addresses)
+        return tuple(parts)
+
+    return build
+
+
+def _descriptor_builder(descriptor: Any, buffer: int, offset: int) -> _Builder:
+    kind, fields = type(descriptor), vars(descriptor) | {"base": None}
+
+    def build(addresses: dict[int, int]) -> Any:
+        fresh = object.__new__(kind)
+        vars(fresh).update(fields, base=_Address(addresses[buffer] + offset))
+        return fresh
+
+    return build
 
 
 class _Tape(TorchDispatchMode):
-    """Buffers are numbered: the inputs, then what the pass allocates."""
+    """Buffers are numbered: the inputs, then what the call allocates."""
 
     def __init__(self, inputs: Tensors) -> None:
         super().__init__()
         self.complete = True
-        self.launches: list[_Launch] = []
-        self.results: list[tuple[int, Any] | None] = []  # a buffer, and how to view it if not as it is
+        self._launches: list[_Launch] = []
+        self._results: list[tuple[int, Any] | None] = []  # a buffer, and how to view it if not as it is
         self._extents = [_extent(t) for t in inputs]
         self._num_inputs = len(inputs)
-        self._allocated: list[tuple[Any, Any, torch.dtype]] = []
-        self._pending = 0
+        self._layouts: dict[int, tuple[Any, Any, torch.dtype]] = {}  # of the allocated buffers
+        self._pending: list[Any] = []
         self._by_storage: dict[int, int] = {}
         self._last_use: dict[int, int] = {}
+        self._arena: dict[int, int] = {}  # where each small temporary starts in their one allocation
+        self._arena_bytes = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket.__name__ in _ALLOCATIONS:
-            self._by_storage[result.data_ptr()] = len(self._extents)
+            buffer = self._by_storage[result.data_ptr()] = len(self._extents)
             self._extents.append(_extent(result))
-            self._allocated.append((result.shape, result.stride(), result.dtype))
-        elif not (
-            op.is_view and _shares_storage(result, args[0])
-        ):  # in inference mode, `to` counts as a view
-            self.complete = False
+            self._layouts[buffer] = result.shape, result.stride(), result.dtype
+            self._pending.append((buffer, *self._layouts[buffer]))
+        else:  # in inference mode even a `to` that copies counts as a view
+            self.complete &= op.is_view and _shares_storage(result, args[0])
         return result
 
     def _locate(self, t: Tensor) -> tuple[int, int]:
         """The buffer that t lies in, and how many bytes in."""
         own = self._by_storage.get(t.untyped_storage().data_ptr())
-        found = (
-            [i for i in range(self._num_inputs) if t.data_ptr() in self._extents[i]] if own is None else [own]
-        )
+        inputs = [i for i in range(self._num_inputs) if t.data_ptr() in self._extents[i]]
+        found = inputs if own is None else [own]
         if len(found) != 1 or t.numel() == 0:  # inputs that overlap now need not do so next time
             self.complete = False
             return 0, 0
-        self._last_use[found[0]] = len(self.launches)
+        self._last_use[found[0]] = len(self._launches)
         return found[0], t.data_ptr() - self._extents[found[0]].start
 
     def _builder(self, value: Any) -> _Builder | None:
@@ -81,62 +117,67 @@ class _Tape(TorchDispatchMode):
         if isinstance(getattr(value, "base", None), Tensor):
             return _descriptor_builder(value, *self._locate(value.base))
         if isinstance(value, tuple):
-            builders = [(i, builder) for i, builder in enumerate(map(self._builder, value)) if builder]
+            builders = {i: builder for i, builder in enumerate(map(self._builder, value)) if builder}
             return _tuple_builder(value, builders) if builders else None
         return None
 
     def on_launch(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         builder = self._builder(arguments)
-        if compiled is None or builder is None:
-            self.complete = False
-            return
-        self.launches.append(_Launch(self._allocated[self._pending :], compiled[(*grid, 1, 1)], builder, []))
-        self._pending = len(self._allocated)
+        buffers = [buffer for buffer, last in self._last_use.items() if last == len(self._launches)]
+        self.complete &= compiled is not None and builder is not None
+        if self.complete and builder is not None:
+            self._launches.append(_Launch(runtime.binder(compiled, grid), builder, buffers, self._pending))
+            self._pending = []
 
-    def finish(self, results: Tensors) -> None:
-        self.complete &= self._pending == len(self._allocated)
-        for t in results:
-            if t is None:
-                self.results.append(None)
-                continue
-            buffer = self._locate(t)[0]
-            if (
-                buffer < self._num_inputs
-                or self._allocated[buffer - self._num_inputs][2].itemsize != t.itemsize
-            ):
-                self.complete = False
-                return
-            as_it_is = self._allocated[buffer - self._num_inputs] == (t.shape, t.stride(), t.dtype)
-            self.results.append(
-                (buffer, None if as_it_is else (t.dtype, t.shape, t.stride(), t.storage_offset()))
-            )
-        for buffer, last in self._last_use.items():
-            if last < len(self.launches):
-                self.launches[last].release.append(buffer)
+    def finish(self, results: Tensors | Tensor) -> None:
+        self._single = isinstance(results, Tensor)
+        results = [results] if isinstance(results, Tensor) else results
+        self.complete &= not self._pending
+        self._results = [None if t is None else self._result(t) for t in results]
+        for buffer in self._layouts.keys() & self._last_use.keys():
+            last, size = self._last_use[buffer], len(self._extents[buffer])
+            if last < len(self._launches) and size < _SMALL:
+                self._arena[buffer] = self._arena_bytes
+                self._arena_bytes += runtime.cdiv(size, 512) * 512
+            elif last < len(self._launches):
+                self._launches[last].release.append(buffer)
+        for launch in self._launches:
+            launch.allocate = [each for each in launch.allocate if each[0] not in self._arena]
 
-    def play(self, addresses: list[int], device: torch.device) -> list[Tensor | None]:
-        buffers: list[Any] = [None] * len(addresses)
-        for allocate, run, arguments, release in self.launches:
-            for shape, strides, dtype in allocate:
-                buffers.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-                addresses.append(buffers[-1].data_ptr())
-            run(*arguments(addresses))
-            for buffer in release:
-                buffers[buffer] = None
-        return [result and _view(buffers[result[0]], result[1]) for result in self.results]
+    def _result(self, t: Tensor) -> tuple[int, Any]:
+        buffer, layout = self._locate(t)[0], (t.shape, t.stride(), t.dtype)
+        self.complete &= buffer in self._layouts and self._layouts[buffer][2].itemsize == t.itemsize
+        return buffer, None if self._layouts.get(buffer) == layout else (*layout, t.storage_offset())
+
+    def play(self, addresses: list[int], device: torch.device) -> Any:
+        stream, buffers = runtime.current_stream(device), {}
+        addresses += [0] * len(self._layouts)
+        if self._arena:
+            arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
+            start = arena.data_ptr()
+            for buffer, offset in self._arena.items():
+                addresses[buffer] = start + offset
+        for launch in self._launches:
+            for buffer, shape, strides, dtype in launch.allocate:
+                buffers[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                addresses[buffer] = buffers[buffer].data_ptr()
+            _bound(launch, launch.select(addresses), stream)()
+            for buffer in launch.release:
+                del buffers[buffer]
+        results = [result and _view(buffers[result[0]], result[1]) for result in self._results]
+        return results[0] if self._single else results
 
 
 def _view(buffer: Tensor, how: Any) -> Tensor:
     if how is None:
         return buffer
-    return (buffer if buffer.dtype == how[0] else buffer.view(how[0])).as_strided(*how[1:])
+    shape, strides, dtype, offset = how
+    return (buffer if buffer.dtype == dtype else buffer.view(dtype)).as_strided(shape, strides, offset)
 
 
 def _shares_storage(views: Tensor | Sequence[Tensor], source: Tensor) -> bool:
-    address = source.untyped_storage().data_ptr()
-    return all(
-        v.untyped_storage().data_ptr() == address for v in ([views] if isinstance(views, Tensor) else views)
-    )
+    views = [views] if isinstance(views, Tensor) else views
+    return all(view.untyped_storage().data_ptr() == source.untyped_storage().data_ptr() for view in views)
 
 
 def _extent(t: Tensor | None) -> range:
@@ -146,59 +187,44 @@ def _extent(t: Tensor | None) -> range:
     return range(t.data_ptr(), t.data_ptr() + (last + 1) * t.itemsize)
 
 
-def _tuple_builder(value: tuple[Any, ...], builders: list[tuple[int, _Builder]]) -> _Builder:
-    constants = [None if i in dict(builders) else part for i, part in enumerate(value)]
-
-    def build(addresses: list[int]) -> tuple[Any, ...]:
-        parts = constants.copy()
-        for i, builder in builders:
-            parts[i] = builder(addresses)
-        return tuple(parts)
-
-    return build
-
-
-def _descriptor_builder(descriptor: Any, buffer: int, offset: int) -> _Builder:
-    kind, fields = type(descriptor), vars(descriptor) | {"base": None}
-
-    def build(addresses: list[int]) -> Any:
-        fresh = object.__new__(kind)
-        vars(fresh).update(fields, base=_Address(addresses[buffer] + offset))
-        return fresh
-
-    return build
-
-
 _tapes: dict[Hashable, _Tape | None] = {}  # None after the first call of a kind
 
 
-def run(
-    function: Callable[[], Tensors], inputs: Tensors, settings: Hashable, device: torch.device
-) -> Tensors:
-    """`function()`, which reads no tensors but `inputs` and depends on nothing else but `settings`."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+def run(function: Callable[..., Tensors | Tensor], *args: Any) -> Any:
+    """`function(*args)`, which must depend on nothing else. Each is a tensor, quantised or not, or hashable."""
+    kind: list[Any] = [function]
+    inputs, addresses = [], []
+    for value in args:
+        parts: Any = (value,)
+        if type(value) is Quantized:
+            kind.append((value.format.spec, value.axis, value.hadamard, value.hadamard_seed, value.shape))
+            parts = value.data, value.scale, value.global_scale
+        for part in parts:
+            if isinstance(part, Tensor):
+                inputs.append(part)
+                addresses.append(part.data_ptr())
+                part = part.shape, part.stride(), part.dtype, addresses[-1] % 16
+            kind.append(part)
+    device = inputs[0].device
+    if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return run(function, inputs, settings, device)
-    addresses = [0 if t is None else t.data_ptr() for t in inputs]
-    layouts = [
-        t is None or (t.shape, t.stride(), t.dtype, at % 16) for t, at in zip(inputs, addresses, strict=True)
-    ]
-    key = settings, device, *layouts
+            return run(function, *args)
+    key = device, hopper.available(device), *kind
     tape = _tapes.get(key)
     if tape is not None:
-        return tape.play(addresses, device) if tape.complete else function()
+        return tape.play(addresses, device) if tape.complete else function(*args)
     if key not in _tapes:
         if len(_tapes) >= _MOST_TAPES:
             _tapes.clear()
         _tapes[key] = None
-        return function()
+        return function(*args)
     tape = _Tape(inputs)
-    listener.on_launch = tape.on_launch
+    runtime.listener.on_launch = tape.on_launch
     try:
         with tape:
-            results = function()
+            results = function(*args)
     finally:
-        listener.on_launch = None
+        runtime.listener.on_launch = None
     tape.finish(results)
     _tapes[key] = tape
     return results

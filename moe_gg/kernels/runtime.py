@@ -1,6 +1,7 @@
 """What every kernel file needs from Triton and the GPU. Without Triton the files still import."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +32,9 @@ else:
 HAS_TRITON = not isinstance(triton, _Missing)
 INTERPRETING = HAS_TRITON and bool(triton.knobs.runtime.interpret)
 INTERPRETED = tl.constexpr(INTERPRETING)
+# Two shortcuts reach into Triton: `binder`, and `hopper/pairs.py`. They are kept to the release they have run on.
+KNOWN_INTERNALS = HAS_TRITON and triton.__version__.startswith("3.6.")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Gpu(NamedTuple):
@@ -72,6 +76,53 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     compiled = kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=True, **options)
     if listener.on_launch is not None:
         listener.on_launch(compiled, grid, (*args, *map(options.get, kernel.arg_names[len(args) :])))
+
+
+def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any) -> Any:
+    """What `launch` would run for these arguments."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **options)
+
+
+def current_stream(device: torch.device) -> int:
+    return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...]], Callable[[], None]]:
+    """From a stream and arguments to a launch that is ready to repeat.
+
+    Where it can, that launch skips Triton's Python, which takes several times as long as the driver's call.
+    """
+    grid = (*grid, 1, 1)[:3]
+    if not KNOWN_INTERNALS:
+        return lambda stream, args: functools.partial(compiled[grid], *args, stream=stream)
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    launcher = compiled.run.launch
+    if inspect.isfunction(launcher):  # a wrapper that encodes the TMA descriptors anew for each launch
+        launcher = inspect.getclosurevars(launcher).nonlocals["launcher"]
+    # Not cooperative and not dependent, with no scratch memory and no hooks.
+    fixed = compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None
+    places = [i for i, kind in enumerate(compiled.src.signature.values()) if kind[:10] == "tensordesc"]
+    descriptors = list(zip(places, compiled.metadata.tensordesc_meta, strict=True))[::-1]
+
+    def bind(stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
+        flat = list(args)
+        for i, layout in descriptors:
+            flat[i : i + 1] = make_tensordesc_arg(flat[i], layout)
+        return functools.partial(launcher, *grid, stream, *fixed, *flat)
+
+    return bind
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether anything traces the ops that run on x. If not, a call can skip the dispatcher."""
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_readable(t: torch.Tensor) -> bool:
+    """Whether looking at the values is free. Where it is not, the kernels clamp them."""
+    return not torch.compiler.is_compiling() and type(t) is torch.Tensor and t.is_cpu
 
 
 def cdiv(a: int, b: int) -> int:

@@ -158,7 +158,7 @@ class Pass:
                 return w
             w = w.dequantize(torch.float32)
         return self.steps.cast_weight(
-            w, product.right, seed=self._seed(product.right), decoded=self._decoded(product)
+            w, product.right, plan=self.plan, seed=self._seed(product.right), decoded=self._decoded(product)
         )
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """The one autograd Function behind every grouped product, recipe and backend."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moe_gg.backends import compiled
 from moe_gg.formats import Quantized
 from moe_gg.kernels import pass_ops, passes
 from moe_gg.kernels.passes import BACKWARD_SEEDS, FORWARD_SEEDS, Inputs, Settings, Wanted
-from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.steps import TORCH, Weight
 from moe_gg.layers.weight_casts import WeightCasts
 
@@ -35,36 +36,31 @@ def _is_transposed(w: Tensor | None) -> bool:
     return w is not None and w.stride(1) == 1 and w.stride(2) != 1
 
 
+def _forward(tensors: Sequence[Any], index: Tensor, call: _Call) -> tuple[Any, ...]:
+    """The result, backward's seeds, and what else the pass keeps for backward."""
+    x, p, w_up, w_down, b_up, b_down = tensors
+    up, down = call.weight(0, w_up, "forward"), call.weight(1, w_down, "forward")
+    assert up is not None
+    seeds = later_seeds = None
+    if call.settings.recipe.stochastic:  # all drawn now, since checkpointing replays only forward's draws
+        drawn = torch.randint(2**62, (FORWARD_SEEDS + BACKWARD_SEEDS,), device=x.device)
+        seeds, later_seeds = drawn[:FORWARD_SEEDS], drawn[FORWARD_SEEDS:]
+    arguments = call.settings, Inputs(x, p, up, down, b_up, b_down), seeds, index, call.num_rows, call.keep
+    out, *kept = pass_ops.forward(*arguments) if call.triton else passes.forward(TORCH, *arguments)
+    if not call.triton and torch.compiler.is_compiling():
+        out = out.clone()  # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased
+    return out, later_seeds, *kept
+
+
 class _Experts(torch.autograd.Function):
     """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        p: Any,
-        w_up: Any,
-        w_down: Any,
-        b_up: Any,
-        b_down: Any,
-        index: Tensor,
-        call: _Call,
+        ctx: Any, x: Tensor, p: Any, w_up: Any, w_down: Any, b_up: Any, b_down: Any, index: Tensor, call: _Call
     ) -> Tensor:
-        up, down = call.weight(0, w_up, "forward"), call.weight(1, w_down, "forward")
-        assert up is not None
-        inputs, seeds, later_seeds = Inputs(x, p, up, down, b_up, b_down), None, None
-        if call.settings.recipe.stochastic:  # all drawn now, since checkpointing replays only forward's draws
-            drawn = torch.randint(2**62, (FORWARD_SEEDS + BACKWARD_SEEDS,), device=x.device)
-            seeds, later_seeds = drawn[:FORWARD_SEEDS], drawn[FORWARD_SEEDS:]
-        if call.triton:
-            plan = pass_ops.plan(index, up.shape[0], call.num_rows)
-            out, h = pass_ops.forward(call.settings, plan, inputs, seeds, call.keep)
-        else:
-            plan = passes.plan(TORCH, index, up.shape[0], call.num_rows)
-            out, h = passes.forward(TORCH, call.settings, plan, inputs, seeds, call.keep)
-            if torch.compiler.is_compiling():
-                out = out.clone()  # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased
-        ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, h, later_seeds, *plan)
+        out, *kept = _forward((x, p, w_up, w_down, b_up, b_down), index, call)
+        ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, *kept)
         ctx.call = call
         return out
 
@@ -73,17 +69,19 @@ class _Experts(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
         saved, call = ctx.saved_tensors, ctx.call
-        x, p, w_up, w_down, b_up, b_down, h, seeds = saved[:8]
+        x, p, w_up, w_down, b_up, b_down, seeds = saved[:7]
         dtypes = [saved[i].dtype if ctx.needs_input_grad[i] else None for i in range(6)]
         wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg, arg-type]
         inputs = Inputs(x, p, call.weight(0, w_up, "dgrad"), call.weight(1, w_down, "dgrad"), b_up, b_down)
-        arguments = call.settings, Plan(*saved[8:]), inputs, seeds, h, d_out, wanted
+        arguments = call.settings, inputs, seeds, list(saved[7:]), d_out, wanted
         gradients = pass_ops.backward(*arguments) if call.triton else passes.backward(TORCH, *arguments)
         return *gradients, None, None
 
 
 def _apply(tensors: list[Tensor | None], index: Tensor, call: _Call) -> Tensor:
-    return _Experts.apply(*tensors, index, call)
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:  # the Function refuses forward mode
+        return _Experts.apply(*tensors, index, call)
+    return _forward(tensors, index, call)[0]
 
 
 def run_experts(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_gg.backends import compiled, resolve_backend
 from moe_gg.kernels import dynamic, jagged, static
+from moe_gg.kernels.runtime import is_readable, is_traced
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -42,11 +43,6 @@ def _check_indices(name: str, indices: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must have one dimension; got shape {tuple(indices.shape)}")
     if indices.device != device:
         raise ValueError(f"{name} is on {indices.device}, but the data is on {device}")
-
-
-def _readable(indices: Tensor) -> bool:
-    """Whether looking at the values is free. Where it is not, the kernels clamp them."""
-    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu
 
 
 def _choose(
@@ -106,7 +102,7 @@ class _Static(torch.autograd.Function):
 
 def _static_kernel(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Sequence[Tensor]:
     """Only a trace takes the op: dispatching a long list of tensors takes longer than multiplying them."""
-    if torch.compiler.is_compiling() or type(xs[0]) not in (Tensor, torch.nn.Parameter):
+    if is_traced(xs[0]):
         return _static_op(list(xs), list(ws))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *ws)):
         return _Static.apply(*xs, *ws)
@@ -161,7 +157,7 @@ def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor, *, backend: s
         raise ValueError(f"x [G, M, K] and w [G, N, K] differ in G or K: {tuple(x.shape)}, {tuple(w.shape)}")
     if valid_rows.shape[0] != x.shape[0]:
         raise ValueError(f"valid_rows has {valid_rows.shape[0]} counts, but x has {x.shape[0]} groups")
-    if _readable(valid_rows) and ((valid_rows < 0) | (valid_rows > x.shape[1])).any():
+    if is_readable(valid_rows) and ((valid_rows < 0) | (valid_rows > x.shape[1])).any():
         raise ValueError(f"valid_rows must be counts from 0 to {x.shape[1]}; got {valid_rows.tolist()}")
     return _choose(backend, x, _dynamic_op, dynamic.padded_product_torch)(x, w, valid_rows)
 
@@ -207,6 +203,6 @@ def batched_dense_vec_jagged_2d_mul(
         )
     if a.shape[1] % heads:
         raise ValueError(f"a has {a.shape[1]} columns, which the {heads} heads of v do not divide")
-    if _readable(offsets) and (offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > len(a)):
+    if is_readable(offsets) and (offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > len(a)):
         raise ValueError(f"offsets must rise from 0 to at most the {len(a)} rows of a; got {offsets}")
     return _choose(backend, v, _jagged_op, jagged.jagged_product_torch)(v, a, offsets)

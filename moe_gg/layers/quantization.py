@@ -1,7 +1,6 @@
 """Stand-alone casts to low-precision formats."""
 
 from dataclasses import replace
-from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -12,9 +11,8 @@ from moe_gg.backends import compiled, resolve_backend
 from moe_gg.formats import Format, Quantized
 from moe_gg.kernels import cast as steps
 from moe_gg.kernels import replay
-from moe_gg.kernels.pass_ops import is_traced
 from moe_gg.kernels.plan import group_ends, plan_groups, plan_groups_torch
-from moe_gg.kernels.runtime import cdiv
+from moe_gg.kernels.runtime import cdiv, is_traced
 from moe_gg.recipe import Cast
 
 
@@ -94,8 +92,7 @@ def _quantize(
     elif is_traced(x):
         parts = _quantize_op(x, ends, grouped, seeds, *options)
     else:
-        launches = partial(_cast, x, ends, grouped, seeds, cast, rows, columns, False)
-        parts = replay.run(launches, [x, ends, seeds], (_cast, grouped, *options), x.device)
+        parts = replay.run(_cast, x, ends, grouped, seeds, cast, rows, columns, False)
 
     ends = parts[-1] if grouped else None
     axes = [-1] * rows + [0 if x.ndim == 2 else -2] * columns

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.backends import BACKENDS, resolve_backend
+from moe_gg.kernels import replay
 from moe_gg.kernels import top_k as steps
 from moe_gg.kernels.router_losses import LOSSES, add_losses, add_losses_op, add_losses_torch
+from moe_gg.kernels.runtime import is_traced
 from moe_gg.layers.tally import Tally
 
 
@@ -87,9 +89,11 @@ def _overflow(ids_TK: Tensor, num_experts: int, factor: float) -> Tensor:
     return real_TK & (place_TK >= real_TK.sum().double() * factor / num_experts)
 
 
-def _step(fused: bool, launcher: Any, op: Any, twin: Any) -> Any:
-    """Outside a compiler the launcher is called bare, which saves the dispatcher's time."""
-    return (op if torch.compiler.is_compiling() else launcher) if fused else twin
+def _step(fused: bool, launcher: Any, op: Any, twin: Any, *args: Any) -> Any:
+    """Only a trace takes the op: the dispatcher's time would show on a small batch."""
+    if not fused:
+        return twin(*args)
+    return op(*args) if is_traced(args[0]) else replay.run(launcher, *args)
 
 
 class _Route(torch.autograd.Function):
@@ -104,12 +108,13 @@ class _Route(torch.autograd.Function):
         ctx.rule = rule = (config.score, config.renormalize, config.scale)
         ctx.fused = fused = resolve_backend(router.backend, x_TD) == "triton"
         ctx.tally = router.tally if router.training else None
-        ctx.coefficients = [config.balance_loss, config.sequence_loss, config.z_loss]
+        ctx.coefficients = config.balance_loss, config.sequence_loss, config.z_loss
         ctx.sequences = sequences
         logits_TE = _product(x_TD, w_ED.t(), torch.promote_types(x_TD.dtype, torch.float32))
         if ids_TK is None:
             group_top = min(config.group_top, router.num_experts // config.groups)
-            ids_TK, weights_TK = _step(fused, steps.top_k, steps.top_k_op, steps.top_k_torch)(
+            ids_TK, weights_TK = _step(
+                fused, steps.top_k, steps.top_k_op, steps.top_k_torch,
                 logits_TE, router.selection_bias, router.top_k, *rule,
                 config.groups, config.top_groups, group_top,
             )  # fmt: skip
@@ -139,8 +144,8 @@ class _Route(torch.autograd.Function):
             dweights_TK = dweights_TK.masked_fill(over_TK, 0)
             if tally is not None:
                 steps.count_in_backward(tally.dropped, over_TK.sum(), dweights_TK)
-        backward = _step(ctx.fused, steps.top_k_backward, steps.top_k_backward_op, steps.top_k_backward_torch)
-        dlogits_TE = backward(
+        dlogits_TE = _step(
+            ctx.fused, steps.top_k_backward, steps.top_k_backward_op, steps.top_k_backward_torch,
             dweights_TK, weights_TK, ids_TK, logits_TE, None if tally is None else tally.pending, *ctx.rule,
             logits_TE.dtype if with_losses else x_TD.dtype,
         )  # fmt: skip
@@ -149,9 +154,10 @@ class _Route(torch.autograd.Function):
                 t if t is None else t.unflatten(0, ctx.sequences)
                 for t in (dlogits_TE, logits_TE, ids_TK, mask_T)
             ]
-            dlogits_TE = _step(ctx.fused, add_losses, add_losses_op, add_losses_torch)(
-                *inputs, tally.aux_scale, tally.losses, ctx.coefficients, ctx.rule[0], x_TD.dtype
-            ).flatten(0, 1)
+            dlogits_TE = _step(
+                ctx.fused, add_losses, add_losses_op, add_losses_torch,
+                *inputs, tally.aux_scale, tally.losses, ctx.coefficients, ctx.rule[0], x_TD.dtype,
+            ).flatten(0, 1)  # fmt: skip
         dx_TD = _product(dlogits_TE, w_ED, x_TD.dtype) if ctx.needs_input_grad[0] else None
         dw_ED = _product(dlogits_TE.t(), x_TD, w_ED.dtype) if ctx.needs_input_grad[1] else None
         return dx_TD, dw_ED, None, None, None, None

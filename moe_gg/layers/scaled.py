@@ -7,12 +7,11 @@ from torch import Tensor
 
 from moe_gg.backends import compiled, resolve_backend
 from moe_gg.formats import Quantized
-from moe_gg.kernels import scaled
+from moe_gg.kernels import replay, scaled
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
-from moe_gg.kernels.pass_ops import is_traced
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
-from moe_gg.kernels.runtime import cdiv
+from moe_gg.kernels.runtime import cdiv, is_readable, is_traced
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -114,7 +113,7 @@ def _check_same_groups(a: Tensor, b: Tensor, problem: str) -> None:
     """Values are compared on the CPU only, where reading them is free."""
     if a.shape != b.shape:
         raise ValueError(f"{problem}: {a.shape[0]} groups and {b.shape[0]}")
-    if not torch.compiler.is_compiling() and type(a) is Tensor and a.is_cpu and (a != b).any():
+    if is_readable(a) and (a != b).any():
         raise ValueError(f"{problem}: they end at {a.tolist()} and at {b.tolist()}")
 
 
@@ -155,7 +154,7 @@ def _run(
     if backend == "triton" and is_traced(like):
         return _scaled_product(*flatten(left), *flatten(right), ends, wgrad, dtype)
     if backend == "triton":
-        return _launch(left, right, ends, wgrad, dtype)
+        return replay.run(_launch, left, right, ends, wgrad, dtype)
     twin = _wgrad_torch if wgrad else _rows_torch
     return (compiled(twin) if backend == "inductor" else twin)(left, right, ends, dtype)
 
@@ -186,7 +185,7 @@ def _scaled_product(
 ) -> Tensor:  # fmt: skip
     a = unflatten(left, left_numbers, left_spec, ends)
     b = unflatten(right, right_numbers, right_spec, ends if wgrad else None)
-    return _launch(a, b, ends, wgrad, dtype)
+    return replay.run(_launch, a, b, ends, wgrad, dtype)
 
 
 @_scaled_product.register_fake
