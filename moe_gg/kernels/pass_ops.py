@@ -1,6 +1,7 @@
 """The two passes on the Triton steps: replayed in eager mode, and each one registered op under tracing.
 
-`forward` and `backward` take and give what their namesakes in `passes.py` do, less the steps.
+`forward` and `backward` take and give what their namesakes in `passes.py` do, less the steps, and with
+the plan as its one buffer.
 """
 
 import functools
@@ -13,7 +14,7 @@ from moe_gg.activation import Activation
 from moe_gg.kernels import passes, replay
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.passes import Inputs, Settings, Wanted
-from moe_gg.kernels.plan import max_tiles
+from moe_gg.kernels.plan import buffer_of, from_buffer, new_buffer
 from moe_gg.kernels.runtime import is_traced
 from moe_gg.kernels.steps import TRITON
 from moe_gg.recipe import Recipe
@@ -28,28 +29,34 @@ _CALL = (
 
 def forward(
     settings: Settings, inputs: Inputs, seeds: Tensor | None, index: Tensor, num_rows: int, keep: bool
-) -> list[Tensor]:
-    if is_traced(inputs.x):
-        return _forward_op(*_flatten_call(settings, inputs, seeds), index, num_rows, keep)
-    return replay.run(_forward, settings, *inputs, seeds, index, num_rows, keep)
+) -> list[Any]:
+    if not is_traced(inputs.x):
+        return replay.run(_forward, settings, *inputs, seeds, index, num_rows, keep)
+    out, *kept = _forward_op(*_flatten_call(settings, inputs, seeds), index, num_rows, keep)
+    return [out, *[None] * (2 - len(kept)), *kept]
 
 
 def backward(
-    settings: Settings, inputs: Inputs, seeds: Tensor | None, saved: list[Tensor], d_out: Tensor, wanted: Wanted
-) -> list[Tensor | None]:
+    settings: Settings, inputs: Inputs, seeds: Tensor | None,
+    d_out: Tensor, wanted: Wanted, h: Tensor | None, plan: Tensor,
+) -> list[Tensor | None]:  # fmt: skip
     if not is_traced(d_out):
-        return replay.run(_backward, settings, *inputs, seeds, *saved, d_out, wanted)
-    dtypes = [_DTYPES.index(dtype) for dtype in wanted[:6]]
-    gradients = iter(_backward_op(*_flatten_call(settings, inputs, seeds), saved, d_out, dtypes, [*wanted[6:]]))
+        return replay.run(_backward, settings, *inputs, seeds, d_out, wanted, h, plan)
+    call, dtypes = _flatten_call(settings, inputs, seeds), [_DTYPES.index(dtype) for dtype in wanted[:6]]
+    gradients = iter(_backward_op(*call, d_out, h, plan, dtypes, [*wanted[6:]]))
     return [next(gradients) if dtype else None for dtype in dtypes]
 
 
-def _forward(settings: Settings, *args: Any) -> list[Tensor]:
-    return passes.forward(TRITON, settings, Inputs(*args[:6]), *args[6:])
+def _forward(settings: Settings, *args: Any) -> list[Tensor | None]:
+    out, h, plan = passes.forward(TRITON, settings, Inputs(*args[:6]), *args[6:])
+    return [out, h, buffer_of(plan) if args[-1] else None]
 
 
 def _backward(settings: Settings, *args: Any) -> list[Tensor | None]:
-    return passes.backward(TRITON, settings, Inputs(*args[:6]), args[6], [*args[7:-2]], *args[-2:])
+    inputs, (seeds, d_out, wanted, h, buffer) = Inputs(*args[:6]), args[6:]
+    sizes = (inputs.x if h is None else h).shape[0], None if inputs.p is None else inputs.p.numel()
+    plan = from_buffer(buffer, inputs.w_up.shape[0], *sizes)
+    return passes.backward(TRITON, settings, inputs, seeds, d_out, wanted, h, plan)
 
 
 def _flatten_call(settings: Settings, inputs: Inputs, seeds: Tensor | None) -> tuple[Any, ...]:
@@ -84,24 +91,22 @@ def _op(name: str, arguments: str) -> Any:
 @_op("forward", "Tensor index, SymInt num_rows, bool keep")
 def _forward_op(*args: Any) -> list[Tensor]:
     settings, inputs, seeds = _unflatten_call(args)
-    return replay.run(_forward, settings, *inputs, seeds, *args[-3:])
+    return [t for t in replay.run(_forward, settings, *inputs, seeds, *args[-3:]) if t is not None]
 
 
 @_forward_op.register_fake
 def _(*args: Any) -> list[Tensor]:
-    (settings, (x, _, w_up, w_down, _, _), _), (index, num_rows, keep) = _unflatten_call(args), args[-3:]
+    (settings, (x, p, w_up, w_down, _, _), _), (index, num_rows, keep) = _unflatten_call(args), args[-3:]
     out = x.new_empty(x.shape[0], (w_up if w_down is None else w_down).shape[1], dtype=settings.out_dtype)
     h = [] if w_down is None else [x.new_empty(num_rows, w_up.shape[1], dtype=settings.dtype)]
-    shapes: list[Any] = [(w_up.shape[0], 4), (max_tiles(num_rows, w_up.shape[0]), 4)]
-    if index.ndim == 2:
-        shapes += [num_rows, num_rows, index.numel()]
-    return [out, *h, *(index.new_empty(shape, dtype=torch.int32) for shape in shapes)] if keep else [out]
+    plan = new_buffer(index, w_up.shape[0], num_rows, None if p is None else p.numel())
+    return [out, *h, plan] if keep else [out]
 
 
-@_op("backward", "Tensor[] saved, Tensor d_out, int[] dtypes, bool[] transposed")
+@_op("backward", "Tensor d_out, Tensor? h, Tensor plan, int[] dtypes, bool[] transposed")
 def _backward_op(*args: Any) -> list[Tensor]:
     settings, inputs, seeds = _unflatten_call(args)
-    gradients = replay.run(_backward, settings, *inputs, seeds, *args[-4], args[-3], _wanted(*args[-2:]))
+    gradients = replay.run(_backward, settings, *inputs, seeds, args[-5], _wanted(*args[-2:]), *args[-4:-2])
     return [gradient for gradient in gradients if gradient is not None]
 
 

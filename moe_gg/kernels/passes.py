@@ -54,8 +54,8 @@ def _unsorted(steps: Steps, y: Tensor, plan: Plan, like: Tensor | None, p: Tenso
 def forward(
     steps: Steps, settings: Settings, inputs: Inputs, seeds: Tensor | None,
     index: Tensor, num_rows: int, keep: bool,
-) -> list[Tensor]:  # fmt: skip
-    """The result, then with `keep` what `backward` needs: the pre-activation h, if there is one, and the plan.
+) -> tuple[Tensor, Tensor | None, Plan]:  # fmt: skip
+    """The result, the pre-activation h if there is one to `keep`, and the plan.
 
     `index` holds expert ids [T, K] or group ends [G].
     """
@@ -72,8 +72,7 @@ def forward(
         h, a = run.multiply_activate(x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep)
         del x
         y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
-    out = _unsorted(steps, y, plan, inputs.p, inputs.p)
-    return [t for t in (out, h, *plan) if t is not None] if keep else [out]
+    return _unsorted(steps, y, plan, inputs.p, inputs.p), h, plan
 
 
 def _bias_gradient(run: Pass, dy: Operand, p: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
@@ -92,13 +91,12 @@ def _bias_gradient(run: Pass, dy: Operand, p: Tensor | None, dtype: torch.dtype 
 
 def backward(
     steps: Steps, settings: Settings, inputs: Inputs, seeds: Tensor | None,
-    saved: list[Tensor], d_out: Tensor, wanted: Wanted,
+    d_out: Tensor, wanted: Wanted, h: Tensor | None, plan: Plan,
 ) -> list[Tensor | None]:  # fmt: skip
     """A gradient for each of `inputs`, whose weights are here transposed, as dgrad multiplies by them.
 
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
-    h, plan = (None, Plan(*saved)) if settings.activation is None else (saved[0], Plan(*saved[1:]))
     run, dgrad = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.dgrad
     dx = dp = dw_up = dw_down = db_down = dh_casts = None
     wgrad, h_width = settings.recipe.wgrad, inputs.w_up.shape[2]

@@ -101,15 +101,36 @@ def _plan_groups(
     _write_schedule(groups_ptr, tiles_ptr, starts, ends, G, num_tiles, BINS)
 
 
-def _empty(num_rows: int, num_groups: int, like: Tensor) -> tuple[Tensor, Tensor]:
+def _lengths(num_groups: int, num_rows: int, num_slots: int | None) -> list[int]:
+    routes = [] if num_slots is None else [num_rows, num_rows, num_slots]
+    return [4 * num_groups, 4 * max_tiles(num_rows, num_groups), *routes]
+
+
+def new_buffer(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Tensor:
+    """Room for a plan. The kernels' plans lie in one tensor, which is cheaper to allocate and save than five."""
+    size = sum([cdiv(n, 4) * 4 for n in _lengths(num_groups, num_rows, num_slots)])
+    return like.new_empty(size, dtype=torch.int32)
+
+
+def from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Plan:
+    lengths = _lengths(num_groups, num_rows, num_slots)
+    parts = buffer.split([cdiv(n, 4) * 4 for n in lengths])  # each starts on 16 bytes
+    groups, tiles, *routes = (part[:n] for part, n in zip(parts, lengths, strict=True))
+    return Plan(groups.view(-1, 4), tiles.view(-1, 4), *routes)
+
+
+def buffer_of(plan: Plan) -> Tensor:
+    return plan.groups.as_strided([plan.groups.untyped_storage().nbytes() // 4], [1])
+
+
+def _empty(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None = None) -> Plan:
     if num_rows >= 2**30:
         raise ValueError(f"a call takes fewer than 2**30 rows; got {num_rows}")
-    groups = like.new_empty(num_groups, 4, dtype=torch.int32)
-    return groups, groups.new_empty(max_tiles(num_rows, num_groups), 4)
+    return from_buffer(new_buffer(like, num_groups, num_rows, num_slots), num_groups, num_rows, num_slots)
 
 
 def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, padded: bool) -> Plan:
-    groups, tiles = _empty(num_rows, bounds.shape[0], bounds)
+    groups, tiles = _empty(bounds, bounds.shape[0], num_rows)[:2]
     args = bounds.contiguous(), groups, tiles, groups.shape[0], limit, tiles.shape[0]
     bins = max(32, power_of_two(groups.shape[0]))
     launch(
@@ -194,13 +215,12 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     """A stable counting sort of the slots by expert, into `num_rows` rows. Bad ids get no row."""
     ids, R, device = ids_TK.contiguous(), ids_TK.numel(), ids_TK.device
     num_rows = R if num_rows is None else num_rows
-    groups, tiles = _empty(num_rows, num_experts, ids)
-    plan = Plan(groups, tiles, groups.new_empty(num_rows), groups.new_empty(num_rows), groups.new_empty(R))
+    plan = _empty(ids, num_experts, num_rows, R)
     span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
-    counts = groups.new_empty(grid[0], bins)
+    counts = plan.groups.new_empty(grid[0], bins)
     launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
-    sizes = R, num_rows, num_experts, ids.shape[1], span, tiles.shape[0]
+    sizes = R, num_rows, num_experts, ids.shape[1], span, plan.tiles.shape[0]
     launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
     return plan
 

@@ -11,6 +11,7 @@ from moe_gg.backends import compiled
 from moe_gg.formats import Quantized
 from moe_gg.kernels import pass_ops, passes
 from moe_gg.kernels.passes import BACKWARD_SEEDS, FORWARD_SEEDS, Inputs, Settings, Wanted
+from moe_gg.kernels.plan import Plan
 from moe_gg.kernels.steps import TORCH, Weight
 from moe_gg.layers.weight_casts import WeightCasts
 
@@ -37,7 +38,7 @@ def _is_transposed(w: Tensor | None) -> bool:
 
 
 def _forward(tensors: Sequence[Any], index: Tensor, call: _Call) -> tuple[Any, ...]:
-    """The result, backward's seeds, and what else the pass keeps for backward."""
+    """The result, backward's seeds, h and the plan's tensors."""
     x, p, w_up, w_down, b_up, b_down = tensors
     up, down = call.weight(0, w_up, "forward"), call.weight(1, w_down, "forward")
     assert up is not None
@@ -46,10 +47,13 @@ def _forward(tensors: Sequence[Any], index: Tensor, call: _Call) -> tuple[Any, .
         drawn = torch.randint(2**62, (FORWARD_SEEDS + BACKWARD_SEEDS,), device=x.device)
         seeds, later_seeds = drawn[:FORWARD_SEEDS], drawn[FORWARD_SEEDS:]
     arguments = call.settings, Inputs(x, p, up, down, b_up, b_down), seeds, index, call.num_rows, call.keep
-    out, *kept = pass_ops.forward(*arguments) if call.triton else passes.forward(TORCH, *arguments)
-    if not call.triton and torch.compiler.is_compiling():
+    if call.triton:
+        out, h, buffer = pass_ops.forward(*arguments)
+        return out, later_seeds, h, buffer
+    out, h, plan = passes.forward(TORCH, *arguments)
+    if torch.compiler.is_compiling():
         out = out.clone()  # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased
-    return out, later_seeds, *kept
+    return out, later_seeds, h, *plan
 
 
 class _Experts(torch.autograd.Function):
@@ -69,13 +73,14 @@ class _Experts(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
         saved, call = ctx.saved_tensors, ctx.call
-        x, p, w_up, w_down, b_up, b_down, seeds = saved[:7]
+        x, p, w_up, w_down, b_up, b_down, seeds, h = saved[:8]
         dtypes = [saved[i].dtype if ctx.needs_input_grad[i] else None for i in range(6)]
         wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg, arg-type]
         inputs = Inputs(x, p, call.weight(0, w_up, "dgrad"), call.weight(1, w_down, "dgrad"), b_up, b_down)
-        arguments = call.settings, inputs, seeds, list(saved[7:]), d_out, wanted
-        gradients = pass_ops.backward(*arguments) if call.triton else passes.backward(TORCH, *arguments)
-        return *gradients, None, None
+        arguments = call.settings, inputs, seeds, d_out, wanted, h
+        if call.triton:
+            return *pass_ops.backward(*arguments, saved[8]), None, None
+        return *passes.backward(TORCH, *arguments, Plan(*saved[8:])), None, None
 
 
 def _apply(tensors: list[Tensor | None], index: Tensor, call: _Call) -> Tensor:

@@ -9,11 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_gg.backends import BACKENDS, resolve_backend
-from moe_gg.kernels import replay
-from moe_gg.kernels import top_k as steps
-from moe_gg.kernels.router_losses import LOSSES, add_losses, add_losses_op, add_losses_torch
-from moe_gg.kernels.runtime import is_traced
+from moe_gg.backends import BACKENDS
+from moe_gg.kernels.router_losses import LOSSES
+from moe_gg.kernels.top_k import SCORES
+from moe_gg.layers.router_function import Route
 from moe_gg.layers.tally import Tally
 
 
@@ -43,8 +42,8 @@ class RoutingConfig:
     group_top: int = 2
 
     def __post_init__(self) -> None:
-        if self.score not in steps.SCORES:
-            raise ValueError(f"score must be one of {', '.join(steps.SCORES)}, got {self.score!r}")
+        if self.score not in SCORES:
+            raise ValueError(f"score must be one of {', '.join(SCORES)}, got {self.score!r}")
         if not isinstance(self.renormalize, bool):
             raise ValueError(f"renormalize must be True or False, got {self.renormalize!r}")
         for name in "groups", "top_groups", "group_top":
@@ -65,102 +64,6 @@ def checked_size(name: str, size: object) -> int:
     if not isinstance(size, Integral) or int(size) < 1:
         raise ValueError(f"{name} must be a positive integer, got {size!r}")
     return int(size)
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a @ b` as `dtype`, whatever autocast says. On CUDA, 16-bit operands give fp32 without being copied."""
-    device = a.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            return _product(a, b, dtype)
-    if a.dtype == b.dtype == dtype:
-        return torch.mm(a, b)
-    if a.dtype == b.dtype and a.dtype.itemsize == 2 and dtype == torch.float32 and device == "cuda":
-        return torch.mm(a, b, out_dtype=dtype)
-    return torch.mm(a.to(dtype), b.to(dtype))
-
-
-def _overflow(ids_TK: Tensor, num_experts: int, factor: float) -> Tensor:
-    """Which slots come after their expert is full, in token order."""
-    real_TK = (ids_TK >= 0) & (ids_TK < num_experts)
-    sorted_R, order_R = ids_TK.flatten().sort(stable=True)
-    place_R = torch.arange(order_R.shape[0], device=order_R.device) - torch.searchsorted(sorted_R, sorted_R)
-    place_TK = torch.empty_like(place_R).scatter(0, order_R, place_R).view_as(ids_TK)
-    return real_TK & (place_TK >= real_TK.sum().double() * factor / num_experts)
-
-
-def _step(fused: bool, launcher: Any, op: Any, twin: Any, *args: Any) -> Any:
-    """Only a trace takes the op: the dispatcher's time would show on a small batch."""
-    if not fused:
-        return twin(*args)
-    return op(*args) if is_traced(args[0]) else replay.run(launcher, *args)
-
-
-class _Route(torch.autograd.Function):
-    """Tokens to ids and weights. Counts and losses are left to backward, which checkpointing runs once."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x_TD: Tensor, w_ED: Tensor, router: "Router", mask_T: Tensor | None, ids_TK: Tensor | None,
-        sequences: tuple[int, int],
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        config = router.config
-        ctx.rule = rule = (config.score, config.renormalize, config.scale)
-        ctx.fused = fused = resolve_backend(router.backend, x_TD) == "triton"
-        ctx.tally = router.tally if router.training else None
-        ctx.coefficients = config.balance_loss, config.sequence_loss, config.z_loss
-        ctx.sequences = sequences
-        logits_TE = _product(x_TD, w_ED.t(), torch.promote_types(x_TD.dtype, torch.float32))
-        if ids_TK is None:
-            group_top = min(config.group_top, router.num_experts // config.groups)
-            ids_TK, weights_TK = _step(
-                fused, steps.top_k, steps.top_k_op, steps.top_k_torch,
-                logits_TE, router.selection_bias, router.top_k, *rule,
-                config.groups, config.top_groups, group_top,
-            )  # fmt: skip
-        else:
-            ids_TK = ids_TK.to(torch.int64, copy=True)
-            weights_TK = steps.slot_weights(logits_TE, ids_TK, *rule)
-        if mask_T is not None:
-            ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
-        factor = config.capacity_factor
-        over_TK = None if factor is None else _overflow(ids_TK, router.num_experts, factor)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros
-        ctx.save_for_backward(x_TD, w_ED, logits_TE, ids_TK, weights_TK, mask_T, over_TK)
-        if over_TK is None:
-            return ids_TK, weights_TK
-        return ids_TK.masked_fill(over_TK, -1), weights_TK.masked_fill(over_TK, 0)
-
-    @staticmethod
-    def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
-        x_TD, w_ED, logits_TE, ids_TK, weights_TK, mask_T, over_TK = ctx.saved_tensors
-        tally, with_losses = ctx.tally, ctx.tally is not None and max(ctx.coefficients) > 0
-        if dweights_TK is None:
-            dweights_TK = torch.zeros_like(weights_TK)
-        if over_TK is not None:
-            dweights_TK = dweights_TK.masked_fill(over_TK, 0)
-            if tally is not None:
-                steps.count_in_backward(tally.dropped, over_TK.sum(), dweights_TK)
-        dlogits_TE = _step(
-            ctx.fused, steps.top_k_backward, steps.top_k_backward_op, steps.top_k_backward_torch,
-            dweights_TK, weights_TK, ids_TK, logits_TE, None if tally is None else tally.pending, *ctx.rule,
-            logits_TE.dtype if with_losses else x_TD.dtype,
-        )  # fmt: skip
-        if with_losses:
-            inputs = [
-                t if t is None else t.unflatten(0, ctx.sequences)
-                for t in (dlogits_TE, logits_TE, ids_TK, mask_T)
-            ]
-            dlogits_TE = _step(
-                ctx.fused, add_losses, add_losses_op, add_losses_torch,
-                *inputs, tally.aux_scale, tally.losses, ctx.coefficients, ctx.rule[0], x_TD.dtype,
-            ).flatten(0, 1)  # fmt: skip
-        dx_TD = _product(dlogits_TE, w_ED, x_TD.dtype) if ctx.needs_input_grad[0] else None
-        dw_ED = _product(dlogits_TE.t(), x_TD, w_ED.dtype) if ctx.needs_input_grad[1] else None
-        return dx_TD, dw_ED, None, None, None, None
 
 
 class Router(nn.Module):
@@ -220,7 +123,7 @@ class Router(nn.Module):
             expert_ids = expert_ids.reshape(-1, self.top_k)
         by_sequence = self.config.sequence_loss > 0 and x.dim() > 2
         sequences = (math.prod(x.shape[:-2]), x.shape[-2]) if by_sequence else (1, x_TD.shape[0])
-        return _Route.apply(x_TD, weight, self, mask, expert_ids, sequences)
+        return Route.apply(x_TD, weight, self, mask, expert_ids, sequences)
 
     def _check(self, x: Tensor, weight: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> None:
         if not isinstance(x, Tensor):

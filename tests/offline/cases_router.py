@@ -2,8 +2,16 @@
 
 import torch
 
+from moe_gg.kernels.dense import product
 from moe_gg.kernels.router_losses import add_losses
 from moe_gg.kernels.top_k import top_k, top_k_backward
+
+
+def case_products(capability):
+    x, w, dlogits = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(64, 512), (128, 512), (64, 128)])
+    for a, b, dtype in (x, w.T, torch.float32), (dlogits, w, x.dtype), (dlogits.T, x, x.dtype):
+        product(a, b, dtype)
+        yield "mma"
 
 
 def case_top_k(capability):
