@@ -69,7 +69,9 @@ def forward(
         y = run.multiply(x, run.weight(inputs.w_up, product), inputs.b_up, settings.out_dtype)
         h = None
     else:
-        h, a = run.multiply_activate(x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep)
+        h, a = run.multiply_activate(
+            x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep
+        )
         del x
         y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
     return _unsorted(steps, y, plan, inputs.p, inputs.p), h, plan

@@ -61,7 +61,15 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, p: Any, w_up: Any, w_down: Any, b_up: Any, b_down: Any, index: Tensor, call: _Call
+        ctx: Any,
+        x: Tensor,
+        p: Any,
+        w_up: Any,
+        w_down: Any,
+        b_up: Any,
+        b_down: Any,
+        index: Tensor,
+        call: _Call,
     ) -> Tensor:
         out, *kept = _forward((x, p, w_up, w_down, b_up, b_down), index, call)
         ctx.save_for_backward(x, p, w_up, w_down, b_up, b_down, *kept)

@@ -37,7 +37,7 @@ def _forward(
     rule: tuple[Any, ...], grouping: tuple[int, int, int],
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Logits, ids and weights."""
-    logits_TE = steps.product(x_TD, w_ED.t(), torch.promote_types(x_TD.dtype, torch.float32))
+    logits_TE = steps.product(x_TD, w_ED.t(), x_TD.dtype if x_TD.itemsize > 4 else torch.float32)
     if ids_TK is None:
         return logits_TE, *steps.top_k(logits_TE, bias_E, k, *rule, *grouping)
     ids_TK = ids_TK.to(torch.int64, copy=True)
@@ -53,7 +53,9 @@ def _backward(
     dlogits_TE = steps.top_k_backward(dweights_TK, weights_TK, ids_TK, logits_TE, load_E, *rule, dtype)
     if losses:
         sequences, mask_T, *rest = losses
-        by_sequence = [t if t is None else t.unflatten(0, sequences) for t in (dlogits_TE, logits_TE, ids_TK, mask_T)]
+        by_sequence = [
+            t if t is None else t.unflatten(0, sequences) for t in (dlogits_TE, logits_TE, ids_TK, mask_T)
+        ]
         dlogits_TE = steps.add_losses(*by_sequence, *rest, rule[0], x_TD.dtype).flatten(0, 1)
     return (
         steps.product(dlogits_TE, w_ED, x_TD.dtype) if needs[0] else None,
@@ -84,7 +86,11 @@ class Route(torch.autograd.Function):
         ctx.tally = router.tally if router.training else None
         ctx.coefficients = config.balance_loss, config.sequence_loss, config.z_loss
         ctx.sequences = sequences
-        grouping = config.groups, config.top_groups, min(config.group_top, router.num_experts // config.groups)
+        grouping = (
+            config.groups,
+            config.top_groups,
+            min(config.group_top, router.num_experts // config.groups),
+        )
         logits_TE, ids, weights_TK = _run(
             _forward, fused, x_TD, w_ED, router.selection_bias, ids_TK, router.top_k, rule, grouping
         )

@@ -45,7 +45,9 @@ def pretend(capability):
     runtime._describe = lambda device: GPUS[capability]
 
     def compile_only(kernel, *args, grid, warmup, **options):
-        compiled.append(_run(kernel, *args, grid=grid, warmup=True, **options))
+        result = _run(kernel, *args, grid=grid, warmup=True, **options)
+        compiled.extend([] if warmup else [result])
+        return result if warmup else None
 
     triton.runtime.JITFunction.run = compile_only
 

@@ -6,25 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_gg.kernels.epilogues import gate_offsets, load_p, store
 from moe_gg.kernels.hopper.pipeline import HALF, ROWS, sync_threads, view
-from moe_gg.kernels.hopper.schedule import receive
 
 
 @gluon.constexpr_function
 def _layout(run, warps):
     """Eight lanes to a row: whole cache lines, and the fewest shuffles for a row's sum."""
     return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
-
-
-@gluon.jit
-def _prefetch_h(io, row, end, n, ACT: gl.constexpr):
-    """So few warps cannot keep enough loads in flight to wait for DRAM, so the tile of h goes to L2 first."""
-    rows = gl.minimum(row + gl.arange(0, ROWS, gl.SliceLayout(1, _layout(1, gl.num_warps()))), end - 1)[
-        :, None
-    ]
-    lines = gl.arange(0, 8, gl.SliceLayout(0, _layout(1, gl.num_warps())))[None, :]
-    offsets, gap = gate_offsets(rows, gl.minimum(2 * n * HALF + lines % 4 * 64, io.width - 1), io.width, ACT)
-    code: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(code, "=r,l", [io.h + offsets + lines // 4 * gap], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -64,8 +51,11 @@ def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
 
 
 @gluon.jit
-def finish(staging, mail, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
-    """`staging` holds the left and right halves of each multiplying group's part of the tile."""
+def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
+    """`staging` holds the left and right halves of each multiplying group's part of the tile.
+
+    `phases` has a bit for each part's barrier.
+    """
     staged, ready, drained = staging
     AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
     CHUNK: gl.constexpr = (8 if io.h is None else 4) * gl.num_warps()
@@ -74,41 +64,36 @@ def finish(staging, mail, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT:
     LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
     chunks = view(staged, staged.dtype, [4 * DOWN, CHUNK, HALF], staged.layout)
     i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))
-    phases, turn = 0, 0
-    group, row, end, n = receive(mail, turn)[:4]
-    while group >= 0:
-        end = gl.minimum(end, row + ROWS)
-        if AHEAD:
-            _prefetch_h(io, row, end, n, ACT)
-            ahead = _load_ahead(io, row, end, 2 * n, i, ACT)
-        for part in range(gl.cdiv(end - row, 64)):
-            mbarrier.wait(ready.index(part), phases >> part & 1)
-            for chunk in range(STEPS):
-                if AHEAD:
-                    gate, up, p = ahead
-                    first, block = _chunk_place(part * STEPS + chunk + 1, row, n, CHUNK, PAIRED)
-                    ahead = _load_ahead(io, first, end, block, i, ACT)
-                    sync_threads()  # keeps ptxas from moving those loads down to their use
-                first, block = _chunk_place(part * STEPS + chunk, row, n, CHUNK, PAIRED)
-                place = group, first + i, end, block * HALF + j, block
-                value = chunks.index(2 * DOWN * part + chunk).load(LAYOUT).to(gl.float32)
-                if AHEAD:
-                    loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
-                    EPILOGUE(value, loaded, place, io, ACT)
-                elif PAIRED:
-                    partners = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
-                    EPILOGUE(value, partners, place, io, ACT)
-                else:
-                    EPILOGUE(value, None, place, io, ACT)
-            sync_threads()
-            mbarrier.arrive(drained.index(part))
-            phases ^= 1 << part
-        turn += 1
-        group, row, end, n = receive(mail, turn)[:4]
+    row, end, n = job.row, gl.minimum(job.end, job.row + ROWS), job.n
+    if AHEAD:
+        ahead = _load_ahead(io, row, end, 2 * n, i, ACT)
+    for part in range(gl.cdiv(end - row, 64)):
+        mbarrier.wait(ready.index(part), phases >> part & 1)
+        for chunk in range(STEPS):
+            if AHEAD:
+                gate, up, p = ahead
+                first, block = _chunk_place(part * STEPS + chunk + 1, row, n, CHUNK, PAIRED)
+                ahead = _load_ahead(io, first, end, block, i, ACT)
+                sync_threads()  # keeps ptxas from moving those loads down to their use
+            first, block = _chunk_place(part * STEPS + chunk, row, n, CHUNK, PAIRED)
+            place = job.group, first + i, end, block * HALF + j, block
+            value = chunks.index(2 * DOWN * part + chunk).load(LAYOUT).to(gl.float32)
+            if AHEAD:
+                loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
+                EPILOGUE(value, loaded, place, io, ACT)
+            elif PAIRED:
+                partners = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
+                EPILOGUE(value, partners, place, io, ACT)
+            else:
+                EPILOGUE(value, None, place, io, ACT)
+        sync_threads()
+        mbarrier.arrive(drained.index(part))
+        phases ^= 1 << part
+    return phases
 
 
 @gluon.jit
-def finish_gradient(staging, mail, io, height, TRANSPOSED: gl.constexpr):
+def finish_gradient(job, phases, staging, io, height, TRANSPOSED: gl.constexpr):
     """Store weight gradients, `height` rows a group. Tiles are staged as for `finish`, or transposed."""
     staged, ready, drained = staging
     COLUMNS: gl.constexpr = staged.shape[2]
@@ -116,27 +101,18 @@ def finish_gradient(staging, mail, io, height, TRANSPOSED: gl.constexpr):
     LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
     chunks = view(staged, staged.dtype, [16, CHUNK, COLUMNS], staged.layout)
     i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-    phases, turn = 0, 0
-    group, row, end, n = receive(mail, turn)[:4]
-    while group >= 0:
-        for part in range(gl.minimum(gl.cdiv(end - row, 64), 2)):
-            mbarrier.wait(ready.index(part), phases >> part & 1)
-            for chunk in range(8):
-                if TRANSPOSED:
-                    first, column = 2 * n * HALF + chunk * CHUNK, row + 64 * part
-                else:
-                    first, block = _chunk_place(8 * part + chunk, row, n, CHUNK, False)
-                    column = block * HALF
-                place = (
-                    group,
-                    group * height + first + i,
-                    (group + 1) * height,
-                    gl.multiple_of(column, 64) + j,
-                    0,
-                )
-                store(chunks.index(8 * part + chunk).load(LAYOUT).to(gl.float32), None, place, io, None)
-            sync_threads()
-            mbarrier.arrive(drained.index(part))
-            phases ^= 1 << part
-        turn += 1
-        group, row, end, n = receive(mail, turn)[:4]
+    top = job.group * height
+    for part in range(gl.minimum(gl.cdiv(job.end - job.row, 64), 2)):
+        mbarrier.wait(ready.index(part), phases >> part & 1)
+        for chunk in range(8):
+            if TRANSPOSED:
+                first, column = 2 * job.n * HALF + chunk * CHUNK, job.row + 64 * part
+            else:
+                first, block = _chunk_place(8 * part + chunk, job.row, job.n, CHUNK, False)
+                column = block * HALF
+            place = job.group, top + first + i, top + height, gl.multiple_of(column, 64) + j, 0
+            store(chunks.index(8 * part + chunk).load(LAYOUT).to(gl.float32), None, place, io, None)
+        sync_threads()
+        mbarrier.arrive(drained.index(part))
+        phases ^= 1 << part
+    return phases

@@ -16,10 +16,12 @@ from moe_gg.kernels.plan import TILE_ROWS
 
 ROWS = gl.constexpr(TILE_ROWS)
 HALF = gl.constexpr(128)  # a tile is two halves of this many columns
+STAGES = gl.constexpr(3)  # of 48 KiB, beside 64 KiB for a finished tile
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the multiplying warp groups
 # 128-byte swizzles: the layouts that TMA writes and wgmma reads.
 SMEM_8BIT = gl.constexpr(gl.NVMMASharedLayout(128, 8, 2))
 SMEM_16BIT = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _EDGE = gl.constexpr(2**30)
 
 # Renamed between the Triton releases that are supported.
@@ -28,6 +30,16 @@ sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_in = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@gluon.constexpr_function
+def by_thread(warps):
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def threads():
+    return gl.arange(0, 32 * gl.num_warps(), by_thread(gl.num_warps()))
 
 
 @gluon.jit
@@ -39,19 +51,28 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def advance(stage, phase, STAGES: gl.constexpr):
+def advance(stage, phase):
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
+@gluon.constexpr_function
+def _turn(action, group):
+    return f"bar.{action} {14 + group}, 256; mov.b32 $0, 0;"
+
+
 @gluon.jit
-def pass_by(full, free, stage, phase, steps):
-    """For a warp group with no rows in this tile: release its stages, and multiply nothing."""
-    for _ in range(steps):
-        mbarrier.wait(full.index(stage), phase)
-        mbarrier.arrive(free.index(stage))
-        stage, phase = advance(stage, phase, full.shape[0])
-    return stage, phase
+def take_turn(GROUP: gl.constexpr):
+    """The two warp groups issue their products in turn, so that one's pauses fall in the other's work.
+
+    SECOND passes the first turn, and FIRST takes the last. Triton's own named barriers have lower numbers.
+    """
+    gl.inline_asm_elementwise(_turn("sync", GROUP), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr):
+    gl.inline_asm_elementwise(_turn("arrive", 1 - GROUP), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
