@@ -58,6 +58,15 @@ def seconds(run: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[repeats // 2 :])
 
 
+def token_seconds(model: PreTrainedModel, variants: list[str], prompt: torch.Tensor) -> dict[str, float]:
+    """Decoding waits for the host, whose speed drifts, so the variants take turns."""
+    times: dict[str, list[float]] = {variant: [] for variant in variants}
+    for variant in variants * 7:
+        select(model, variant)
+        times[variant].append(seconds(lambda: decode(model, prompt), 1) / NEW_TOKENS)
+    return {variant: statistics.median(each[1:]) for variant, each in times.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=["bf16", "fp8"])
@@ -69,20 +78,19 @@ def main() -> None:
     upstream = torch.randn(4, 4096, 2048, device="cuda", dtype=torch.bfloat16)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("variant     step ms  tokens/s  ratio  peak GiB  error  decode ms/token  ratio")
+    token = token_seconds(model, [STOCK, *recipes], ids[:1, :16])
     for variant in STOCK, *recipes:
         select(model, variant)
         hidden = train_step(model, ids, upstream).float().cpu()
-        decode(model, ids[:1, :16])
         torch.cuda.reset_peak_memory_stats()
         step = seconds(lambda: train_step(model, ids, upstream), 8)
         peak = torch.cuda.max_memory_allocated() / 2**30
-        token = seconds(lambda: decode(model, ids[:1, :16]), 6) / NEW_TOKENS
         if variant == STOCK:
-            stock_hidden, stock_step, stock_token = hidden, step, token
+            stock_hidden, stock_step = hidden, step
         error = (hidden - stock_hidden).norm() / stock_hidden.norm()
         print(
             f"{variant:<11}{step * 1e3:8.1f}{ids.numel() / step:10.0f}{stock_step / step:7.2f}{peak:10.1f}"
-            f"{error:7.3f}{token * 1e3:17.2f}{stock_token / token:7.2f}"
+            f"{error:7.3f}{token[variant] * 1e3:17.2f}{token[STOCK] / token[variant]:7.2f}"
         )
 
 

@@ -73,7 +73,9 @@ def test_floors_are_given_only_to_kernels_that_are_recognised():
     assert not any(kernel.step for kernel in name_steps(trace[:-1], SHAPES["mixtral"], 8, ceilings))
 
 
-@pytest.mark.parametrize("recipe, besides", [("bf16", {"combine"}), ("fp8", {"cast dy", "activation grad"})])
+@pytest.mark.parametrize(
+    "recipe, besides", [("bf16", {"combine"}), ("fp8", {"cast rows", "activation grad"})]
+)
 def test_the_layers_own_launches_are_recognised(recipe, besides, device, monkeypatch):
     inputs = bench_layers.make_inputs(Shape(8, 128, 128, 2, 1), torch.device(device))
     contender, trace = bench_layers.ours(inputs, recipe, "triton"), []
@@ -81,7 +83,7 @@ def test_the_layers_own_launches_are_recognised(recipe, besides, device, monkeyp
     run = kernel_type.run
 
     def note(kernel, *args, **options):
-        trace.append((kernel.fn.__name__, 1.0))
+        trace.extend([] if options["warmup"] else [(kernel.fn.__name__, 1.0)])
         return run(kernel, *args, **options)
 
     monkeypatch.setattr(kernel_type, "run", note)

@@ -141,6 +141,14 @@ def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns
     check_rows(x, plan, LINE_CASTS.get(rows), LINE_CASTS.get(columns))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_given_a_plan_only_experts_with_rows_are_cast(transposed, device, dirty_memory):
+    w = varied(3, 128, 128, device=device)
+    w, plan = w.mT if transposed else w, plan_groups_torch(torch.tensor([2, 2, 3], device=device), 3)
+    some, whole = (casts.cast_weight(w, CASTS["fp8"], plan=p).dequantize() for p in (plan, None))
+    assert torch.equal(some[::2], whole[::2]) and whole.any() and some[1].isnan().all()
+
+
 def test_stochastic_rounding_without_a_seed_is_an_error(device):
     for cast_weight in casts.cast_weight, casts.cast_weight_torch:
         with pytest.raises(ValueError, match="needs a seed"):
@@ -164,14 +172,14 @@ def test_casts_fused_with_the_activation(activation, width, name, weighted, deco
     h[end:], da[end:] = torch.nan, torch.nan
     assert cast_activations.fuses([cast, None], activation, width)
 
-    def twin(x):
+    def twin(x, decoded=False):
         return casts.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
 
     a_rows = cast_activations.activate_cast(h, plan, activation, cast, decoded=decoded)
-    assert_same(a_rows, twin(activations.activate_torch(h, plan, activation))[0], plan, inexact=True)
+    assert_same(a_rows, twin(activations.activate_torch(h, plan, activation), decoded)[0], plan, inexact=True)
     dh, a, dp = activations.activate_backward_torch(da, plan, activation, h, p)
     kept, *got, dp_parts = cast_activations.activate_backward_cast(
-        da, plan, activation, h, p, cast, cast, cast, keep_dh=not weighted, decoded=decoded
+        da, plan, activation, h, p, cast, cast, cast, keep_dh=not weighted
     )
     for ours, wanted in zip(got, [*twin(dh), twin(a)[1]], strict=True):
         assert_same(ours, wanted, plan, inexact=True)

@@ -8,6 +8,7 @@ from cases import GPT_OSS, assert_as_accurate, check, experts_inputs, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import relative_error
+from torch.autograd import forward_ad
 
 import moe_gg
 from moe_gg import Activation, Recipe, reference
@@ -201,3 +202,13 @@ def test_fp8_with_one_product_uncast_and_one_weight_frozen(device, uncast, froze
     for name in exact:
         assert relative_error(ours[name], exact[name]) < 0.09, name
         assert relative_error(ours[name], twins[name]) < 0.03, name
+
+
+@torch.no_grad()
+def test_without_gradients_the_result_is_the_same_and_tangents_are_still_refused(device, backend):
+    inputs = experts_inputs(device, BF16)
+    with torch.enable_grad():
+        want = run(moe_gg.moe_experts, inputs, backend=backend)["out"]
+    assert want.any() and torch.equal(moe_gg.moe_experts(**inputs, backend=backend), want)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        moe_gg.moe_experts(**inputs | {"x": forward_ad.make_dual(inputs["x"], inputs["x"])}, backend=backend)

@@ -150,6 +150,21 @@ def test_replayed_passes_give_the_same_bits(recipe):
 
 
 @pytest.mark.gpu
+def test_a_small_layer_is_replayed_whole():
+    layer = moe_gg.MoE(256, 128, 4, 2, device="cuda", dtype=torch.bfloat16)
+    xs = torch.randn(3, 300, 256, device="cuda", dtype=torch.bfloat16)
+
+    def step(x):
+        out = layer(x := x.clone().requires_grad_())
+        return out, *torch.autograd.grad(out, [x, *layer.parameters()], xs[0])
+
+    replayed = [step(x) for x in xs][-1]
+    assert [tape.complete for tape in replay._tapes.values()] == [True] * 4
+    replay._tapes.clear()
+    assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
 def test_replayed_casts_give_the_same_bits(format):
     for x in torch.randn(3, 200, 160, device="cuda", dtype=torch.bfloat16):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import relative_error
 
 from moe_gg import RoutingConfig
+from moe_gg.kernels import dense
 from moe_gg.kernels import top_k as steps
 from moe_gg.kernels.router_losses import add_losses_op
 from moe_gg.layers.router import Router
@@ -274,3 +275,13 @@ def test_bad_configs_are_named(options, message):
 def test_bad_inputs_are_named(x, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Router(4, 8, 2, RoutingConfig())(x, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_small_products_have_a_kernel_of_their_own(dtype, device, dirty_memory, monkeypatch):
+    monkeypatch.delattr(dense, "product_torch")
+    x, w = (torch.randn(rows, 200, device=device, dtype=torch.bfloat16) for rows in (37, 70))
+    for a, b in (x, w.T), (x.T, x[:, :5]), (x[:1, :70], w):
+        got = dense.product(a, b, dtype)
+        assert got.dtype == dtype
+        assert relative_error(got, a.double() @ b.double()) < (1e-6 if dtype == torch.float32 else 3e-3)

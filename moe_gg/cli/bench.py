@@ -18,6 +18,7 @@ from moe_gg.cli import bench_operators as operators
 from moe_gg.cli import bench_timing as timing
 from moe_gg.cli.bench_floors import Kernel, name_steps
 from moe_gg.cli.bench_shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
+from moe_gg.cli.config import check_backend
 from moe_gg.kernels.runtime import HAS_TRITON, triton
 from moe_gg.recipe import Recipe
 
@@ -148,10 +149,7 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
     for recipe in args.recipe:
         Recipe.load(recipe)
     for backend in args.backend:
-        try:
-            resolve_backend(backend, torch.empty(0, device=device))
-        except RuntimeError as error:
-            raise ValueError(error) from None
+        check_backend(backend, device)
     for shape in args.shapes:
         if (shape.dim % 8 or shape.hidden_dim % 8) and (
             "baseline" in args.against or args.operators is not None

@@ -1,7 +1,6 @@
 """Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 from moe_gg.cli.bench_shapes import Shape
@@ -15,17 +14,18 @@ class Kernel(NamedTuple):
     floor_ms: float | None = None
 
 
-# A pattern for kernels' names -> the steps that their launches run, in order.
-_LAUNCHES = {
-    "GroupProblemShape": ("up", "down", "down wgrad", "down dgrad", "up wgrad", "up dgrad"),
-    "^(?!triton_)(?!.*(cast|gather))\\w*rows\\w*$": ("up", "down", "down dgrad", "up dgrad"),
-    "^\\w*(contraction|wgrad)\\w*$": ("down wgrad", "up wgrad"),
-    "^_combine$": ("combine", "combine"),
-    "^_gather$": ("gather", "gather", "", "gather"),  # the third takes the router's weights
-    "^_activate_cast$": ("activation",),
-    "^_?activate_backward_cast$": ("activation grad",),
-    "^cast_tiles$": ("cast x", "cast w_up", "cast w_down", "cast dy", "cast w_down", "cast w_up", "cast x"),
-}
+# A pattern for kernels' names, and the steps that their launches run, in order.
+_LAUNCHES = [
+    ("GroupProblemShape", "up, down, down wgrad, down dgrad, up wgrad, up dgrad"),
+    ("^(?!triton_)(?!.*(cast|gather))\\w*rows\\w*$", "up, down, down dgrad, up dgrad"),
+    ("^\\w*(contraction|wgrad)\\w*$", "down wgrad, up wgrad"),
+    ("^_combine$", "combine, combine"),
+    ("^_gather$", "gather, gather, , gather"),  # the third takes the router's weights
+    ("^_activate_cast$", "activation"),
+    ("^_?activate_backward_cast$", "activation grad"),
+    ("^cast_tiles$", "cast w_up, cast rows, cast w_down, cast w_down, cast both ways, cast w_up, cast rows"),
+    ("^cast_tiles$", "cast w_up, cast x, cast w_down, cast w_down, cast dy, cast rows, cast w_up, cast rows"),
+]
 
 
 def _floors(shape: Shape, active: int, ceilings: Ceilings, fp8: bool) -> dict[str, float]:
@@ -48,8 +48,9 @@ def _floors(shape: Shape, active: int, ceilings: Ceilings, fp8: bool) -> dict[st
     nbytes = dict.fromkeys(("combine", "gather"), 2 * (x + y))
     if fp8:
         nbytes |= {
-            "cast x": 2 * x + y,
-            "cast dy": 2 * (x + y),
+            **dict.fromkeys(("cast x", "cast dy"), 3 * x),  # each token once
+            "cast rows": 2 * x + y,
+            "cast both ways": 2 * (x + y),
             "activation": 5 * a,
             "activation grad": 11 * a,
         }
@@ -62,8 +63,10 @@ def name_steps(
 ) -> list[Kernel]:
     """A kernel is left unnamed unless it was launched as often as expected."""
     floors = _floors(shape, active, ceilings, fp8)
-    parts = [next((part for part in _LAUNCHES if re.search(part, name)), "") for name, _ in trace]
-    launches = Counter(parts)
-    steps = {part: iter(steps) for part, steps in _LAUNCHES.items() if launches[part] == len(steps)}
-    named = [next(steps[part]) if part in steps else "" for part in parts]
+    named = [""] * len(trace)
+    for pattern, steps in _LAUNCHES:
+        found = [i for i, (name, _) in enumerate(trace) if re.search(pattern, name)]
+        if len(found) == len(steps.split(", ")):
+            for i, step in zip(found, steps.split(", "), strict=True):
+                named[i] = step
     return [Kernel(*launch, step, floors.get(step)) for launch, step in zip(trace, named, strict=True)]

@@ -145,8 +145,13 @@ def device_from(args: argparse.Namespace) -> torch.device:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was asked for, but PyTorch finds no GPU")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    try:
-        resolve_backend(args.backend, torch.empty(0, device=device))
-    except RuntimeError as error:
-        raise ValueError(error) from error
+    check_backend(args.backend, device)
     return device
+
+
+def check_backend(backend: str, device: torch.device) -> None:
+    """On the command line, a backend that cannot run is bad input."""
+    try:
+        resolve_backend(backend, torch.empty(0, device=device))
+    except RuntimeError as error:
+        raise ValueError(error) from None

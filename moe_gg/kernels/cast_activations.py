@@ -106,7 +106,6 @@ def activate_backward_cast(
     a_columns: Cast | None,
     *,
     keep_dh: bool,
-    decoded: bool = False,
 ) -> tuple[Tensor | None, Quantized | None, Quantized | None, Quantized | None, Tensor | None]:
     """From one read of contiguous da and h: dh if kept, its two casts, that of p * a, and the parts of dp."""
     (R, F), tile = da.shape, _BACKWARD_TILE
@@ -114,13 +113,13 @@ def activate_backward_cast(
     io = Buffers(F, torch.empty_like(h) if keep_dh else None, h=h)
     io = with_router_weights(io, p, plan, tile.columns)
     outputs = (
-        allocate_grouped(h, (R, h.shape[1]), plan, dh_rows, -1, decoded),
-        allocate_grouped(h, (R, h.shape[1]), plan, dh_columns, 0, decoded),
-        allocate_grouped(h, (R, F), plan, a_columns, 0, decoded),
+        allocate_grouped(h, (R, h.shape[1]), plan, dh_rows, -1),
+        allocate_grouped(h, (R, h.shape[1]), plan, dh_columns, 0),
+        allocate_grouped(h, (R, F), plan, a_columns, 0),
     )
     grid = (plan.tiles.shape[0] * across,)
     arguments = da, plan.tiles, io, *(out.target for out in outputs), activation
-    usual = activation.gated and dh_rows == dh_columns == a_columns == _FP8 and not decoded
+    usual = activation.gated and dh_rows == dh_columns == a_columns == _FP8
     aligned = all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h))
     if usual and aligned and (gluon := hopper.module("cast_activations", h.device)):
         launch(gluon.activate_backward_cast, grid, h.device, *arguments, num_warps=gluon.WARPS)

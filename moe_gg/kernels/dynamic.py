@@ -29,7 +29,7 @@ def padded_product(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
     if not (x.numel() and N):
         return x.new_zeros(G, M, N)
     plan, blocks = plan_padded(valid_rows, M), cdiv(M * N, _BLOCK)
-    y = multiply(x.flatten(0, 1), w, plan).contiguous()
+    y = multiply(x.flatten(0, 1), w, plan)
     launch(_zero_padding, (G * blocks,), y.device, y, plan.groups, M, N, blocks, BLOCK=_BLOCK)
     return y.view(G, M, N)
 
@@ -37,9 +37,7 @@ def padded_product(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
 def padded_weight_gradient(dy: Tensor, x: Tensor, valid_rows: Tensor) -> Tensor:
     if not (dy.numel() and x.numel()):
         return x.new_zeros(len(x), dy.shape[2], x.shape[2])
-    return weight_gradient(
-        dy.flatten(0, 1), x.flatten(0, 1), plan_padded(valid_rows, x.shape[1])
-    ).contiguous()
+    return weight_gradient(dy.flatten(0, 1), x.flatten(0, 1), plan_padded(valid_rows, x.shape[1]))
 
 
 def padded_product_torch(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:

@@ -64,15 +64,13 @@ def forward(
     else:
         plan = steps.plan_routes(index, inputs.w_up.shape[0], num_rows)
     run, product = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.forward
-    x = run.cast(_sorted(run, inputs.x, product is None, inputs.w_up.shape[1]), product)[0]
+    w = run.weight(inputs.w_up, product)
+    x = run.cast_input(_sorted(run, inputs.x, product is None, w.shape[1]), w, w.shape[1], product)[0]
     if settings.activation is None or inputs.w_down is None:
-        y = run.multiply(x, run.weight(inputs.w_up, product), inputs.b_up, settings.out_dtype)
-        h = None
+        y, h = run.multiply(x, w, inputs.b_up, settings.out_dtype), None
     else:
-        h, a = run.multiply_activate(
-            x, run.weight(inputs.w_up, product), inputs.b_up, settings.activation, keep
-        )
-        del x
+        h, a = run.multiply_activate(x, w, inputs.b_up, settings.activation, keep)
+        del x, w
         y = run.multiply(a, run.weight(inputs.w_down, product), inputs.b_down)
     return _unsorted(steps, y, plan, inputs.p, inputs.p), h, plan
 
@@ -105,12 +103,12 @@ def backward(
     dh: Operand | None = _sorted(run, d_out, dgrad is None, h_width)
     if settings.activation is not None:
         assert inputs.w_down is not None and h is not None and dh is not None
-        dy = dh
-        dy_rows, dy_columns = run.cast(dy, dgrad, "left" if wanted.w_down else None)
+        dy, w = dh, run.weight(inputs.w_down, dgrad)
+        dy_rows, dy_columns = run.cast_input(dy, w, h_width, dgrad, "left" if wanted.w_down else None)
         dh, dh_casts, a, dp_parts = run.multiply_activate_backward(
-            dy_rows, run.weight(inputs.w_down, dgrad), settings.activation, h, inputs.p, wanted
+            dy_rows, w, settings.activation, h, inputs.p, wanted
         )
-        del dy_rows
+        del dy_rows, w
         if wanted.w_down:
             a = run.cast(a, None, "right")[1]
             dw_down = run.weight_gradient(dy_columns, a, wanted.w_down, wanted.down_transposed)

@@ -107,7 +107,7 @@ def _lengths(num_groups: int, num_rows: int, num_slots: int | None) -> list[int]
 
 
 def new_buffer(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Tensor:
-    """Room for a plan. The kernels' plans lie in one tensor, which is cheaper to allocate and save than five."""
+    """Room for a plan. The kernels keep it in one tensor, which is cheaper to allocate and save than five."""
     size = sum([cdiv(n, 4) * 4 for n in _lengths(num_groups, num_rows, num_slots)])
     return like.new_empty(size, dtype=torch.int32)
 
@@ -169,12 +169,18 @@ def _load_ids(ids_ptr, slot, R, E):
     return tl.where(routed, ids, 0).to(tl.int32), routed
 
 
-@triton.jit(do_not_specialize=["R", "E", "span"])
-def _count_routes(ids_ptr, counts_ptr, R, E, span, BINS: tl.constexpr, CHUNK: tl.constexpr):
+@triton.jit
+def _span_counts(ids_ptr, R, E, span, BINS: tl.constexpr, CHUNK: tl.constexpr):
     counts = tl.zeros([BINS], tl.int32)
     for first in range(tl.program_id(0) * span, (tl.program_id(0) + 1) * span, CHUNK):
         ids, routed = _load_ids(ids_ptr, first + tl.arange(0, CHUNK), R, E)
         counts += tl.histogram(ids, BINS, routed)
+    return counts
+
+
+@triton.jit(do_not_specialize=["R", "E", "span"])
+def _count_routes(ids_ptr, counts_ptr, R, E, span, BINS: tl.constexpr, CHUNK: tl.constexpr):
+    counts = _span_counts(ids_ptr, R, E, span, BINS, CHUNK)
     tl.store(counts_ptr + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
@@ -185,13 +191,15 @@ def _place_routes(
 ):  # fmt: skip
     STEP: tl.constexpr = (8192 + BINS - 1) // BINS
     sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
-    for first in range(0, tl.num_programs(0), STEP):
-        other = first + tl.arange(0, STEP)[:, None]
-        counts = tl.load(
-            counts_ptr + other * BINS + tl.arange(0, BINS)[None, :], other < tl.num_programs(0), 0
-        )
-        sizes += tl.sum(counts, 0)
-        earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
+    if counts_ptr is None:  # the only program
+        sizes = _span_counts(ids_ptr, R, E, span, BINS, CHUNK)
+    else:
+        for first in range(0, tl.num_programs(0), STEP):
+            other = first + tl.arange(0, STEP)[:, None]
+            at = other * BINS + tl.arange(0, BINS)[None, :]
+            counts = tl.load(counts_ptr + at, other < tl.num_programs(0), 0)
+            sizes += tl.sum(counts, 0)
+            earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
     ends = tl.cumsum(sizes, 0)
     _write_schedule(
         groups_ptr, tiles_ptr, tl.minimum(ends - sizes, M), tl.minimum(ends, M), E, num_tiles, BINS
@@ -218,8 +226,9 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     plan = _empty(ids, num_experts, num_rows, R)
     span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
-    counts = plan.groups.new_empty(grid[0], bins)
-    launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
+    counts = plan.groups.new_empty(grid[0], bins) if R > span else None
+    if counts is not None:
+        launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
     sizes = R, num_rows, num_experts, ids.shape[1], span, plan.tiles.shape[0]
     launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
     return plan

@@ -1,8 +1,8 @@
 """Repeating a launcher without the Python that chose its kernels.
 
 What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
-their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow host
-that Python would otherwise take longer than the kernels do. A call that runs any torch kernel is not replayed.
+their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow
+host that Python would take longer than the kernels do. A call that runs any torch kernel is not replayed.
 """
 
 import functools
@@ -191,7 +191,7 @@ _tapes: dict[Hashable, _Tape | None] = {}  # None after the first call of a kind
 
 
 def run(function: Callable[..., Tensors | Tensor], *args: Any) -> Any:
-    """`function(*args)`, which must depend on nothing else. Each is a tensor, quantised or not, or hashable."""
+    """`function(*args)`, which must depend on nothing else. Each is a tensor, Quantized or hashable."""
     kind: list[Any] = [function]
     inputs, addresses = [], []
     for value in args:

@@ -32,7 +32,7 @@ else:
 HAS_TRITON = not isinstance(triton, _Missing)
 INTERPRETING = HAS_TRITON and bool(triton.knobs.runtime.interpret)
 INTERPRETED = tl.constexpr(INTERPRETING)
-# Two shortcuts reach into Triton: `binder`, and `hopper/pairs.py`. They are kept to the release they have run on.
+# Two shortcuts reach into Triton: `binder` and `hopper/pairs.py`. They are kept to the release they ran on.
 KNOWN_INTERNALS = HAS_TRITON and triton.__version__.startswith("3.6.")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

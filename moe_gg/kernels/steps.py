@@ -1,6 +1,7 @@
 """The steps of a pass, as Triton launchers or as their twins, and how a recipe chooses among them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,11 @@ from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels import activations, cast, cast_activations, combine, hopper, plan, products, scaled
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import gpu
-from moe_gg.recipe import Cast, Product, Recipe
+from moe_gg.recipe import PRESETS, Cast, Product, Recipe
+
+# Gathering slows the product by about a sixth, and saves a cast of K copies of each token. On an H100 that
+# gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
+_GATHER_FP8_BELOW = 2048
 
 
 class Steps(NamedTuple):
@@ -87,7 +92,7 @@ class Wanted(NamedTuple):
 class Gathered(NamedTuple):
     """The rows `source[plan.tokens]`, which a product reads in place."""
 
-    source: Tensor
+    source: Any  # a tensor or, for Hopper's fp8 product, a Quantized
 
 
 Weight = Tensor | Quantized
@@ -149,6 +154,21 @@ class Pass:
         )  # fmt: skip
         return x if by_rows is None else by_rows, x if by_columns is None else by_columns
 
+    def cast_input(
+        self, x: Operand, w: Weight, h_width: int, product: Product | None, wgrad_side: str | None = None
+    ) -> tuple[Operand, Operand]:
+        """`cast`, for an x that is to meet w. Where a narrow product can gather, each token is cast once."""
+        gluon = None if self._twins else hopper.module("fp8", w.device)
+        if gluon and isinstance(x, Gathered) and product is not None and product == PRESETS["fp8"].forward:
+            (T, D), tokens = x.source.shape, self.plan.tokens
+            if h_width < _GATHER_FP8_BELOW and D % 16 == 0 and tokens is not None and len(tokens) > T:
+                q = self.steps.cast_weight(x.source[None], product.left)
+                assert q.scale is not None
+                q = replace(q, data=q.data[0], scale=q.scale[0], shape=(T, D))
+                if gluon.accepts(q, w, self.dtype):
+                    return Gathered(q), self.cast(x, None, wgrad_side)[1]
+        return self.cast(x, product, wgrad_side)
+
     def weight(self, w: Weight, product: Product | None) -> Weight:
         """w as the right operand of `product`. A quantised w stands for its values."""
         if product is None:
@@ -157,9 +177,10 @@ class Pass:
             if _is_cast_by(w, product.right):
                 return w
             w = w.dequantize(torch.float32)
-        return self.steps.cast_weight(
-            w, product.right, plan=self.plan, seed=self._seed(product.right), decoded=self._decoded(product)
-        )
+        # Looking for idle experts delays every tile of the cast, so only a batch with few rows does.
+        plan = None if self._twins or len(self.plan.tiles) >= 2 * w.shape[0] else self.plan
+        seed, decoded = self._seed(product.right), self._decoded(product)
+        return self.steps.cast_weight(w, product.right, plan=plan, seed=seed, decoded=decoded)
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
         """For the unquantised products: what to gather, and the global scales of decoded operands."""
@@ -169,6 +190,9 @@ class Pass:
         self, a: Operand, w: Weight, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         dtype = dtype or self.dtype
+        if isinstance(a, Gathered) and isinstance(a.source, Quantized):
+            gluon: Any = hopper.module("fp8", w.device)
+            return gluon.scaled_rows(a.source, w, self.plan, bias, dtype, self.plan.tokens)
         if _is_stored(a) or _is_stored(w):
             a = self.steps.gather_rows(a.source, self.plan) if isinstance(a, Gathered) else a
             return self.steps.scaled_rows(a, w, self.plan, bias=bias, out_dtype=dtype)
@@ -193,8 +217,9 @@ class Pass:
             return h, self.cast(a, product)[0]
         if product is not None and self._fuses([product.left], activation, w.shape[1]):
             gluon = hopper.module("fp8", w.device)
-            if gluon and gluon.accepts(x, w, self.dtype) and product.left.format == FORMATS["fp8"]:
-                return gluon.multiply_activate(x, w, plan, activation, bias, self.dtype, keep)
+            rows, tokens = (x.source, plan.tokens) if isinstance(x, Gathered) else (x, None)
+            if gluon and gluon.accepts(rows, w, self.dtype) and product.left.format == FORMATS["fp8"]:
+                return gluon.multiply_activate(rows, w, plan, activation, bias, self.dtype, keep, tokens)
             h = self.multiply(x, w, bias)
             a = cast_activations.activate_cast(
                 h, plan, activation, product.left, decoded=self._decoded(product)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.backends import resolve_backend
+from moe_gg.backends import FLOATS, resolve_backend
 from moe_gg.formats import Quantized
 from moe_gg.kernels.passes import Inputs, Settings
 from moe_gg.kernels.plan import group_ends
@@ -17,13 +17,12 @@ from moe_gg.layers.scaled import check_storage
 from moe_gg.layers.weight_casts import WeightCasts
 from moe_gg.recipe import Recipe
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 RecipeLike = str | PathLike[str] | Recipe
 
 
 def _compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
     """As `F.linear` decides it: autocast's dtype, or else the one that all arguments share."""
-    if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         raise TypeError(f"x must be a bf16, fp16, fp32 or fp64 tensor; got {getattr(x, 'dtype', type(x))}")
     kind = x.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
@@ -35,7 +34,7 @@ def _compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
         assert t is not None
         if t.device != x.device:
             raise ValueError(f"{name} is on {t.device}, but x is on {x.device}")
-        if isinstance(t, Tensor) and t.dtype != x.dtype and not (autocast and t.dtype in _FLOATS[:3]):
+        if isinstance(t, Tensor) and t.dtype != x.dtype and not (autocast and t.dtype in FLOATS[:3]):
             raise TypeError(f"{name} is {t.dtype}, but x is {x.dtype}; convert one, or use torch.autocast")
     return torch.get_autocast_dtype(kind) if autocast else x.dtype
 
@@ -89,7 +88,7 @@ def moe_experts(
     settings = _expert_settings(inputs, activation, recipe)
     slots = {
         "expert_ids": (expert_ids, (torch.int32, torch.int64)),
-        "expert_weights": (expert_weights, _FLOATS),
+        "expert_weights": (expert_weights, FLOATS),
     }
     for name, (t, dtypes) in slots.items():
         if not isinstance(t, Tensor) or t.dtype not in dtypes:

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gg.backends import compiled, resolve_backend
+from moe_gg.backends import FLOATS, compiled, resolve_backend
 from moe_gg.kernels import dynamic, jagged, static
 from moe_gg.kernels.runtime import is_readable, is_traced
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) -> Sequence[Tensor]:
     """Float tensors of one rank, device and dtype, after autocast has had its say as in `F.linear`."""
     for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
             found = getattr(tensor, "dtype", type(tensor))
             raise TypeError(f"{name(index)} must be a bf16, fp16, fp32 or fp64 tensor; got {found}")
     device = tensors[0].device

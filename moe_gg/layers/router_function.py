@@ -48,7 +48,7 @@ def _backward(
     steps: _Steps, dweights_TK: Tensor, x_TD: Tensor, w_ED: Tensor, logits_TE: Tensor, ids_TK: Tensor,
     weights_TK: Tensor, load_E: Tensor | None, rule: tuple[Any, ...], needs: tuple[bool, bool], *losses: Any,
 ) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
-    """The gradients of x and w. `losses` is empty, or the sequences' shape, the mask and `add_losses`' rest."""
+    """The gradients of x and w. `losses` is empty, or the sequences' shape and what `add_losses` adds."""
     dtype = logits_TE.dtype if losses else x_TD.dtype
     dlogits_TE = steps.top_k_backward(dweights_TK, weights_TK, ids_TK, logits_TE, load_E, *rule, dtype)
     if losses:

@@ -1,13 +1,15 @@
 """The Gluon kernels. This fails under a Triton release that they are not enabled for."""
 
+from dataclasses import replace
+
 import torch
 from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, layer_products
 
 from moe_gg import Activation, Recipe
-from moe_gg.kernels import cast, cast_activations, hopper, products
+from moe_gg.kernels import cast, cast_activations, hopper, products, runtime
 
 BF16 = torch.bfloat16
-SPECIALISED = "setmaxnreg"
+SPECIALISED = "multicast::cluster" if runtime.KNOWN_INTERNALS else "setmaxnreg"
 
 
 def case_bf16(capability):
@@ -20,6 +22,8 @@ def case_bf16(capability):
     yield SPECIALISED
     products.weight_gradient(h, h, PLAN)
     yield "m64n256k16.f32.bf16.bf16"
+    products.weight_gradient(h[:, :128], h, PLAN)  # too short for a pair of blocks
+    yield "setmaxnreg"
     w_down = torch.empty(E, deep, F, dtype=BF16)
     products.multiply_activate_backward(torch.empty(T * K, deep, dtype=BF16), w_down.mT, PLAN, SWIGLU, h, P)
     yield SPECIALISED
@@ -43,6 +47,9 @@ def case_fp8(capability):
         yield "m64n128k32.f32.e4m3.e4m3"
     gluon.multiply_activate(rows, w_q, PLAN, SWIGLU, None, BF16, True)
     yield "cvt.rn.satfinite.e4m3x2"
+    tokens_q = replace(rows, data=rows.data[:T], scale=rows.scale[:T].contiguous(), shape=(T, D))
+    gluon.multiply_activate(tokens_q, w_q, PLAN, SWIGLU, None, BF16, True, PLAN.tokens)
+    yield "cp.async.cg"
     da, h = torch.empty(T * K, F, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16)
     cast_activations.activate_backward_cast(da, PLAN, SWIGLU, h, P, *[recipe.dgrad.left] * 3, keep_dh=False)
     yield "cp.async"

@@ -94,6 +94,8 @@ def check(kernel, capability):
     assert not (triton.__version__.startswith("3.6") and uneven_reductions(kernel)), (
         f"{kernel.name} reduces wrongly"
     )
+    if "multicast::cluster" in kernel.asm["ptx"]:
+        assert "BRA.U.ANY" not in dump(kernel, "-sass"), f"ptxas takes {kernel.name} for divergent"
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
 
 

@@ -15,12 +15,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from moe_gg.kernels.hopper import pairs, pipeline
+from moe_gg.kernels.hopper.gather import copy_layout, gather
 from moe_gg.kernels.hopper.pipeline import HALF, ROWS
-from moe_gg.kernels.hopper.schedule import receive
+from moe_gg.kernels.hopper.schedule import first_tokens, receive
 
 K = gl.constexpr(128)
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [2], [0]))
 
 
 class Scales(NamedTuple):
@@ -40,26 +41,20 @@ def line_scales(scales, group, lines, end):
 
 @gluon.jit
 def load(
-    ring,
-    scale_stages,
-    mail,
-    pair,
-    a,
-    b,
-    a_scales,
-    b_scales,
-    width,
-    B_SCALES: gl.constexpr,
-    PAIRED: gl.constexpr,
-):
-    """Scales travel with their stage: for "column" by TMA, which needs an aligned row, or else by cp.async."""
+    ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, width,
+    B_SCALES: gl.constexpr, PAIRED: gl.constexpr,
+):  # fmt: skip
+    """Scales travel with their stage: for "column" by TMA, which needs aligned rows, else by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
     KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_rows_kernel"
     link, stage, phase, turn = pairs.meet(pair), 0, 1, 0
     job = receive(mail, turn)
     while job.group >= 0:
         left, right = pipeline.half_columns(job.n, width, PAIRED)
-        if B_SCALES != "column":
+        if a is None:
+            tokens = first_tokens(mail, turn).load(copy_layout(0, b.dtype, 2))
+            a_ptrs = a_scales.data + first_tokens(mail, turn).load(_LANES).to(gl.int64) * a_scales.line_stride
+        elif B_SCALES != "column":
             a_ptrs = line_scales(a_scales, job.group, job.row + gl.arange(0, ROWS, _LANES), job.end)
         if B_SCALES == "tile":
             blocks = gl.where(gl.arange(0, 2, _LANES) == 0, left, right) // HALF
@@ -67,11 +62,15 @@ def load(
         for k in range(job.start, job.stop, K):
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
-            mbarrier.expect(landed, (ROWS + 2 * HALF) * (K + 4 if B_SCALES == "column" else K))
-            pipeline.load_box(a, (job.row, k), landed, ring.a.index(stage))
+            LINES: gl.constexpr = 2 * HALF if a is None else 2 * HALF + ROWS
+            mbarrier.expect(landed, LINES * (K + 4 if B_SCALES == "column" else K))
             stack = () if WGRAD else (job.group,)
             shared = 1 if WGRAD else job.shared
             pairs.load_halves(ring, link, shared, stage, b, stack + (left, k), stack + (right, k), KERNEL)
+            if a is None:
+                gather(source, tokens, k, ring.a.index(stage))
+            else:
+                pipeline.load_box(a, (job.row, k), landed, ring.a.index(stage))
             if B_SCALES == "column":
                 pipeline.load_box(a_scales, (k // K, job.row), landed, scale_stages[0].index(stage))
                 pipeline.load_box(b_scales, (k // K, left), landed, scale_stages[1].index(stage))

@@ -7,7 +7,6 @@ they also keep the schedule.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moe_gg.kernels.epilogues import Buffers, Epilogue
 from moe_gg.kernels.hopper import pairs, pipeline
 from moe_gg.kernels.hopper.finish import finish, finish_gradient
+from moe_gg.kernels.hopper.gather import copy_layout, gather, source_of
 from moe_gg.kernels.hopper.pairs import Ring
 from moe_gg.kernels.hopper.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
 from moe_gg.kernels.hopper.schedule import (
@@ -34,29 +34,6 @@ from moe_gg.kernels.plan import Plan
 _K = gl.constexpr(64)
 # Two warps finish a tile of the backward epilogue in the time that an H100 takes to contract about this much.
 _HIDES_BACKWARD = 5120
-
-
-class Source(NamedTuple):
-    """Rows to gather, where an operand has no TMA descriptor."""
-
-    data: Tensor
-    stride: int
-    width: int | None  # None if it is whole tiles
-    tokens: Tensor
-
-
-@gluon.constexpr_function
-def _copy_layout(axis, warps):
-    return gl.SliceLayout(1 - axis, gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0]))
-
-
-@gluon.jit
-def _gather(source, tokens, column, smem):
-    """Hopper's TMA cannot gather. A loader is short of issue slots, so offsets are 32-bit, in runs of 16."""
-    column = column >> 6 << 6  # no change, but it tells Triton that the copies are aligned
-    columns = column + gl.arange(0, smem.shape[1], _copy_layout(1, gl.num_warps()))[None, :]
-    pointers = source.data + columns + (tokens * (source.stride // 16))[:, None].to(gl.int64) * 16
-    pipeline.copy_in(smem, pointers, None if source.width is None else columns < source.width)
 
 
 @gluon.jit
@@ -78,7 +55,7 @@ def _load(ring, mail, pair, a, source, b, width, APART: gl.constexpr):
     """
     RAGGED: gl.constexpr = len(b.block_type.shape) == 4
     KERNEL: gl.constexpr = "_contraction_kernel" if RAGGED else "_rows_kernel"
-    TOKENS: gl.constexpr = _copy_layout(0, gl.num_warps())
+    TOKENS: gl.constexpr = copy_layout(0, b.dtype, gl.num_warps())
     link, stage, phase, turn = pairs.meet(pair), 0, 1, 0
     job = receive(mail, turn)
     while job.group >= 0:
@@ -98,7 +75,7 @@ def _load(ring, mail, pair, a, source, b, width, APART: gl.constexpr):
                 at = pipeline.ragged(k, job.stop, job.row) if RAGGED else (job.row, k)
                 pipeline.load_box(a, at, landed, ring.a.index(stage))
             else:
-                _gather(source, tokens, job.row if RAGGED else k, ring.a.index(stage))
+                gather(source, tokens, job.row if RAGGED else k, ring.a.index(stage))
                 async_copy.mbarrier_arrive(landed, increment_count=False)
                 if RAGGED:
                     tokens = upcoming
@@ -113,6 +90,7 @@ def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.conste
     """A warp group's 64 rows of a tile, by instructions N wide. A stage with _K rows is transposed.
 
     Each step is awaited, to free its stage at once. The other group keeps the tensor cores busy meanwhile.
+    As in Triton's own pipelines, what cp.async has written needs no proxy fence once it has landed.
     """
     B_TRANSPOSED: gl.constexpr = ring.b.shape[1] == _K
     b_stages = pipeline.view(
@@ -234,20 +212,11 @@ def accepts(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> bool:
         return False
     b = b.mT if _is_transposed(b) else b
     aligned = math.gcd(a.shape[1], a.stride(0), b.shape[-1], b.stride(-2)) % 16 == 0
-    small = (
-        max(t.untyped_storage().nbytes() for t in ((a,) if b.ndim == 3 else (a, b))) < 2**36
-    )  # for `_gather`
-    return aligned and small and pipeline.fits_tma(a) and pipeline.fits_tma(b)
+    return aligned and pipeline.fits_tma(a) and pipeline.fits_tma(b)
 
 
 def backward_columns(a: Tensor, width: int) -> int:
     return HALF.value
-
-
-def _source(t: Tensor, tokens: Tensor | None) -> Source | None:
-    return (
-        None if tokens is None else Source(t, t.stride(0), t.shape[1] if t.shape[1] % 256 else None, tokens)
-    )
 
 
 def ragged_rows(
@@ -259,22 +228,23 @@ def ragged_rows(
     pairs.launch(
         _rows_kernel, tiles, paired, a.device,
         pipeline.describe(w.mT, 64, 128) if _is_transposed(w) else pipeline.describe(w, 128, 64),
-        pipeline.describe(a, 128, 64) if tokens is None else None, _source(a, tokens),
-        schedule._replace(tokens=tokens), scale, io.bias, io._replace(bias=None), epilogue.function, epilogue.activation,
-        epilogue.paired, warps, maxnreg=168 if warps == 2 else 128,
+        pipeline.describe(a, 128, 64) if tokens is None else None, source_of(a, tokens),
+        schedule._replace(tokens=tokens), scale, io.bias, io._replace(bias=None), epilogue.function,
+        epilogue.activation, epilogue.paired, warps, maxnreg=168 if warps == 2 else 128,
     )  # fmt: skip
 
 
 def ragged_contraction(
-    dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor, gather: tuple[bool, bool]
+    dy: Tensor, x: Tensor, scale: Tensor | None, plan: Plan, dw: Tensor, gathered: tuple[bool, bool]
 ) -> None:
     # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
-    a, b = (x, dy) if gather[1] else (dy, x)
-    tokens = plan.tokens if any(gather) else None
-    source = _source(a, tokens)
+    a, b = (x, dy) if gathered[1] else (dy, x)
+    tokens = plan.tokens if any(gathered) else None
+    source = source_of(a, tokens)
     schedule, tiles, paired = contraction_schedule(plan, a.shape[1], b.shape[1])
     pairs.launch(
-        _contraction_kernel, tiles, paired, dw.device,
-        pipeline.describe_ragged(b, 64, 128), pipeline.describe_ragged(a, 64, 128) if source is None else None,
-        source, schedule._replace(tokens=tokens), scale, Buffers(dw.shape[2], dw), dw.shape[1], gather[1], maxnreg=168,
+        _contraction_kernel, tiles, paired, dw.device, pipeline.describe_ragged(b, 64, 128),
+        pipeline.describe_ragged(a, 64, 128) if source is None else None, source,
+        schedule._replace(tokens=tokens), scale, Buffers(dw.shape[2], dw), dw.shape[1], gathered[1],
+        maxnreg=168,
     )  # fmt: skip

@@ -20,7 +20,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_gg.kernels import runtime
-from moe_gg.kernels.hopper.pipeline import STAGES, advance, barriers, load_box, pass_turn, take_turn, threads
+from moe_gg.kernels.hopper.pipeline import (
+    STAGES,
+    advance,
+    barriers,
+    load_box,
+    pass_turn,
+    sync_threads,
+    take_turn,
+    threads,
+)
 
 _FULL, _FREE, _EXCHANGE = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
 
@@ -40,7 +49,7 @@ def ring_barriers(pair, ARRIVALS: gl.constexpr):
     gl.static_assert(STAGES <= 4)
     full, free = barriers(4, ARRIVALS), barriers(4, 2 if pair is None else 16)
     spare = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(2):  # the other two places hold data, and so must never have been barriers
+    for i in gl.static_range(2):  # the other places hold data, which a barrier made there can overwrite later
         mbarrier.init(spare.index(i), count=1)
     return full, free, spare
 
@@ -94,6 +103,7 @@ def wait_full(ring, link, stage, phase):
 def release(ring, link, stage):
     """A stage is free after both warp groups; in a pair, after each of the sixteen warps."""
     if len(link) == 0:
+        sync_threads()
         mbarrier.arrive(ring.free.index(stage))
     else:
         _ptx(
@@ -138,15 +148,16 @@ def exchange(link, turn, value):
 @gluon.constexpr_function
 def _multicast(kernel, rank):
     box = ", ".join(f"${3 + rank - i}" for i in range(rank))  # PTX names the last axis first
+    kind = "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
     return f""".reg .b64 map; mov.b64 map, {kernel}_param_0; cvta.param.u64 map, map;
         .reg .b16 both; mov.u16 both, 3; setp.lt.and.u32 one, $3, 32, one;
-        @one cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster
+        @one cp.async.bulk.tensor.{rank}d.{kind}
         [$2], [map, {{{box}}}], [$1], both;"""
 
 
 @gluon.jit
 def load_halves(ring, link, shared, stage, b, first, second, KERNEL: gl.constexpr):
-    """Fill a stage of `b` from the boxes at `first` and `second`. If `shared`, the other block wants them too."""
+    """Fill a stage of `b` from the boxes at `first` and `second`, which if `shared` serve both blocks."""
     if len(link) > 0 and shared != 0:
         RANK: gl.constexpr = len(first)
         BYTES: gl.constexpr = b.block_type.nbytes
@@ -155,7 +166,7 @@ def load_halves(ring, link, shared, stage, b, first, second, KERNEL: gl.constexp
         half = gl.program_id(0) % 2
         for piece in gl.static_range(PIECES):
             target = link[0] + (2 * stage + half) * BYTES + piece * (BYTES // PIECES)
-            values = link[1] + _FULL + 8 * stage, target, threads()
+            values = link[1] + _FULL + 8 * stage, target, threads()  # type: tuple
             for i in gl.static_range(RANK):
                 values += (gl.where(half == 0, first[i], second[i]) + (piece * STEP if i == RANK - 1 else 0),)
             _ptx(_multicast(KERNEL, RANK), values)
@@ -169,9 +180,7 @@ def _pair_up(compiled: Any) -> int:
     """Have the kernel launched in clusters of two, and find its barriers."""
     found = [int(at) for at in re.findall(r"mbarrier\.init.*@global_smem, i32 (\d+)", compiled.asm["llir"])]
     if not found or found[:10] != list(range(found[0], found[0] + 80, 8)):
-        raise RuntimeError(
-            f"Triton has not laid out the barriers of {compiled.name} as usual; set MOE_GG_GLUON=0"
-        )
+        raise RuntimeError(f"Triton has moved the barriers of {compiled.name}; set MOE_GG_GLUON=0")
     compiled.packed_metadata = compiled.metadata.num_warps, 2, compiled.metadata.shared
     return found[0]
 

@@ -74,7 +74,7 @@ def _survey(schedule):
 
 @gluon.jit
 def _in_bands(tile, row_tiles, column_tiles):
-    """Walk a group down bands of about 16 row tiles. The tiles in flight then form a square, and read least."""
+    """Walk a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2."""
     band = 2 * gl.cdiv(row_tiles, 2 * gl.cdiv(row_tiles, _TALLEST_BAND))
     first = tile // (band * column_tiles) * band
     height, within = gl.minimum(row_tiles - first, band), tile - first * column_tiles
@@ -122,14 +122,14 @@ def _next_tile(schedule, link, tile, count, turn):
 def mailbox(READERS: gl.constexpr, GATHERED: gl.constexpr):
     """Jobs, their barriers, and the first tokens that each gathers."""
     jobs = gl.allocate_shared_memory(gl.int32, [_SLOTS * _FIELDS, 1], VECTOR)
-    tokens = gl.allocate_shared_memory(gl.int32, [_SLOTS, ROWS if GATHERED else 1], VECTOR)
+    tokens = gl.allocate_shared_memory(gl.int32, [2 * _SLOTS, ROWS if GATHERED else 1], VECTOR)
     return jobs, barriers(_SLOTS, 1), barriers(_SLOTS, READERS), tokens
 
 
 @gluon.jit
 def first_tokens(mail, turn):
-    """They stay until the job is finished."""
-    return mail[3].index(turn % _SLOTS)
+    """These have twice the slots, so that they stay while the loader is at their job."""
+    return mail[3].index(turn % (2 * _SLOTS))
 
 
 @gluon.jit
@@ -168,11 +168,20 @@ def receive(mail, turn):
 
 
 @gluon.jit
-def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr, arguments):
-    """Post this block's jobs and, between them, call `state = WORK(job, state, *arguments)` on earlier ones.
+def follow(mail, pair, WORK: gl.constexpr, arguments):
+    """Call `state = WORK(job, state, *arguments)` for each of this block's jobs."""
+    pairs.meet(pair)
+    turn, state = 0, 0
+    job = receive(mail, turn)
+    while job.group >= 0:
+        state = WORK(job, state, *arguments)
+        turn += 1
+        job = receive(mail, turn)
 
-    The blocks of a pair take neighbouring tiles.
-    """
+
+@gluon.jit
+def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr, arguments):
+    """`follow`, for the role that also posts the jobs. The blocks of a pair take neighbouring tiles."""
     link = pairs.meet(pair)
     count, first_group = _survey(schedule)
     tile, turn, state, group = gl.program_id(0), 0, 0, 0
@@ -190,6 +199,6 @@ def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr
         if turn >= _LEAD:
             job = receive(mail, turn - _LEAD)
             group = job.group
-            if WORK is not None and group >= 0:
+            if group >= 0:
                 state = WORK(job, state, *arguments)
         turn += 1
