@@ -59,17 +59,16 @@ def cast_rows(
 def cast_weight(
     w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
 ) -> Quantized:
-    """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows are left undefined."""
+    """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
     require_seed(seed, cast)
     G, N, K = w.shape
     transposed = w.stride(1) == 1 and w.stride(2) != 1
     layout = "transposed weights" if transposed else "weights"
     out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
-    groups = None if plan is None else plan.groups
     if transposed:
-        _run(w, (G, K, N), w.mT.stride(), groups, None, None, seed, Output(), out)
+        _run(w, (G, K, N), w.mT.stride(), plan, None, None, seed, Output(), out)
     else:
-        _run(w, (G, N, K), w.stride(), groups, None, None, seed, out, Output())
+        _run(w, (G, N, K), w.stride(), plan, None, None, seed, out, Output())
     assert out.result is not None
     return out.result
 
@@ -136,10 +135,11 @@ def _allocate(
     stream = cast_twins.COLUMNS_STREAM if layout == "columns" else cast_twins.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, gpu(x.device).capability)
     stack = () if layout in ("rows", "columns") else (groups,)
+    several = bool(stack) and groups > 1  # or else `count` may be of tokens, and must not shape the kernel
     length = round_up(length, cast.hadamard or 1)
 
     def strides(t: Tensor) -> tuple[int, ...]:
-        return t.stride() if stack else (0, *t.stride())
+        return t.stride() if several else (0, *t.stride()[-2:])
 
     if decoded and layout in ("columns", "transposed weights"):
         data = x.new_empty(*stack, round_up(length, 16), round_up(count, 16), dtype=torch.bfloat16)
@@ -180,7 +180,7 @@ def _allocate(
         peaks,
         peaks_stride,
         length,
-        count * len(stack),
+        count * several,
     )
     if scale is not None:
         data, scale = data.view(format.dtype), scale.view(format.scale_dtype)
@@ -203,7 +203,7 @@ def _run(
     x: Tensor,
     shape: tuple[int, int, int],
     strides: tuple[int, ...],
-    groups: Tensor | None,
+    plan: Plan | None,
     tiles: Tensor | None,
     tokens: Tensor | None,
     seed: Tensor | None,
@@ -211,6 +211,8 @@ def _run(
 ) -> None:
     """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
     stack, height, width = shape
+    # Looking for a plan's empty groups delays every tile, so it is done only where rows are few.
+    groups, skip = (None, 0) if plan is None else (plan.groups, int(len(plan.tiles) < 2 * stack))
     for measure in (True, False):
         rows, columns = (out if out.spec and (out.spec.peaks or not measure) else Output() for out in outputs)
         if not (rows.spec or columns.spec):
@@ -223,5 +225,5 @@ def _run(
         launch(
             cast_tiles, grid, x.device,
             x, strides, groups, tiles, tokens, seed if noisy else None, rows.target, columns.target,
-            height, width, band, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
+            height, width, band, skip, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
         )  # fmt: skip

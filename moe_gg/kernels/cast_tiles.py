@@ -301,12 +301,12 @@ def cast_columns(
     )
 
 
-@triton.jit(do_not_specialize=["height", "band"])
+@triton.jit(do_not_specialize=["height", "band", "skip"])
 def cast_tiles(
     x_ptr, strides, groups_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
+    skip, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """`x` is [G, height, width], of which empty `groups` are skipped, or grouped rows if there are `tiles`.
+    """`x` is [G, height, width], whose empty `groups` it may `skip`, or grouped rows if there are `tiles`.
 
     Programs walk down a band that is `band` tiles wide, then down the next.
     """
@@ -316,7 +316,7 @@ def cast_tiles(
         tiles_down = tl.cdiv(height, TILE.rows)
         position = tile % tiles_down * TILE.rows
         group, row, end = (tile // tiles_down).to(tl.int64), position, height
-        if groups_ptr is not None:
+        if groups_ptr is not None and skip != 0:
             end *= tl.load(groups_ptr + 4 * group + 1) > tl.load(groups_ptr + 4 * group)
     else:
         position = tile * TILE.rows

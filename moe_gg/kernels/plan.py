@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg import formats
-from moe_gg.kernels.runtime import cdiv, is_readable, launch, power_of_two, tl, triton
+from moe_gg.kernels.runtime import cdiv, is_readable, launch, launch_if, power_of_two, tl, triton
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
@@ -191,7 +191,7 @@ def _place_routes(
 ):  # fmt: skip
     STEP: tl.constexpr = (8192 + BINS - 1) // BINS
     sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
-    if counts_ptr is None:  # the only program
+    if tl.num_programs(0) == 1:  # saves a launch when decoding
         sizes = _span_counts(ids_ptr, R, E, span, BINS, CHUNK)
     else:
         for first in range(0, tl.num_programs(0), STEP):
@@ -226,9 +226,10 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     plan = _empty(ids, num_experts, num_rows, R)
     span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
-    counts = plan.groups.new_empty(grid[0], bins) if R > span else None
-    if counts is not None:
-        launch(_count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK)
+    counts = plan.groups.new_empty(grid[0], bins)
+    launch_if(
+        R > span, _count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK
+    )
     sizes = R, num_rows, num_experts, ids.shape[1], span, plan.tiles.shape[0]
     launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
     return plan

@@ -84,6 +84,16 @@ def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any
         return kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **options)
 
 
+def launch_if(
+    needed: bool, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
+) -> None:
+    """For a kernel that only some token counts need. It is compiled anyway, to spare a later step that."""
+    if needed:
+        launch(kernel, grid, device, *args, **options)
+    else:
+        compile_kernel(kernel, device, *args, **options)
+
+
 def current_stream(device: torch.device) -> int:
     return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
 

@@ -177,10 +177,8 @@ class Pass:
             if _is_cast_by(w, product.right):
                 return w
             w = w.dequantize(torch.float32)
-        # Looking for idle experts delays every tile of the cast, so only a batch with few rows does.
-        plan = None if self._twins or len(self.plan.tiles) >= 2 * w.shape[0] else self.plan
         seed, decoded = self._seed(product.right), self._decoded(product)
-        return self.steps.cast_weight(w, product.right, plan=plan, seed=seed, decoded=decoded)
+        return self.steps.cast_weight(w, product.right, plan=self.plan, seed=seed, decoded=decoded)
 
     def _options(self, a: Operand, b: Operand) -> dict[str, Any]:
         """For the unquantised products: what to gather, and the global scales of decoded operands."""
