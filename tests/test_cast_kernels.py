@@ -45,6 +45,8 @@ def assert_same(got, want, plan=None, inexact=False):
                 a, b = (t[: plan.groups[-1, 1]] for t in (a, b))
             elif name == "data" or got.format.span:
                 a, b = (t[: len(t) // len(plan.tiles) * plan.groups[-1, 3]] for t in (a, b))
+        if inexact and name == "data":  # by value: a clamped gradient is a zero of either sign
+            a, b = a.float(), b.float()
         if a.element_size() == 1:
             a, b = a.view(torch.uint8), b.view(torch.uint8)
         # A last bit of a sigmoid, or of a Hadamard sum, now and then decides a rounding.

@@ -55,7 +55,7 @@ def flat(function, **options):
 
 def unchecked(monkeypatch):
     """Counts and offsets go to the kernels unread, as they do on a GPU."""
-    monkeypatch.setattr(operators, "_readable", lambda indices: False)
+    monkeypatch.setattr(operators, "is_readable", lambda indices: False)
 
 
 @quick
