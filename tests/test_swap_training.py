@@ -20,8 +20,8 @@ IDS = torch.arange(3, 27).view(2, 12)
 LOAD = {"use_kernels": False}
 
 
-def pair(family="qwen3_moe", recipe="bf16", device="cpu"):
-    stock = tiny_models.build(family).to(device)
+def pair(family="qwen3_moe", recipe="bf16", device="cpu", **config):
+    stock = tiny_models.build(family, **config).to(device)
     swapped = copy.deepcopy(stock)
     moe_gg.swap(swapped, recipe)
     return stock, swapped
@@ -204,9 +204,10 @@ def test_compiles_whole(family, device):
 
 
 def test_trainer_with_bf16_and_checkpointing(tmp_path):
+    """Every token takes every expert: one near tie that rounding flips would move the third loss by 4%."""
     pytest.importorskip("accelerate")
     losses = []
-    for model in pair("mixtral"):
+    for model in pair("mixtral", num_experts_per_tok=tiny_models.EXPERTS):
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=3, bf16=True, use_cpu=not torch.cuda.is_available(), save_strategy="no",
             gradient_checkpointing=True, gradient_accumulation_steps=2, learning_rate=3e-3, logging_steps=1,
@@ -216,7 +217,7 @@ def test_trainer_with_bf16_and_checkpointing(tmp_path):
         )
         trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history[:3]])
-    assert losses[1] == pytest.approx(losses[0], rel=0.03) and losses[1][2] < 0.8 * losses[1][0]
+    assert losses[1] == pytest.approx(losses[0], rel=0.005) and losses[1][2] < 0.8 * losses[1][0]
 
 
 @pytest.fixture
