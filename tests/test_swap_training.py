@@ -204,7 +204,7 @@ def test_compiles_whole(family, device):
 
 
 def test_trainer_with_bf16_and_checkpointing(tmp_path):
-    """Every token takes every expert: one near tie that rounding flips would move the third loss by 4%."""
+    """Every token takes every expert: near ties that rounding flips can move the third loss by 4%."""
     pytest.importorskip("accelerate")
     losses = []
     for model in pair("mixtral", num_experts_per_tok=tiny_models.EXPERTS):
