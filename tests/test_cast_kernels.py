@@ -144,11 +144,14 @@ def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_given_a_plan_only_experts_with_rows_are_cast(transposed, device, dirty_memory):
-    w = varied(3, 128, 128, device=device)
-    w, plan = w.mT if transposed else w, plan_groups_torch(torch.tensor([2, 2, 3], device=device), 3)
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("ids", [[7, 2], [0, 0, 2], [1] * 130 + [6]], ids=["a token", "few", "two tiles"])
+def test_given_a_plan_only_experts_with_rows_are_cast(ids, routed, transposed, device, dirty_memory):
+    w, ids = varied(8, 128, 128, device=device), torch.tensor(ids, device=device)
+    w, sizes = w.mT if transposed else w, ids.bincount(minlength=8)
+    plan = plan_routes_torch(ids[None], 8) if routed else plan_groups_torch(sizes.cumsum(0), len(ids))
     some, whole = (casts.cast_weight(w, CASTS["fp8"], plan=p).dequantize() for p in (plan, None))
-    assert torch.equal(some[::2], whole[::2]) and whole.any() and some[1].isnan().all()
+    assert torch.equal(some[sizes > 0], whole[sizes > 0]) and whole.any() and some[sizes == 0].isnan().all()
 
 
 def test_stochastic_rounding_without_a_seed_is_an_error(device):

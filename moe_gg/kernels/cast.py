@@ -211,8 +211,10 @@ def _run(
 ) -> None:
     """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
     stack, height, width = shape
-    # Looking for a plan's empty groups delays every tile, so it is done only where rows are few.
-    groups, skip = (None, 0) if plan is None else (plan.groups, int(len(plan.tiles) < 2 * stack))
+    listed, few = None if plan is None else plan.tiles, False
+    # Where rows are few, the plan's tiles name the groups worth casting, at most an eighth of them twice.
+    if plan is not None and 8 * len(plan.tiles) <= 9 * stack:
+        few, stack = True, len(plan.tiles) if plan.tokens is None else min(len(plan.tiles), len(plan.tokens))
     for measure in (True, False):
         rows, columns = (out if out.spec and (out.spec.peaks or not measure) else Output() for out in outputs)
         if not (rows.spec or columns.spec):
@@ -224,6 +226,6 @@ def _run(
         grid = stack * cdiv(height, tile.rows) * band, cdiv(width, band * tile.columns)
         launch(
             cast_tiles, grid, x.device,
-            x, strides, groups, tiles, tokens, seed if noisy else None, rows.target, columns.target,
-            height, width, band, skip, rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
+            x, strides, listed, tiles, tokens, seed if noisy else None, rows.target, columns.target,
+            height, width, band, int(few), rows.spec, columns.spec, measure, tile, num_warps=tile.warps,
         )  # fmt: skip

@@ -301,13 +301,14 @@ def cast_columns(
     )
 
 
-@triton.jit(do_not_specialize=["height", "band", "skip"])
+@triton.jit(do_not_specialize=["height", "band", "few"])
 def cast_tiles(
-    x_ptr, strides, groups_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
-    skip, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
+    x_ptr, strides, listed_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
+    few, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """`x` is [G, height, width], whose empty `groups` it may `skip`, or grouped rows if there are `tiles`.
+    """`x` is [G, height, width], or grouped rows if there are `tiles`.
 
+    With `few`, only the groups of the `listed` tiles are cast; one listed twice gets the same bytes twice.
     Programs walk down a band that is `band` tiles wide, then down the next.
     """
     tile = tl.program_id(0) // band
@@ -316,8 +317,9 @@ def cast_tiles(
         tiles_down = tl.cdiv(height, TILE.rows)
         position = tile % tiles_down * TILE.rows
         group, row, end = (tile // tiles_down).to(tl.int64), position, height
-        if groups_ptr is not None and skip != 0:
-            end *= tl.load(groups_ptr + 4 * group + 1) > tl.load(groups_ptr + 4 * group)
+        if listed_ptr is not None and few != 0:
+            end *= tl.load(listed_ptr + 4 * group + 2) > 0
+            group = tl.load(listed_ptr + 4 * group).to(tl.int64)
     else:
         position = tile * TILE.rows
         group, row, end = locate(tiles_ptr, position)
