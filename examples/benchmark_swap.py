@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import moe_gg
 
-STOCK, NEW_TOKENS = "grouped_mm", 32
+STOCK, NEW_TOKENS, ROUNDS = "grouped_mm", 32, 24
 
 
 def build() -> PreTrainedModel:
@@ -58,13 +58,15 @@ def seconds(run: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[repeats // 2 :])
 
 
-def token_seconds(model: PreTrainedModel, variants: list[str], prompt: torch.Tensor) -> dict[str, float]:
-    """Decoding waits for the host, whose speed drifts, so the variants take turns."""
+def token_seconds(
+    model: PreTrainedModel, variants: list[str], prompt: torch.Tensor
+) -> dict[str, list[float]]:
+    """One time for each round. Decoding waits for the host, whose speed drifts, so variants take turns."""
     times: dict[str, list[float]] = {variant: [] for variant in variants}
-    for variant in variants * 7:
+    for variant in variants * (2 + ROUNDS):
         select(model, variant)
         times[variant].append(seconds(lambda: decode(model, prompt), 1) / NEW_TOKENS)
-    return {variant: statistics.median(each[1:]) for variant, each in times.items()}
+    return {variant: each[2:] for variant, each in times.items()}
 
 
 def main() -> None:
@@ -77,7 +79,7 @@ def main() -> None:
     ids = torch.randint(model.config.vocab_size, (4, 4096), device="cuda")
     upstream = torch.randn(4, 4096, 2048, device="cuda", dtype=torch.bfloat16)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("variant     step ms  tokens/s  ratio  peak GiB  error  decode ms/token  ratio")
+    print("variant     step ms  tokens/s  ratio  peak GiB  error  decode ms/token  ratio (quartiles)")
     token = token_seconds(model, [STOCK, *recipes], ids[:1, :16])
     for variant in STOCK, *recipes:
         select(model, variant)
@@ -88,9 +90,11 @@ def main() -> None:
         if variant == STOCK:
             stock_hidden, stock_step = hidden, step
         error = (hidden - stock_hidden).norm() / stock_hidden.norm()
+        ratios = [stock / ours for stock, ours in zip(token[STOCK], token[variant], strict=True)]
+        (low, middle, high), ms = statistics.quantiles(ratios), 1e3 * statistics.median(token[variant])
         print(
             f"{variant:<11}{step * 1e3:8.1f}{ids.numel() / step:10.0f}{stock_step / step:7.2f}{peak:10.1f}"
-            f"{error:7.3f}{token[variant] * 1e3:17.2f}{token[STOCK] / token[variant]:7.2f}"
+            f"{error:7.3f}{ms:17.2f}{middle:7.3f} ({low:.3f}, {high:.3f})"
         )
 
 
