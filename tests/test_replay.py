@@ -6,9 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 from cases import experts_inputs, run
+from support import relative_error
 
 import moe_gg
-from moe_gg.kernels import replay, runtime
+from moe_gg.kernels import dense, replay, runtime
 from moe_gg.kernels.runtime import launch
 
 CPU = torch.device("cpu")
@@ -17,7 +18,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def ordinary_launches(request, monkeypatch):
     """The stand-in kernel has none of Triton's internals."""
-    if not request.node.get_closest_marker("gpu"):
+    if not request.node.get_closest_marker("gpu") and "device" not in request.fixturenames:
         monkeypatch.setattr(runtime, "KNOWN_INTERNALS", False)
 
 
@@ -122,6 +123,56 @@ def test_torch_kernels_and_overlapping_inputs_prevent_replay():
         assert len(kernel.direct) == 6 and not kernel.replayed
 
 
+@pytest.mark.parametrize("torch_kernel", [False, True])
+def test_a_call_inside_a_call_is_replayed_with_it_or_else_alone(torch_kernel):
+    checks = []
+
+    def outer(kernel, x):
+        checks.append(runtime.is_traced(x))
+        return call(kernel, x + 1 if torch_kernel else x, torch.Tensor.detach)
+
+    kernel = Kernel()
+    for x in torch.zeros(4, 2, 8):
+        out = replay.run(outer, kernel, x)[1]
+    assert checks == [False] * (4 if torch_kernel else 2)
+    assert len(kernel.replayed) == (2 if torch_kernel else 4) and kernel.replayed[-1][2] == out.data_ptr()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_decoding_gives_what_training_does(recipe, mode, device):
+    for _ in range(4):
+        inputs = experts_inputs(device, torch.bfloat16, T=1, D=128, F=128, E=8)
+        inputs["x"], inputs["expert_ids"] = inputs["x"][None], inputs["expert_ids"][None]
+        inputs["expert_weights"] = inputs["expert_weights"][None]
+        with mode():
+            decoded = moe_gg.moe_experts(**inputs, recipe=recipe, backend="triton")
+    if device == "cuda":
+        assert [tape.complete for tape in replay._tapes.values() if tape] == [True]
+    trained = run(moe_gg.moe_experts, inputs, recipe=recipe, backend="triton")["out"]
+    assert decoded.shape == (1, 1, 128) and relative_error(decoded, trained) < 0.01
+
+
+@torch.no_grad()
+def test_decoding_still_checks_its_arguments_and_follows_autocast(device):
+    inputs = experts_inputs(device, torch.bfloat16, T=1)
+
+    def decode(**changes):
+        return [moe_gg.moe_experts(**inputs | changes, backend="triton") for _ in range(3)][-1]
+
+    assert decode().dtype == torch.bfloat16
+    with torch.autocast(device, torch.float16):
+        assert decode().dtype == torch.float16
+    for name, bad, message in (
+        ("w_up", inputs["w_up"].to("meta"), "w_up is on meta"),
+        ("w_down", inputs["w_down"].float(), "w_down is torch.float32"),
+        ("expert_ids", [[0, 1]], "expert_ids must be a tensor"),
+    ):
+        for _ in range(3):
+            with pytest.raises((TypeError, ValueError), match=message):
+                decode(**{name: bad})
+
+
 @torch.inference_mode()
 def test_a_copy_is_noticed_in_inference_mode():
     """There `contiguous` and `to` reach the recorder under their own names, copying or not."""
@@ -150,7 +201,9 @@ def test_replayed_passes_give_the_same_bits(recipe):
 
 
 @pytest.mark.gpu
-def test_a_small_layer_is_replayed_whole():
+@pytest.mark.parametrize("small", [True, False])
+def test_a_layer_is_replayed_but_for_a_large_routers_products(small, monkeypatch):
+    monkeypatch.setattr(dense, "_MOST_TERMS", dense._MOST_TERMS if small else 0)
     layer = moe_gg.MoE(256, 128, 4, 2, device="cuda", dtype=torch.bfloat16)
     xs = torch.randn(3, 300, 256, device="cuda", dtype=torch.bfloat16)
 
@@ -158,8 +211,9 @@ def test_a_small_layer_is_replayed_whole():
         out = layer(x := x.clone().requires_grad_())
         return out, *torch.autograd.grad(out, [x, *layer.parameters()], xs[0])
 
-    replayed = [step(x) for x in xs][-1]
-    assert [tape.complete for tape in replay._tapes.values()] == [True] * 4
+    replayed = [step(x) for x in (*xs[:2], *xs[1:])][-1]
+    recorded = sorted(tape.complete for tape in replay._tapes.values() if tape)
+    assert recorded == ([True] * 4 if small else [False] * 2 + [True] * 7)
     replay._tapes.clear()
     assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
 

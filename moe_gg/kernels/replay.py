@@ -2,7 +2,8 @@
 
 What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
 their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow
-host that Python would take longer than the kernels do. A call that runs any torch kernel is not replayed.
+host that Python would take longer than the kernels do. A call that runs any torch kernel is not replayed,
+though the calls to `run` inside it may be.
 """
 
 import functools
@@ -192,25 +193,30 @@ _tapes: dict[Hashable, _Tape | None] = {}  # None after the first call of a kind
 
 def run(function: Callable[..., Tensors | Tensor], *args: Any) -> Any:
     """`function(*args)`, which must depend on nothing else. Each is a tensor, Quantized or hashable."""
+    if runtime.listener.on_launch is not None:  # part of a call that is being recorded
+        return function(*args)
     kind: list[Any] = [function]
     inputs, addresses = [], []
     for value in args:
         parts: Any = (value,)
         if type(value) is Quantized:
             kind.append((value.format.spec, value.axis, value.hadamard, value.hadamard_seed, value.shape))
-            parts = value.data, value.scale, value.global_scale
+            parts = value.data, value.scale, value.global_scale, value.ends is None
         for part in parts:
             if isinstance(part, Tensor):
                 inputs.append(part)
                 addresses.append(part.data_ptr())
-                part = part.shape, part.stride(), part.dtype, addresses[-1] % 16
+                part = part.shape, part.stride(), part.dtype, part.get_device(), addresses[-1] % 16
             kind.append(part)
     device = inputs[0].device
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return run(function, *args)
     key = device, hopper.available(device), *kind
-    tape = _tapes.get(key)
+    try:
+        tape = _tapes.get(key)
+    except TypeError:  # an argument of the wrong type, which the function will name
+        return function(*args)
     if tape is not None:
         return tape.play(addresses, device) if tape.complete else function(*args)
     if key not in _tapes:

@@ -127,7 +127,9 @@ def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ..
 
 def is_traced(x: torch.Tensor) -> bool:
     """Whether anything traces the ops that run on x. If not, a call can skip the dispatcher."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and listener.on_launch is None  # a recording is no trace
 
 
 def is_readable(t: torch.Tensor) -> bool:

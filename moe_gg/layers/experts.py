@@ -9,10 +9,12 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.backends import FLOATS, resolve_backend
 from moe_gg.formats import Quantized
+from moe_gg.kernels import replay
 from moe_gg.kernels.passes import Inputs, Settings
 from moe_gg.kernels.plan import group_ends
+from moe_gg.kernels.runtime import is_traced
 from moe_gg.kernels.steps import Weight
-from moe_gg.layers.function import run_experts
+from moe_gg.layers.function import is_differentiated, run_experts
 from moe_gg.layers.scaled import check_storage
 from moe_gg.layers.weight_casts import WeightCasts
 from moe_gg.recipe import Recipe
@@ -84,6 +86,21 @@ def moe_experts(
     `w_up` is [E, 2F, D], gate first, or [E, F, D] if ungated, and `w_down` is [E, D, F]. A slot whose id is
     outside [0, E) is skipped: it has no output and no gradient. A quantised weight is frozen.
     """
+    tensors = x, expert_ids, expert_weights, w_up, w_down, b_up, b_down
+    options = Activation.load(activation), Recipe.load(recipe), backend, weight_casts, _max_rows
+    plain = not (is_differentiated() or is_traced(x)) and weight_casts is None
+    if plain and (backend == "triton" or (backend == "auto" and x.is_cuda)):
+        # Decoding waits for the host, so the checks are replayed away too. Their verdict follows autocast.
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return replay.run(_moe_experts, *tensors, *options, autocast)
+    return _moe_experts(*tensors, *options)
+
+
+def _moe_experts(
+    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Weight, w_down: Weight, b_up: Tensor | None,
+    b_down: Tensor | None, activation: Activation, recipe: Recipe, backend: str,
+    weight_casts: WeightCasts | None, max_rows: int | None, _replay_key: object = None,
+) -> Tensor:  # fmt: skip
     inputs = Inputs(x, expert_weights, w_up, w_down, b_up, b_down)
     settings = _expert_settings(inputs, activation, recipe)
     slots = {
@@ -104,7 +121,7 @@ def moe_experts(
     _expect("expert_weights", expert_weights, "..., K", *expert_ids.shape)
     if x.ndim != 2:
         inputs = Inputs(x.reshape(T, x.shape[-1]), expert_weights.reshape(T, K), w_up, w_down, b_up, b_down)
-    num_rows = T * K if _max_rows is None else _max_rows  # a caller that has counted the live slots
+    num_rows = T * K if max_rows is None else max_rows  # a caller that has counted the live slots
     backend = resolve_backend(backend, x)
     out = run_experts(inputs, expert_ids.reshape(T, K), num_rows, settings, backend, weight_casts)
     return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])

@@ -91,8 +91,13 @@ class _Experts(torch.autograd.Function):
         return *passes.backward(TORCH, *arguments, Plan(*saved[8:])), None, None
 
 
+def is_differentiated() -> bool:
+    """Forward mode counts, so that the Function gets to refuse it."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
 def _apply(tensors: list[Tensor | None], index: Tensor, call: _Call) -> Tensor:
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:  # the Function refuses forward mode
+    if is_differentiated():
         return _Experts.apply(*tensors, index, call)
     return _forward(tensors, index, call)[0]
 

@@ -1,6 +1,7 @@
 """The router's autograd Function, and its two passes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,13 @@ class _Steps(NamedTuple):
     add_losses: Callable[..., Tensor]
 
 
-_KERNELS = _Steps(dense.product, top_k.top_k, top_k.top_k_backward, router_losses.add_losses)
+# A large batch's products are torch's, so that its passes cannot be replayed whole. These steps still are.
+_KERNELS = _Steps(
+    dense.product,
+    partial(replay.run, top_k.top_k),
+    partial(replay.run, top_k.top_k_backward),
+    router_losses.add_losses,
+)
 _OPS = _Steps(dense.product_torch, top_k.top_k_op, top_k.top_k_backward_op, router_losses.add_losses_op)
 _TWINS = _Steps(
     dense.product_torch, top_k.top_k_torch, top_k.top_k_backward_torch, router_losses.add_losses_torch
