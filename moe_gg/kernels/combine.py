@@ -76,18 +76,21 @@ def gather_rows_torch(x_TD: Tensor, plan: Plan) -> Tensor:
     return x_TD[plan.tokens]
 
 
-@triton.jit(do_not_specialize=["M"])
-def _zero_tail(y_ptr, end_ptr, M, N, BLOCK: tl.constexpr):
-    first, end = tl.load(end_ptr).to(tl.int64) * N, M.to(tl.int64) * N
-    for start in range(first + tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
+@triton.jit(do_not_specialize=["M", "programs"])
+def _zero_tail(y_ptr, ends_ptr, M, N, programs, BLOCK: tl.constexpr):
+    """That many `programs` share each [M, N] of y. Its end row counts from the start of y."""
+    part = (tl.program_id(0) // programs).to(tl.int64)
+    first, end = tl.load(ends_ptr + 4 * part).to(tl.int64) * N, (part + 1) * M * N
+    for start in range(first + tl.program_id(0) % programs * BLOCK, end, programs * BLOCK):
         at = start + tl.arange(0, BLOCK)
         tl.store(y_ptr + at, 0.0, at < end)
 
 
 def zero_tail(y: Tensor, plan: Plan) -> Tensor:
-    """Zero, in place, the rows of the contiguous y that belong to no group."""
-    grid = (min(cdiv(y.numel(), _TILE_ELEMENTS), 512),)
-    launch(_zero_tail, grid, y.device, y, plan.groups[-1, 1], *y.shape, _TILE_ELEMENTS)
+    """Zero, in place, the rows that belong to no group, of a contiguous [M, N] or a padded [G, M, N]."""
+    (M, N), ends = y.shape[-2:], plan.groups[:, 1] if y.ndim == 3 else plan.groups[-1:, 1]
+    programs = min(cdiv(M * N, _TILE_ELEMENTS), max(512 // len(ends), 64))
+    launch(_zero_tail, (len(ends) * programs,), y.device, y, ends, M, N, programs, _TILE_ELEMENTS)
     return y
 
 

@@ -6,32 +6,17 @@ They are the ordinary grouped products under a plan that starts group g at row g
 import torch
 from torch import Tensor
 
+from moe_gg.kernels.combine import zero_tail
 from moe_gg.kernels.plan import plan_padded
 from moe_gg.kernels.products import multiply, weight_gradient
-from moe_gg.kernels.runtime import cdiv, launch, tl, triton
-
-_BLOCK = 8192
-
-
-@triton.jit(do_not_specialize=["M", "blocks"])
-def _zero_padding(y_ptr, groups_ptr, M, N, blocks, BLOCK: tl.constexpr):
-    """Each group's [M, N] elements are shared between `blocks` programs."""
-    g = (tl.program_id(0) // blocks).to(tl.int64)
-    first = g * M * N + (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
-    padding = tl.load(groups_ptr + 4 * g + 1).to(tl.int64) * N
-    if first + BLOCK > padding:
-        at = first + tl.arange(0, BLOCK)
-        tl.store(y_ptr + at, 0.0, (at >= padding) & (at < (g + 1) * M * N))
 
 
 def padded_product(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
     (G, M, _), N = x.shape, w.shape[1]
     if not (x.numel() and N):
         return x.new_zeros(G, M, N)
-    plan, blocks = plan_padded(valid_rows, M), cdiv(M * N, _BLOCK)
-    y = multiply(x.flatten(0, 1), w, plan)
-    launch(_zero_padding, (G * blocks,), y.device, y, plan.groups, M, N, blocks, BLOCK=_BLOCK)
-    return y.view(G, M, N)
+    plan = plan_padded(valid_rows, M)
+    return zero_tail(multiply(x.flatten(0, 1), w, plan).view(G, M, N), plan)
 
 
 def padded_weight_gradient(dy: Tensor, x: Tensor, valid_rows: Tensor) -> Tensor:
