@@ -7,7 +7,8 @@ import torch
 
 from moe_gg.kernels import runtime
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # that some backend computes in
+KERNEL_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (*KERNEL_FLOATS, torch.float64)  # that some backend computes in
 BACKENDS = ("auto", "triton", "torch", "inductor")
 _compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 

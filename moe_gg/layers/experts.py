@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.backends import FLOATS, resolve_backend
+from moe_gg.backends import FLOATS, KERNEL_FLOATS, resolve_backend
 from moe_gg.formats import Quantized
 from moe_gg.kernels import replay
 from moe_gg.kernels.passes import Inputs, Settings
@@ -36,7 +36,7 @@ def _compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
         assert t is not None
         if t.device != x.device:
             raise ValueError(f"{name} is on {t.device}, but x is on {x.device}")
-        if isinstance(t, Tensor) and t.dtype != x.dtype and not (autocast and t.dtype in FLOATS[:3]):
+        if isinstance(t, Tensor) and t.dtype != x.dtype and not (autocast and t.dtype in KERNEL_FLOATS):
             raise TypeError(f"{name} is {t.dtype}, but x is {x.dtype}; convert one, or use torch.autocast")
     return torch.get_autocast_dtype(kind) if autocast else x.dtype
 

@@ -5,15 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gg.backends import compiled, resolve_backend
+from moe_gg.backends import KERNEL_FLOATS, compiled, resolve_backend
 from moe_gg.formats import Quantized
 from moe_gg.kernels import replay, scaled
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
 from moe_gg.kernels.runtime import cdiv, is_readable, is_traced
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def scaled_grouped_gemm(
@@ -83,7 +81,7 @@ def _check_operands(operands: dict[str, Quantized | Tensor], out_dtype: torch.dt
     for name, t in operands.items():
         if isinstance(t, Quantized):
             check_storage(name, t)
-        elif not isinstance(t, Tensor) or t.dtype not in _FLOATS:
+        elif not isinstance(t, Tensor) or t.dtype not in KERNEL_FLOATS:
             found = t.dtype if isinstance(t, Tensor) else type(t).__name__
             raise TypeError(f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {found}")
         elif t.requires_grad and torch.is_grad_enabled():
@@ -101,7 +99,7 @@ def _check_operands(operands: dict[str, Quantized | Tensor], out_dtype: torch.dt
             f"a Hadamard transform cancels only if both operands have the same; {left} has {_transform(a)}, "
             f"and {right} has {_transform(b)}"
         )
-    if out_dtype not in _FLOATS:
+    if out_dtype not in KERNEL_FLOATS:
         raise TypeError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32; got {out_dtype}")
 
 
