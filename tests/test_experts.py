@@ -182,6 +182,14 @@ def test_errors_name_the_argument(device, name, spoil):
         moe_gg.moe_experts(**inputs | {name: spoil(inputs.get(name))})
 
 
+@pytest.mark.parametrize("name", ["x", "expert_ids", "expert_weights", "w_up", "w_down"])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_numpy_array_is_called_one(device, name, training):
+    inputs = experts_inputs(device, torch.float32)
+    with torch.set_grad_enabled(training), pytest.raises(TypeError, match=f"^{name} .*got ndarray"):
+        moe_gg.moe_experts(**inputs | {name: inputs[name].detach().cpu().numpy()})
+
+
 def test_second_derivatives_are_refused(device):
     inputs = experts_inputs(device, torch.float32)
     out = moe_gg.moe_experts(**inputs | {"x": inputs["x"].requires_grad_()})

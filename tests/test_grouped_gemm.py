@@ -90,6 +90,11 @@ def test_rows_past_int32():
             assert relative_error(ours[name][-len(want) :], want) < bound, (recipe, name)
 
 
+def test_sizes_in_a_numpy_array_are_called_that():
+    with pytest.raises(TypeError, match=r"^sizes .*got ndarray"):
+        moe_gg.grouped_gemm(torch.ones(8, 4), torch.ones(2, 4, 4), sizes=torch.tensor([4, 4]).numpy())
+
+
 @pytest.mark.parametrize(
     ("groups", "message"),
     [

@@ -235,6 +235,8 @@ MALFORMED = [
     (dynamic, (X, W.mT, ints(1, 1)), ValueError, "differ in G or K"),
     (dynamic, (X.int(), W, ints(1, 1)), TypeError, "x must be a"),
     (dynamic, (X, W, [1, 1]), TypeError, "valid_rows must be an int32"),
+    (dynamic, (X.numpy(), W, ints(1, 1)), TypeError, "x must be a.*got ndarray"),
+    (dynamic, (X, W, ints(1, 1).numpy()), TypeError, "valid_rows must be.*got ndarray"),
     (dynamic, (X, W, ints(1)), ValueError, "valid_rows has 1 counts"),
     (dynamic, (X, W, ints(1, 5)), ValueError, "valid_rows must be counts from 0 to 4"),
     (dynamic, (X, W, ints(1, 1).to("meta")), ValueError, "valid_rows is on meta"),

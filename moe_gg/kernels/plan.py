@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg import formats
-from moe_gg.kernels.runtime import cdiv, is_readable, launch, launch_if, power_of_two, tl, triton
+from moe_gg.kernels.runtime import cdiv, is_readable, kind_of, launch, launch_if, power_of_two, tl, triton
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
@@ -41,9 +41,7 @@ def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device:
         raise ValueError("pass exactly one of sizes and ends")
     name, given = ("ends", ends) if sizes is None else ("sizes", sizes)
     if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
-        raise TypeError(
-            f"{name} must be an int32 or int64 tensor; got {getattr(given, 'dtype', type(given))}"
-        )
+        raise TypeError(f"{name} must be an int32 or int64 tensor; got {kind_of(given)}")
     if given.ndim != 1 or given.shape[0] == 0:
         raise ValueError(f"{name} must have one entry per group; got shape {tuple(given.shape)}")
     if given.device != device:

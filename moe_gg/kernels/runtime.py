@@ -137,6 +137,11 @@ def is_readable(t: torch.Tensor) -> bool:
     return not torch.compiler.is_compiling() and type(t) is torch.Tensor and t.is_cpu
 
 
+def kind_of(given: object) -> str:
+    """For a message: a tensor's dtype, or else the type. A NumPy array's dtype would read as a valid one."""
+    return str(given.dtype) if isinstance(given, torch.Tensor) else type(given).__name__
+
+
 def cdiv(a: int, b: int) -> int:
     return (a + b - 1) // b
 

@@ -12,7 +12,7 @@ from moe_gg.formats import Quantized
 from moe_gg.kernels import replay
 from moe_gg.kernels.passes import Inputs, Settings
 from moe_gg.kernels.plan import group_ends
-from moe_gg.kernels.runtime import is_traced
+from moe_gg.kernels.runtime import is_traced, kind_of
 from moe_gg.kernels.steps import Weight
 from moe_gg.layers.function import is_differentiated, run_experts
 from moe_gg.layers.scaled import check_storage
@@ -25,7 +25,7 @@ RecipeLike = str | PathLike[str] | Recipe
 def _compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
     """As `F.linear` decides it: autocast's dtype, or else the one that all arguments share."""
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
-        raise TypeError(f"x must be a bf16, fp16, fp32 or fp64 tensor; got {getattr(x, 'dtype', type(x))}")
+        raise TypeError(f"x must be a bf16, fp16, fp32 or fp64 tensor; got {kind_of(x)}")
     kind = x.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     for name, t in others.items():
@@ -109,7 +109,7 @@ def _moe_experts(
     }
     for name, (t, dtypes) in slots.items():
         if not isinstance(t, Tensor) or t.dtype not in dtypes:
-            raise TypeError(f"{name} must be a tensor of one of {dtypes}; got {getattr(t, 'dtype', type(t))}")
+            raise TypeError(f"{name} must be a tensor of one of {dtypes}; got {kind_of(t)}")
         if t.device != x.device:
             raise ValueError(f"{name} is on {t.device}, but x is on {x.device}")
     T, K = math.prod(x.shape[:-1]), expert_ids.shape[-1] if expert_ids.ndim else 0

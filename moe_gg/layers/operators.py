@@ -8,15 +8,14 @@ from torch import Tensor
 
 from moe_gg.backends import FLOATS, compiled, resolve_backend
 from moe_gg.kernels import dynamic, jagged, static
-from moe_gg.kernels.runtime import is_readable, is_traced
+from moe_gg.kernels.runtime import is_readable, is_traced, kind_of
 
 
 def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) -> Sequence[Tensor]:
     """Float tensors of one rank, device and dtype, after autocast has had its say as in `F.linear`."""
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
-            found = getattr(tensor, "dtype", type(tensor))
-            raise TypeError(f"{name(index)} must be a bf16, fp16, fp32 or fp64 tensor; got {found}")
+            raise TypeError(f"{name(index)} must be a bf16, fp16, fp32 or fp64 tensor; got {kind_of(tensor)}")
     device = tensors[0].device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         wanted = torch.get_autocast_dtype(device.type)
@@ -34,9 +33,7 @@ def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) 
 
 def _check_indices(name: str, indices: Tensor, device: torch.device) -> None:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(
-            f"{name} must be an int32 or int64 tensor; got {getattr(indices, 'dtype', type(indices))}"
-        )
+        raise TypeError(f"{name} must be an int32 or int64 tensor; got {kind_of(indices)}")
     if indices.ndim != 1:
         raise ValueError(f"{name} must have one dimension; got shape {tuple(indices.shape)}")
     if indices.device != device:

@@ -12,7 +12,7 @@ from moe_gg.formats import Format, Quantized
 from moe_gg.kernels import cast as steps
 from moe_gg.kernels import replay
 from moe_gg.kernels.plan import group_ends, plan_groups, plan_groups_torch
-from moe_gg.kernels.runtime import cdiv, is_traced
+from moe_gg.kernels.runtime import cdiv, is_traced, kind_of
 from moe_gg.recipe import Cast
 
 
@@ -64,8 +64,7 @@ def quantize_both(
 
 def _check_input(x: Tensor) -> None:
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.element_size() == 1:
-        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"x must be a floating-point tensor of 16 bits or more; got {found}")
+        raise TypeError(f"x must be a floating-point tensor of 16 bits or more; got {kind_of(x)}")
     if x.ndim not in (2, 3):
         raise ValueError(f"x must be a matrix [M, K] or a stack [G, N, K]; got shape {tuple(x.shape)}")
 

@@ -11,7 +11,7 @@ from moe_gg.kernels import replay, scaled
 from moe_gg.kernels.boundary import flatten, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
-from moe_gg.kernels.runtime import cdiv, is_readable, is_traced
+from moe_gg.kernels.runtime import cdiv, is_readable, is_traced, kind_of
 
 
 def scaled_grouped_gemm(
@@ -82,8 +82,9 @@ def _check_operands(operands: dict[str, Quantized | Tensor], out_dtype: torch.dt
         if isinstance(t, Quantized):
             check_storage(name, t)
         elif not isinstance(t, Tensor) or t.dtype not in KERNEL_FLOATS:
-            found = t.dtype if isinstance(t, Tensor) else type(t).__name__
-            raise TypeError(f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {found}")
+            raise TypeError(
+                f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {kind_of(t)}"
+            )
         elif t.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, which this product does not give: detach it, or use "
