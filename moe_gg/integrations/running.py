@@ -61,12 +61,11 @@ def run_experts(
     the experts' output rows and their ids."""
     options = module.moe_gg_options
     if options.activation is not None:
-        out_TD = moe_experts(
+        return moe_experts(
             x_TD, ids_TK, weights_TK, ups[0], w_down, b_up=b_up, b_down=b_down,
             activation=options.activation, recipe=options.recipe, backend=options.backend,
             weight_casts=getattr(module, "weight_casts", None),
-        )  # fmt: skip
-        return out_TD if out_TD.dtype == x_TD.dtype else out_TD.to(x_TD.dtype)
+        ).to(x_TD.dtype)  # fmt: skip
 
     assert gate is not None
     num_experts, top_k = w_down.shape[0], ids_TK.shape[1]

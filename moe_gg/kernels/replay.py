@@ -192,7 +192,7 @@ _tapes: dict[Hashable, _Tape | None] = {}  # None after the first call of a kind
 
 
 def run(function: Callable[..., Tensors | Tensor], *args: Any) -> Any:
-    """`function(*args)`, which must depend on nothing else. Each is a tensor, Quantized or hashable."""
+    """`function(*args)`, which depends only on autocast and on args: tensors, Quantized or hashable."""
     if runtime.listener.on_launch is not None:  # part of a call that is being recorded
         return function(*args)
     kind: list[Any] = [function]
@@ -212,7 +212,8 @@ def run(function: Callable[..., Tensors | Tensor], *args: Any) -> Any:
     if device.index is not None and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return run(function, *args)
-    key = device, hopper.available(device), *kind
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    key = device, hopper.available(device), autocast, *kind
     try:
         tape = _tapes.get(key)
     except TypeError:  # an argument of the wrong type, which the function will name

@@ -60,11 +60,10 @@ def _checked(name: str, w: Weight) -> Weight:
     return w
 
 
-def _expert_settings(inputs: Inputs, activation: str | Activation, recipe: RecipeLike) -> Settings:
+def _expert_settings(inputs: Inputs, activation: Activation, recipe: Recipe) -> Settings:
     x, _, w_up, w_down, b_up, b_down = inputs
     dtype = _compute_dtype(x, {"w_up": w_up, "w_down": w_down, "b_up": b_up, "b_down": b_down})
     assert w_down is not None
-    activation = Activation.load(activation)
     if x.ndim == 0:
         raise ValueError("x must be [..., D]; got a scalar")
     _expect("w_down", _checked("w_down", w_down), "E, D, F", None, None, None)
@@ -72,7 +71,7 @@ def _expert_settings(inputs: Inputs, activation: str | Activation, recipe: Recip
     _expect("w_up", _checked("w_up", w_up), f"E, {width}, D", E, F * (1 + activation.gated), x.shape[-1])
     _expect("b_up", b_up, f"E, {width}", E, w_up.shape[1])
     _expect("b_down", b_down, "E, D", E, D)
-    return Settings(Recipe.load(recipe), activation, dtype, dtype)
+    return Settings(recipe, activation, dtype, dtype)
 
 
 def moe_experts(
@@ -89,17 +88,15 @@ def moe_experts(
     tensors = x, expert_ids, expert_weights, w_up, w_down, b_up, b_down
     options = Activation.load(activation), Recipe.load(recipe), backend, weight_casts, _max_rows
     plain = not (is_differentiated() or is_traced(x)) and weight_casts is None
-    if plain and (backend == "triton" or (backend == "auto" and x.is_cuda)):
-        # Decoding waits for the host, so the checks are replayed away too. Their verdict follows autocast.
-        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        return replay.run(_moe_experts, *tensors, *options, autocast)
+    if plain and resolve_backend(backend, x) == "triton":
+        return replay.run(_moe_experts, *tensors, *options)  # checks and all: decoding waits for the host
     return _moe_experts(*tensors, *options)
 
 
 def _moe_experts(
     x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Weight, w_down: Weight, b_up: Tensor | None,
     b_down: Tensor | None, activation: Activation, recipe: Recipe, backend: str,
-    weight_casts: WeightCasts | None, max_rows: int | None, _replay_key: object = None,
+    weight_casts: WeightCasts | None, max_rows: int | None,
 ) -> Tensor:  # fmt: skip
     inputs = Inputs(x, expert_weights, w_up, w_down, b_up, b_down)
     settings = _expert_settings(inputs, activation, recipe)
@@ -134,7 +131,7 @@ def grouped_experts(
 ) -> Tensor:  # fmt: skip
     """`moe_experts` for the rows of x [M, D] that are already sorted by expert. Later rows give 0."""
     inputs = Inputs(x, None, w_up, w_down, b_up, b_down)
-    settings = _expert_settings(inputs, activation, recipe)
+    settings = _expert_settings(inputs, Activation.load(activation), Recipe.load(recipe))
     _expect("x", x, "M, D", None, None)
     running = group_ends(sizes, ends, x.shape[0], x.device)
     _expect("sizes" if ends is None else "ends", running, "E", w_up.shape[0])
