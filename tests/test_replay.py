@@ -11,6 +11,7 @@ from support import relative_error
 import moe_gg
 from moe_gg.kernels import dense, replay, runtime
 from moe_gg.kernels.runtime import launch
+from moe_gg.layers import experts
 
 CPU = torch.device("cpu")
 
@@ -46,7 +47,10 @@ class Kernel:
     arg_names = ("first", "second", "CONSTANT")
 
     def __init__(self):
-        self.direct, self.replayed = [], []
+        self.direct, self.replayed, self.compiled = [], [], []
+
+    def warmup(self, *args, **options):
+        self.compiled.append(args)
 
     def run(self, *args, grid, CONSTANT, **options):
         self.direct.append(addresses((*args, CONSTANT)))
@@ -93,6 +97,13 @@ def test_temporaries_that_a_launch_uses_together_are_aligned_and_do_not_overlap(
     (_, first, second, _), (_, again, last, _) = kernel.replayed
     assert (again, last) == (first, out.data_ptr()) and first % 16 == second % 16 == 0
     assert abs(first - second) >= 4 * size and abs(first - last) >= 4 * size
+
+
+def test_an_idle_kernel_is_compiled_once_for_each_dtype_and_not_launched():
+    kernel = Kernel()
+    for dtype in [torch.float16, torch.float32] * 2:
+        runtime.launch_if(False, kernel, (1,), CPU, torch.zeros(4, dtype=dtype), 7, CONSTANT="a")
+    assert kernel.compiled == [(torch.float16, 7), (torch.float32, 7)] and not kernel.direct
 
 
 def test_a_recording_holds_no_tensor():
@@ -151,6 +162,15 @@ def test_decoding_gives_what_training_does(recipe, mode, device):
         assert [tape.complete for tape in replay._tapes.values() if tape] == [True]
     trained = run(moe_gg.moe_experts, inputs, recipe=recipe, backend="triton")["out"]
     assert decoded.shape == (1, 1, 128) and relative_error(decoded, trained) < 0.01
+
+
+@pytest.mark.parametrize("name, replayed", [("TRITON", True), ("Auto", None), ("torch", False)])
+@torch.no_grad()
+def test_decoding_is_replayed_whenever_the_kernels_run(name, replayed, device):
+    """None: only on a GPU."""
+    moe_gg.moe_experts(**experts_inputs(device, torch.bfloat16, T=1), backend=name)
+    wanted = device == "cuda" if replayed is None else replayed
+    assert any(experts._moe_experts in key for key in replay._tapes) == wanted
 
 
 @torch.no_grad()
@@ -213,7 +233,7 @@ def test_a_layer_is_replayed_but_for_a_large_routers_products(small, monkeypatch
 
     replayed = [step(x) for x in (*xs[:2], *xs[1:])][-1]
     recorded = sorted(tape.complete for tape in replay._tapes.values() if tape)
-    assert recorded == ([True] * 4 if small else [False] * 2 + [True] * 7)
+    assert recorded == ([True] * 4 if small else [False] * 5 + [True] * 4)
     replay._tapes.clear()
     assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
 

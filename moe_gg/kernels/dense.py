@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from moe_gg.kernels import replay
 from moe_gg.kernels.main_loops import contract
 from moe_gg.kernels.runtime import cdiv, launch_if, narrow, tl, triton
 
@@ -31,16 +30,10 @@ def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return product_torch(a, b, dtype)
     small = M * N * K <= _MOST_TERMS
     out = a.new_empty(M, N, dtype=dtype) if small else product_torch(a, b, dtype)
-    replay.run(_launch_if, small, a, b, out)  # even to look up an idle kernel is slow
-    return out
-
-
-def _launch_if(small: bool, a: Tensor, b: Tensor, out: Tensor) -> tuple[()]:
-    (M, K), N = a.shape, b.shape[1]
     run = 16 if K % 16 == 0 and a.stride(0) != 1 else 1  # where a is transposed, K counts tokens
     grid, sizes = (cdiv(M, _ROWS) * cdiv(N, _COLUMNS),), (M, N, K // run, run, _ROWS, _COLUMNS, _DEPTH)
     launch_if(small, _product, grid, a.device, a, a.stride(), b, b.stride(), out, *sizes)
-    return ()
+    return out
 
 
 def product_torch(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

@@ -79,9 +79,12 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
 
 
 def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any) -> Any:
-    """What `launch` would run for these arguments."""
+    """What `launch` would run for these arguments. A dtype can stand for an aligned tensor."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        return kernel.run(*args, grid=(1,), warmup=True, enable_fp_fusion=True, **options)
+        return kernel.warmup(*args, grid=(1,), enable_fp_fusion=True, **options)
+
+
+_compile_once = functools.lru_cache(1024)(compile_kernel)  # even to look up a compiled kernel is slow
 
 
 def launch_if(
@@ -91,7 +94,8 @@ def launch_if(
     if needed:
         launch(kernel, grid, device, *args, **options)
     else:
-        compile_kernel(kernel, device, *args, **options)
+        kinds = (arg.dtype if isinstance(arg, torch.Tensor) else arg for arg in args)
+        _compile_once(kernel, device, *kinds, **options)
 
 
 def current_stream(device: torch.device) -> int:

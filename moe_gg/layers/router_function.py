@@ -19,9 +19,9 @@ class _Steps(NamedTuple):
     add_losses: Callable[..., Tensor]
 
 
-# A large batch's products are torch's, so that its passes cannot be replayed whole. These steps still are.
+# A pass that runs a torch kernel, such as a large batch's product, is not replayed whole. These steps may be.
 _KERNELS = _Steps(
-    dense.product,
+    partial(replay.run, dense.product),
     partial(replay.run, top_k.top_k),
     partial(replay.run, top_k.top_k_backward),
     router_losses.add_losses,
