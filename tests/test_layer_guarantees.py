@@ -155,7 +155,8 @@ def test_a_weight_changed_behind_autograds_back_is_cast_again(recipe, backend, d
 def test_reused_casts_last_exactly_as_long_as_their_scope(recipe, device):
     layer, x = make_layer(recipe, "auto", device, shared_hidden_dim=HIDDEN), make_tokens(device)
     want = step(layer, x)
-    with Watch() as watch, moe_gg.reuse_weight_casts(layer):
+    # Autograd's own thread for a GPU can still hold the gradients after `grad` has returned.
+    with torch.autograd.set_multithreading_enabled(False), Watch() as watch, moe_gg.reuse_weight_casts(layer):
         assert_identical(step(layer, x), want)
         for weight in layer.experts.down_proj, layer.shared.down_proj:
             weight.data.mul_(2)  # breaks the promise, to show that nothing is cast again
