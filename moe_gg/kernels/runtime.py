@@ -4,9 +4,11 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 
 class _Missing:
@@ -35,6 +37,7 @@ INTERPRETED = tl.constexpr(INTERPRETING)
 # Two shortcuts reach into Triton: `binder` and `hopper/pairs.py`. They are kept to the release they ran on.
 KNOWN_INTERNALS = HAS_TRITON and triton.__version__.startswith("3.6.")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_T = TypeVar("_T")
 
 
 class Gpu(NamedTuple):
@@ -134,6 +137,47 @@ def is_traced(x: torch.Tensor) -> bool:
     if torch.compiler.is_compiling() or type(x) not in _PLAIN:
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and listener.on_launch is None  # a recording is no trace
+
+
+def plain(name: str, t: _T) -> _T:
+    """`t`, or a differentiable copy of it, whose memory holds its values. Anything but a tensor passes.
+
+    Triton launches with whatever `data_ptr()` says, and for a tensor that wraps another that is null.
+    """
+    if not isinstance(t, torch.Tensor):
+        return t
+    if torch.compiler.is_compiling():  # then kernels are behind ops, for which the dispatcher unwraps
+        return _local(name, t) if hasattr(t, "placements") else t  # type: ignore[return-value]
+    if type(t) in _PLAIN and torch._C._has_storage(t) and t.data_ptr() and not t.is_neg():
+        return t
+    return _materialised(name, t)  # type: ignore[return-value]
+
+
+def _local(name: str, t: Any) -> torch.Tensor:
+    """A DTensor's values. Only its owner knows whether the ranks' gradients are equal or parts of a sum."""
+    if (t.requires_grad and torch.is_grad_enabled()) or not all(p.is_replicate() for p in t.placements):
+        raise TypeError(f"{name} is a DTensor that is split or trained; pass its to_local() or full_tensor()")
+    return t.to_local()
+
+
+def _is_wrapper(t: torch.Tensor) -> bool:
+    return type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _materialised(name: str, t: torch.Tensor) -> torch.Tensor:
+    if t.layout != torch.strided or t.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got {'a nested one' if t.is_nested else t.layout}")
+    if isinstance(t, FakeTensor | FunctionalTensor):
+        return t
+    if hasattr(t, "placements"):
+        return plain(name, _local(name, t))
+    if _is_wrapper(t) or t.is_neg() or t._is_zerotensor():
+        t = t.clone()  # which also waits for a collective
+        if _is_wrapper(t) and not isinstance(t, FakeTensor | FunctionalTensor):
+            raise TypeError(f"{name} is a {type(t).__name__}, which kernels cannot read; pass a plain tensor")
+    elif torch._C._has_storage(t) and t.numel() and not t.untyped_storage().nbytes():
+        raise ValueError(f"the memory of {name} has been freed, as FSDP frees a parameter between its uses")
+    return t
 
 
 def is_readable(t: torch.Tensor) -> bool:
