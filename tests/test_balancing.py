@@ -21,7 +21,8 @@ CHECKPOINTING = {
 
 def logits_layer(experts, top_k, device, **routing):
     """A layer whose router's logits are its input."""
-    layer = MoE(experts, 8, experts, top_k, routing=RoutingConfig(**routing), backend="torch", device=device)
+    config = RoutingConfig(renormalize=True, **routing)
+    layer = MoE(experts, 8, experts, top_k, routing=config, backend="torch", device=device)
     torch.nn.init.eye_(layer.router.weight)
     return layer
 
@@ -120,6 +121,55 @@ def test_the_bias_evens_out_a_skewed_router(device):
         moe_gg.update_balance(layer)
         loads.append(stats(layer, reset=True).load)
     assert loads[0].max() > 180 and loads[-1].max() < 80
+
+
+@pytest.mark.parametrize("mode", CHECKPOINTING)
+@pytest.mark.parametrize("input_trains", [False, True], ids=["no_backward", "backward"])
+def test_a_frozen_router_is_counted_once_and_its_bias_stays_still(input_trains, mode, backend, device):
+    layer = logits_layer(4, 1, device, bias_rate=0.1, capacity_factor=1.0)
+    layer.router.requires_grad_(False).backend = backend
+    x = torch.eye(4, device=device)[[0, 0, 0, 1]].requires_grad_(input_trains or mode == "reentrant")
+    CHECKPOINTING[mode](layer, x).sum().backward()
+    moe_gg.update_balance(layer)
+    assert stats(layer).load.tolist() == [3, 1, 0, 0] and stats(layer).dropped == 2
+    assert not layer.router.selection_bias.any()
+
+
+def test_a_frozen_router_is_counted_when_compiled(device):
+    layer = logits_layer(4, 1, device)
+    layer.router.requires_grad_(False)
+    x = torch.eye(4, device=device)[[0, 0, 0, 1]]
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    checkpoint(compiled, x, use_reentrant=False).sum().backward()
+    assert stats(layer).load.tolist() == [3, 1, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflowed_pass_leaves_the_statistics_and_the_bias_alone(backend, device):
+    clean = logits_layer(4, 2, device, balance_loss=0.1, z_loss=0.1, bias_rate=0.1, capacity_factor=1.0)
+    clean.router.backend = backend
+    moe_gg.set_aux_loss_scale(clean, 1)
+    layer, x = copy.deepcopy(clean), torch.randn(16, 4, device=device) + torch.arange(4, device=device)
+    layer(torch.full((64, 4), torch.nan, device=device)).sum().backward()
+    for each in layer, clean:
+        each(x).sum().backward()
+        moe_gg.update_balance(each)
+    got, want = (vars(stats(each)) for each in (layer, clean))
+    assert (
+        torch.equal(got.pop("load"), want.pop("load")) and got == want and want["dropped"] and want["z_loss"]
+    )
+    assert torch.equal(layer.router.selection_bias, clean.router.selection_bias)
+
+
+def test_the_bias_survives_a_cast_of_its_buffer(device):
+    """FSDP1 casts buffers this way, and tells the module nothing."""
+    layer = logits_layer(2, 1, device, bias_rate=1e-3)
+    layer.router.selection_bias.fill_(0.7501)
+    for _ in range(3):
+        layer.router.selection_bias.data = layer.router.selection_bias.bfloat16()
+        layer(torch.eye(2, device=device)[[0, 0]]).sum().backward()
+        moe_gg.update_balance(layer)
+    assert layer.router.selection_bias.tolist() == pytest.approx([0.7471, 0.7531], abs=1e-6)
 
 
 def test_evaluation_adds_no_counts_and_no_auxiliary_gradient(device):

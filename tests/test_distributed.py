@@ -1,6 +1,7 @@
 """Several ranks against one process on the same global batch: expert parallelism, FSDP2 and DDP."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from support import relative_error
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -68,14 +69,7 @@ def fsdp(model):
 
 def experts_alone(model):
     moe_gg.expert_parallel(model, init_device_mesh("cpu", (dist.get_world_size(),)))
-    for weight in model.parameters():
-        if not isinstance(weight, DTensor):
-            weight.register_post_accumulate_grad_hook(average)
     return model
-
-
-def average(weight):
-    dist.all_reduce(weight.grad.div_(dist.get_world_size()))
 
 
 def experts_and_fsdp(model):
@@ -202,6 +196,95 @@ def test_a_layer_built_on_meta_loads_reuses_its_casts_and_compiles():
     on_ranks(2, from_meta)
 
 
+def averaged_twice():
+    """The ranks start from different weights, and the loop averages the router's gradient itself too."""
+    layer, x = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, shared_hidden_dim=8), torch.randn(2, 9, DIM)
+    plain = copy.deepcopy(layer)
+    layer.router.weight.data[0] += dist.get_rank()
+    moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
+    layer(x[dist.get_rank()]).square().mean().backward()
+    dist.all_reduce(layer.router.weight.grad.div_(2))
+    plain(x).square().mean().backward()
+    for got, want in zip(layer.parameters(), plain.parameters(), strict=True):
+        assert relative_error(whole(got.grad), want.grad) < 1e-5
+
+
+def test_other_parameters_start_equal_and_may_be_averaged_again():
+    on_ranks(2, averaged_twice)
+
+
+def drawn_in_shards():
+    for spread, reset in itertools.product([experts_alone, fsdp, experts_and_fsdp], [False, True]):
+        with torch.device("meta"):
+            model = Model()
+        layer = spread(model).to_empty(device="cpu").layers[0]
+        if reset:
+            layer.reset_parameters()
+        for weight in map(whole, (layer.router.weight, layer.experts.gate_up_proj, layer.experts.down_proj)):
+            assert len(weight.flatten(1).unique(dim=0)) == EXPERTS
+            assert weight.std().item() == pytest.approx((3 * weight.shape[-1]) ** -0.5, rel=0.15)
+            theirs = weight.detach().clone()
+            dist.broadcast(theirs, 0)
+            assert torch.equal(theirs, weight)
+
+
+def test_ranks_that_share_a_seed_draw_different_experts():
+    on_ranks(2, drawn_in_shards)
+
+
+def residual_in_place():
+    layer, x = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K), torch.randn(2, 5, DIM, requires_grad=True)
+    plain = copy.deepcopy(layer)
+    fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    for each in layer, plain:
+        each(x).add_(x).square().mean().backward()
+    for got, want in zip(layer.parameters(), plain.parameters(), strict=True):
+        assert relative_error(whole(got.grad), want.grad) < 1e-5
+
+
+def test_the_residual_can_be_added_in_place_under_fsdp():
+    on_ranks(2, residual_in_place)
+
+
+def pipeline_stages():
+    rank, layer = dist.get_rank(), moe_gg.MoE(DIM, 16, 4, 2, routing=moe_gg.RoutingConfig(bias_rate=0.5))
+    stage = nn.ModuleDict({f"layer{rank}": layer})
+    layer(torch.randn(3, DIM), expert_ids=torch.tensor([[0, 1]] * 3) + 2 * rank).sum().backward()
+    with pytest.raises(ValueError, match="different layers.*group"):
+        moe_gg.update_balance(stage)
+    moe_gg.update_balance(stage, dist.new_subgroups(1)[0])
+    assert layer.router.selection_bias.roll(2 * rank).tolist() == [-0.5, -0.5, 0.5, 0.5]
+
+
+def test_counts_of_different_layers_are_not_summed():
+    on_ranks(2, pipeline_stages)
+
+
+def unscaled_accumulation():
+    mesh, routing = init_device_mesh("cpu", (2,)), moe_gg.RoutingConfig(balance_loss=0.01)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    wrappers = [
+        ddp,
+        lambda layer: FullyShardedDataParallel(layer, device_id=torch.device("cpu")),
+        lambda layer: fully_shard(layer, mesh=mesh),
+        lambda layer: fully_shard(layer, mesh=mesh, mp_policy=policy),
+    ]
+    for wrap in wrappers:
+        model, x = wrap(moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, routing=routing)), torch.randn(9, DIM)
+        for set_to_none in True, False, True:
+            model(x).sum().backward()
+            model.zero_grad(set_to_none)
+        if wrap is wrappers[-1]:
+            model.set_requires_gradient_sync(False)
+        with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
+            for _ in range(2):
+                model(x).sum().backward()
+
+
+def test_accumulation_with_no_scale_is_seen_under_ddp_and_fsdp():
+    on_ranks(2, unscaled_accumulation)
+
+
 def test_clipping_takes_one_tensor_and_no_negative_norm():
     weight = nn.Parameter(torch.ones(2))
     weight.grad = torch.tensor([3.0, 4.0])
@@ -223,6 +306,10 @@ def refusals():
         moe_gg.expert_parallel(model[0], init_device_mesh("cpu", (2, 2)))
     with pytest.raises(ValueError, match="no moe_gg.MoE"):
         moe_gg.expert_parallel(nn.Linear(2, 2), mesh)
+    optimizer = torch.optim.SGD(model[0].parameters())
+    with pytest.raises(ValueError, match="call expert_parallel first, and make the optimizer after"):
+        moe_gg.expert_parallel(model[0], mesh)
+    del optimizer
     moe_gg.expert_parallel(model[0], mesh)
     with pytest.raises(ValueError, match="already sharded"):
         moe_gg.expert_parallel(model[0], mesh)

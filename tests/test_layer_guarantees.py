@@ -22,6 +22,7 @@ from layer_cases import (
     step,
 )
 from support import relative_error
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -164,6 +165,48 @@ def test_reused_casts_last_exactly_as_long_as_their_scope(recipe, device):
     assert watch.held_bytes(x, *want, *layer.parameters(), *layer.buffers()) == 0
     with moe_gg.reuse_weight_casts(layer):
         assert torch.equal(layer(x), 2 * want[0])
+
+
+def fused_step(layer):
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0, fused=True)
+    layer.experts.down_proj.grad = -layer.experts.down_proj.detach()
+    optimizer.step()
+
+
+CHANGES = {
+    "fused step": fused_step,
+    "by hand": lambda layer: layer.experts.down_proj.detach().mul_(2),
+    "new data": lambda layer: setattr(layer.experts.down_proj, "data", 2 * layer.experts.down_proj.data),
+    "load": lambda layer: layer.load_state_dict({"experts.down_proj": 2 * layer.experts.down_proj}, False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_weight_changed_inside_the_scope_is_cast_again(change, device):
+    layer, x = make_layer("fp8", "auto", device, torch.float32), make_tokens(device, dtype=torch.float32)
+    with moe_gg.reuse_weight_casts(layer):
+        out, dx, *_ = step(layer, x)
+        CHANGES[change](layer)
+        assert_identical(step(layer, x)[:2], [2 * out, 2 * dx])
+    assert not _global_optimizer_post_hooks
+
+
+def test_a_change_of_adapter_inside_the_scope_is_seen(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    model, x = peft.get_peft_model(make_layer("fp8", "auto", device), config), make_tokens(device)
+
+    def on_and_off():
+        adapted = model(x)
+        with model.disable_adapter():
+            return adapted, model(x)
+
+    want = on_and_off()
+    with moe_gg.reuse_weight_casts(model):
+        assert_identical(on_and_off(), want)
+    assert relative_error(*want) > 0.1
 
 
 def test_an_error_closes_the_scope(device):

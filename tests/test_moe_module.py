@@ -105,6 +105,45 @@ def test_numpy_numbers_and_a_recipe_set_by_name(device):
     assert repr(layer) == repr(plain) and torch.equal(layer(x), plain(x))
 
 
+def test_assigned_settings_take_effect(device):
+    routing = RoutingConfig("sigmoid", scale=2.0)
+    layer, x = random_layer(device=device), torch.randn(9, 24, device=device)
+    built = MoE(24, 40, 4, 3, bias=True, shared_hidden_dim=16, routing=routing, recipe="fp8", backend="torch")
+    built.to(device).load_state_dict(layer.state_dict())
+    layer.recipe, layer.backend, layer.routing, layer.top_k = "fp8", "torch", routing, 3
+    assert torch.equal(layer(x), built(x)) and repr(layer) == repr(built)
+    assert (layer.recipe.name, layer.backend, layer.routing, layer.top_k) == ("fp8", "torch", routing, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("recipe", "fp7"),
+        ("backend", "cuda"),
+        ("top_k", 1),
+        ("routing", "sigmoid"),
+        ("bias_rate", 0.1),
+        ("num_experts", 8),
+        ("activation", torch.nn.GELU()),
+    ],
+)
+def test_assignments_that_could_have_no_effect_are_refused(name, value):
+    layer = random_layer()
+    with pytest.raises((AttributeError, TypeError, ValueError), match=name):
+        setattr(layer, name, value)
+    assert repr(layer) == repr(random_layer())
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Scaled(MoE):
+        def forward(self, x):
+            return self.activation(super().forward(x)) * self.scale
+
+    layer, x = Scaled(24, 40, 4, 2), torch.randn(3, 24)
+    layer.scale, layer.activation = 2, torch.nn.Tanh()
+    assert torch.equal(layer(x), MoE.forward(layer, x).tanh() * 2)
+
+
 def test_meta_initialisation(device, request):
     options = {"bias": True, "shared_hidden_dim": 16, "routing": RoutingConfig(z_loss=1.0)}
     with torch.device("meta"):

@@ -1,6 +1,7 @@
 """The router against a plain statement of its rules, and on logits that break naive ones."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -161,6 +162,40 @@ def test_capacity_keeps_each_experts_first_slots(backend, device):
     assert torch.equal(weights > 0, ids >= 0) and weights[4, 1].item() == pytest.approx(weights[0, 1].item())
     assert x.grad[:3].any() and not x.grad[3:].any()
     assert router.tally.dropped == 3 and router.tally.pending.tolist() == [5, 4, 1, 0]
+
+
+def test_replay_under_a_capacity_repeats_the_weights_gradients_and_counts(backend, device):
+    config = RoutingConfig(capacity_factor=1.0, balance_loss=0.1)
+    first = Router(16, 8, 3, config, backend=backend, device=device)
+    second, x = copy.deepcopy(first), torch.randn(64, 16, device=device) + 1
+    ids, weights = first(x)
+    again_ids, again = second(x, expert_ids=ids)
+    for each in weights, again:
+        each.square().sum().backward()
+    assert (ids == -1).any() and torch.equal(again_ids, ids) and relative_error(again, weights) < 1e-6
+    assert relative_error(second.weight.grad, first.weight.grad) < 1e-5
+    assert (
+        torch.equal(second.tally.pending, first.tally.pending) and second.tally.dropped == first.tally.dropped
+    )
+    assert relative_error(second.eval()(x, expert_ids=ids)[1], weights) < 1e-6
+    second.selection_bias.normal_()
+    assert torch.equal(second.train()(x, expert_ids=ids)[0], ids)
+
+
+def test_evaluation_drops_nothing(backend, device):
+    router = logits_router(4, 2, RoutingConfig(capacity_factor=0.5), backend, device).eval()
+    ids, weights = router(torch.tensor([[3.0, 3, 0, 0]] * 8, device=device))
+    assert ids.tolist() == [[0, 1]] * 8 and weights.tolist() == [[0.5, 0.5]] * 8
+
+
+def test_top_1_must_say_whether_to_renormalise():
+    for config in RoutingConfig(), replace(RoutingConfig(), z_loss=0.1), copy.deepcopy(RoutingConfig()):
+        with pytest.raises(ValueError, match="top_k=1.*renormalize"):
+            Router(4, 8, 1, config)
+    for renormalize in False, True:
+        router = Router(4, 8, 1, RoutingConfig(renormalize=renormalize))
+        router(torch.randn(5, 4))[1].sum().backward()
+        assert router.weight.grad.any() != renormalize
 
 
 def test_replayed_ids_outside_the_range_get_no_weight(backend, device):

@@ -97,13 +97,25 @@ def _losses_kernel(
     tl.store(parts_ptr + 3, ((tl.program_id(0) == 0) & (num_real > 0)).to(tl.float32))
 
 
+@triton.jit(do_not_specialize=["num_parts"])
+def _sum_kernel(parts_ptr, sums_ptr, num_parts, BLOCK: tl.constexpr):
+    rows, columns = tl.arange(0, BLOCK)[:, None], tl.arange(0, 4)
+    acc = tl.zeros((BLOCK, 4), tl.float32)
+    for first in range(0, num_parts, BLOCK):
+        acc += tl.load(parts_ptr + 4 * (first + rows) + columns[None, :], first + rows < num_parts, 0.0)
+    values = tl.sum(acc, 0)
+    finite = tl.sum(tl.abs(values), 0) < float("inf")
+    tl.store(sums_ptr + columns, tl.load(sums_ptr + columns) + tl.where(finite, values, 0.0))
+
+
 def add_losses(
     dlogits: Tensor, logits: Tensor, ids: Tensor, mask: Tensor | None, scale: Tensor, sums: Tensor,
     coefficients: Sequence[float], score: str, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """`dlogits` [B, S, E] plus `scale` [1] times the gradient of the LOSSES under their coefficients.
 
-    `sums` [4] gains the three losses' values, and 1 if there was a real token. `mask` is [B, S].
+    `sums` [4] gains the three losses' values, and 1 if there was a real token; or nothing, if one of them has
+    overflowed. `mask` is [B, S].
     """
     (B, S, E), k = logits.shape, ids.shape[-1]
     mask = None if mask is None else mask.contiguous()
@@ -121,7 +133,7 @@ def add_losses(
         dlogits.contiguous(), logits.contiguous(), mask, counts, scale, out, parts, S, *coefficients,
         E, score, block_t, block_e, num_warps=1,
     )  # fmt: skip
-    sums += parts.sum(0)
+    launch(_sum_kernel, (1,), logits.device, parts, sums, programs, 1024)
     return out
 
 
@@ -146,8 +158,9 @@ def add_losses_torch(
     log_total = logits.logsumexp(-1, keepdim=True).where(real, 0)
     share = log_total / tokens.sum().clamp(min=1)
     gradient = gradient + (logits.softmax(-1) * (2 * z * share)).where(real, 0)
-    values = [each.sum() for each in (balance_parts, sequence_parts, log_total * share)]
-    count_in_backward(sums, torch.stack([*values, real.any().to(logits.dtype)]).float(), dlogits)
+    totals = [each.sum() for each in (balance_parts, sequence_parts, log_total * share)]
+    values = torch.stack([*totals, real.any().to(logits.dtype)]).float()
+    count_in_backward(sums, values.where(values.isfinite().all(), 0), dlogits)
     return (dlogits + scale * gradient).to(dtype)
 
 

@@ -152,7 +152,7 @@ def _top_k_backward_kernel(
     dlogits = narrow(dlog, dlogits_ptr.dtype.element_ty)
     tl.store(dlogits_ptr + tokens * E + experts, dlogits, (tokens < T) & (experts < E))
     if load_ptr is not None:
-        flat = tl.reshape(ids, (BLOCK_T * BLOCK_K,))
+        flat = tl.reshape(tl.where(weights == weights, ids, -1), (BLOCK_T * BLOCK_K,))
         counts = tl.histogram(flat, BLOCK_E, mask=flat >= 0).to(tl.int64)
         tl.atomic_add(load_ptr + tl.arange(0, BLOCK_E), counts, counts > 0, sem="relaxed")
 
@@ -179,7 +179,7 @@ def top_k_backward(
     dweights: Tensor, weights: Tensor, ids: Tensor, logits: Tensor, load: Tensor | None,
     score: str, renormalize: bool, scale: float, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """The logits' gradient in `dtype`. Adds each expert's slot count to the int64 `load`, if given."""
+    """The logits' gradient in `dtype`. Adds `load_of` the slots to the int64 `load`, if given."""
     (T, E), k = logits.shape, ids.shape[1]
     dlogits = logits.new_empty((T, E), dtype=dtype)
     block_e = max(32, power_of_two(E))
@@ -219,6 +219,11 @@ def slot_counts(ids: Tensor, num_experts: int) -> Tensor:
     """Slots per expert [..., E], from ids [..., slots]."""
     real = (ids >= 0) & (ids < num_experts)
     return ids.new_zeros((*ids.shape[:-1], num_experts)).scatter_add(-1, ids.where(real, 0), real.long())
+
+
+def load_of(ids: Tensor, weights: Tensor, num_experts: int) -> Tensor:
+    """Slots per expert [E]. A token that has overflowed chose nothing: its NaN logits name the lowest ids."""
+    return slot_counts(ids.masked_fill(weights.isnan(), -1).flatten(), num_experts)
 
 
 @torch.library.custom_op("moe_gg::count_in_backward", mutates_args=("total",))
@@ -267,7 +272,7 @@ def top_k_backward_torch(
     elif not renormalize:
         dlog = dlog - logits.softmax(-1) * dchosen.sum(-1, keepdim=True)
     if load is not None:
-        count_in_backward(load, slot_counts(ids.flatten(), logits.shape[1]), dweights)
+        count_in_backward(load, load_of(ids, weights, logits.shape[1]), dweights)
     return dlog.to(dtype)
 
 

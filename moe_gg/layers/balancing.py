@@ -13,7 +13,7 @@ from moe_gg.layers.router import Router
 
 @dataclass(frozen=True)
 class RoutingStats:
-    """One layer's routing on this rank, over the backward passes made in training mode.
+    """One layer's routing on this rank, over the passes made in training mode.
 
     load: int64 [E] on the CPU, the slots that chose each expert, dropped ones included.
     dropped: the slots past an expert's capacity.
@@ -38,22 +38,40 @@ def _routers(model: nn.Module) -> dict[str, Router]:
     return routers
 
 
+def _check_same_layers(layers: dict[str, int], group: "dist.ProcessGroup | None") -> None:
+    everyones: list[object] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyones, layers, group)
+    if any(theirs != layers for theirs in everyones):
+        raise ValueError(
+            "the ranks hold different layers, as pipeline stages do, so their counts cannot be summed. Pass "
+            "update_balance the group of the ranks that hold these same layers"
+        )
+
+
 @torch.no_grad()
 def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
     """Move each selection bias by `bias_rate` toward even load. Call it once per optimizer step.
 
     Counts are summed over `group`, by default all ranks, so every rank in it must make the call.
+    A frozen router's bias stays as it is.
     """
-    routers = [router for router in _routers(model).values() if router.config.bias_rate]
+    found = _routers(model)
+    named = {name: router for name, router in found.items() if router.config.bias_rate}
+    routers, distributed = list(named.values()), dist.is_available() and dist.is_initialized()
+    if distributed and not all(router.tally.watch.balanced for router in routers):
+        _check_same_layers({name: router.num_experts for name, router in named.items()}, group)
+    for router in found.values():
+        router.tally.watch.balanced = True
     if not routers:
         return
     device = routers[0].selection_bias.device
     counts = torch.cat([router.tally.pending.to(device) for router in routers])
-    if dist.is_available() and dist.is_initialized():
+    if distributed:
         dist.all_reduce(counts, group=group)
     for router, load in zip(routers, counts.split([router.num_experts for router in routers]), strict=True):
         step = (load.sum() - load * router.num_experts).sign()
-        router.selection_bias.add_(step.to(router.selection_bias.device), alpha=router.config.bias_rate)
+        bias = router.exact_bias()
+        router.tally.bias = bias.add_(step.to(bias.device), alpha=router.config.bias_rate).detach()
         router.tally.earlier += router.tally.pending
         router.tally.pending.zero_()
 
@@ -69,6 +87,7 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     if not isinstance(scale, Tensor) and not math.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
     for router in _routers(model).values():
+        router.tally.scaled = True
         if isinstance(scale, Tensor):
             router.tally.aux_scale.copy_(scale.reshape(1))
         else:

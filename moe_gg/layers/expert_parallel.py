@@ -3,6 +3,7 @@
 P ranks, L = E / P experts on each, S rows that this rank sends (one for each token and rank it needs).
 """
 
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from moe_gg.backends import resolve_backend
 from moe_gg.kernels.combine import combine, combine_torch
 from moe_gg.layers.experts import moe_experts
 from moe_gg.layers.moe import Experts
+from moe_gg.layers.replicas import Replicas, replicas_by_layer
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,8 +25,8 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
     """Shards the routed experts of every `MoE` in `model` over a 1-D mesh, in place, from its first rank.
 
     Call it before `fully_shard` and before making the optimizer. Each rank then passes its own tokens, and
-    all of them must run forward and backward together. As with DDP and FSDP, an expert's gradient is the
-    mean over the ranks' losses. The other parameters are left as they are, for FSDP to shard and average.
+    all of them must run forward and backward together. Every gradient is the mean over the ranks' losses: the
+    other parameters start as the first rank's, and those that FSDP does not take over are averaged here.
     """
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -47,16 +49,33 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
             raise ValueError(f"{name} is already sharded or wrapped; call expert_parallel once, and first")
         if len(weight) % mesh.size():
             raise ValueError(f"{name} has {len(weight)} experts, which {mesh.size()} ranks do not divide")
+    if _in_an_optimizer([weight for experts in found.values() for weight in experts.parameters()]):
+        raise ValueError(
+            "an optimizer already holds the experts' weights, and would never train their shards; "
+            "call expert_parallel first, and make the optimizer after it"
+        )
     for experts in found.values():
         for name, weight in list(experts.named_parameters()):
             shards = distribute_tensor(weight.detach(), mesh, [Shard(0)])
             setattr(experts, name, nn.Parameter(shards, weight.requires_grad))
         experts.__class__ = _ShardedExperts
         experts.mesh = mesh
+    for experts, replicas in zip(found.values(), replicas_by_layer(model, list(found), mesh), strict=True):
+        experts.replicas = replicas
+
+
+def _in_an_optimizer(weights: list[nn.Parameter]) -> bool:
+    """A parameter does not know its optimizers, but the garbage collector knows them all."""
+    gc.collect()
+    wanted = set(map(id, weights))
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return any(id(weight) in wanted for group in groups for weight in group["params"])
 
 
 class _ShardedExperts(Experts):
     mesh: "DeviceMesh"
+    replicas: Replicas
 
     def weights(self) -> Any:
         return tuple(None if weight is None else self._local(weight) for weight in super().weights())
@@ -69,6 +88,7 @@ class _ShardedExperts(Experts):
 
     @torch.compiler.disable  # The row counts are read on the host.
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        self.replicas.average_gradients()
         group, ranks = self.mesh.get_group(), self.mesh.size()
         w_up, w_down, b_up, b_down = self.weights()
         per_rank = len(w_down)

@@ -1,19 +1,21 @@
 """The MoE layer: a router, the routed experts and an optional shared expert."""
 
+from collections.abc import Callable
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
 from moe_gg.layers.experts import grouped_experts, moe_experts
-from moe_gg.layers.router import Router, RoutingConfig, checked_size
+from moe_gg.layers.initial import Drawn
+from moe_gg.layers.router import Router, RoutingConfig, checked_backend, checked_size, refuse_routing_field
 from moe_gg.layers.weight_casts import WeightCasts
 from moe_gg.recipe import Recipe
 
 
-class _FeedForward(nn.Module):
+class _FeedForward(Drawn):
     """The parameters of a stack of experts, under transformers' names."""
 
     weight_casts: WeightCasts | None = None
@@ -40,15 +42,6 @@ class _FeedForward(nn.Module):
                 name, nn.Parameter(torch.empty(*stack, *shape, **factory)) if wanted else None
             )
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Weights as nn.Linear draws them, and zero biases."""
-        w_up, w_down, *biases = (getattr(self, name) for name in self._names)
-        for weight in (w_up, w_down):
-            nn.init.uniform_(weight, -(weight.shape[-1] ** -0.5), weight.shape[-1] ** -0.5)
-        for bias in biases:
-            if bias is not None:
-                nn.init.zeros_(bias)
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """`w_up, w_down, b_up, b_down`, read on each call because FSDP and LoRA replace them."""
@@ -85,11 +78,32 @@ class SharedExpert(_FeedForward):
         )  # fmt: skip
 
 
+def _reshaped(t: Tensor, shape: torch.Size) -> Tensor:
+    """Not a view, as with nn.Linear: a residual added to a view in place would drop FSDP's hook on it."""
+    return torch.ops.aten._unsafe_view.default(t.contiguous(), shape)
+
+
+class _Setting(NamedTuple):
+    owner: type  # of the children that act on it
+    attribute: str
+    load: Callable[[Any], Any] = lambda value: value
+
+
+_SETTINGS = {
+    "recipe": _Setting(_FeedForward, "recipe", Recipe.load),
+    "backend": _Setting(Drawn, "backend", checked_backend),
+    "routing": _Setting(Router, "config"),
+    "top_k": _Setting(Router, "top_k"),
+}
+_FIXED = ("dim", "hidden_dim", "num_experts", "activation", "bias", "shared_hidden_dim")
+
+
 class MoE(nn.Module):
     """A Mixture-of-Experts feed-forward layer, [..., dim] to [..., dim].
 
     Each token goes to `top_k` of `num_experts` experts of width `hidden_dim`, and to a shared expert if
     `shared_hidden_dim` is not 0. `bias` and `recipe` apply to the experts, never to the router.
+    `recipe`, `backend`, `routing` and `top_k` can be assigned later.
     """
 
     def __init__(
@@ -120,9 +134,44 @@ class MoE(nn.Module):
             self.shared = SharedExpert((), dim, shared_hidden_dim, *options, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
-        for child in (self.router, self.experts, self.shared):
-            if child is not None:
-                child.reset_parameters()
+        for part in self._parts(Drawn):
+            part.reset_parameters()
+
+    def _parts(self, kind: type) -> list[Any]:
+        """Its children of that kind, also from inside LoRA's and checkpointing's wrappers."""
+        return [module for module in self.modules() if isinstance(module, kind)]
+
+    def _was_built_with(self, name: str, value: Any) -> bool:
+        experts, *shared = self._parts(_FeedForward)
+        if name == "activation":
+            return isinstance(value, str | Activation) and Activation.load(value) == experts.activation
+        built = {
+            "num_experts": self._parts(Router)[0].num_experts,
+            "bias": experts.weights()[2] is not None,
+            "shared_hidden_dim": shared[0].hidden_dim if shared else 0,
+        }
+        return value == built.get(name, vars(experts).get(name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SETTINGS or "experts" not in vars(self).get("_modules", ()):
+            return super().__getattr__(name)
+        return getattr(self._parts(_SETTINGS[name].owner)[0], _SETTINGS[name].attribute)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        stock = type(self).forward is MoE.forward  # a subclass's own forward may read anything
+        if stock:
+            refuse_routing_field(name, value)
+        if "experts" not in vars(self).get("_modules", ()):
+            super().__setattr__(name, value)
+        elif name in _SETTINGS:
+            owner, attribute, load = _SETTINGS[name]
+            value = load(value)
+            for part in self._parts(owner):
+                setattr(part, attribute, value)
+        elif stock and name in _FIXED and not self._was_built_with(name, value):
+            raise AttributeError(f"{name} is fixed when the layer is built: build a new MoE")
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Tensor:
         """`mask` is True for real tokens, and padding gives zeros. `expert_ids` replays a routing."""
@@ -134,4 +183,4 @@ class MoE(nn.Module):
         elif self.shared is not None and mask is not None:
             real_T1 = mask.reshape(-1, 1).bool()
             out_TD = out_TD + self.shared(x_TD.where(real_T1, 0)).where(real_T1, 0)
-        return out_TD if x.dim() == 2 else out_TD.reshape(x.shape)
+        return out_TD if x.dim() == 2 else _reshaped(out_TD, x.shape)

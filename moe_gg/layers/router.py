@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from moe_gg.backends import BACKENDS
 from moe_gg.kernels.router_losses import LOSSES
+from moe_gg.kernels.runtime import plain
 from moe_gg.kernels.top_k import SCORES
-from moe_gg.layers.router_function import Route
+from moe_gg.layers.initial import Drawn
+from moe_gg.layers.router_function import route
 from moe_gg.layers.tally import Tally
+from moe_gg.layers.watch import SCALE_REMEDY
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,17 @@ class RoutingConfig:
     """How tokens choose experts. The default is Mixtral's and Qwen3's: softmax, top-k, renormalise.
 
     score: "softmax", "sigmoid" or "sqrt_softplus".
-    renormalize, scale: a token's weights are divided by their sum, then multiplied by `scale`.
+    renormalize, scale: a token's weights are divided by their sum, then multiplied by `scale`. None
+        stands for True, except that a layer with `top_k=1` refuses it.
     groups, top_groups, group_top: the experts form `groups` equal runs, each rated by the sum of its
         `group_top` best scores, and a token chooses only within its `top_groups` best runs.
-    capacity_factor: an expert keeps its first ceil(factor * T * K / E) slots; the others get id -1.
+    capacity_factor: in training, an expert keeps its first ceil(factor * T * K / E) slots; the others get -1.
     balance_loss, sequence_loss, z_loss: coefficients of the auxiliary losses.
     bias_rate: the step by which `update_balance` moves the selection bias.
     """
 
     score: str = "softmax"
-    renormalize: bool = True
+    renormalize: bool | None = None
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
@@ -44,7 +48,7 @@ class RoutingConfig:
     def __post_init__(self) -> None:
         if self.score not in SCORES:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, got {self.score!r}")
-        if not isinstance(self.renormalize, bool):
+        if not isinstance(self.renormalize, bool | None):
             raise ValueError(f"renormalize must be True or False, got {self.renormalize!r}")
         for name in "groups", "top_groups", "group_top":
             object.__setattr__(self, name, checked_size(name, getattr(self, name)))
@@ -58,6 +62,24 @@ class RoutingConfig:
                 raise ValueError(f"{name} must be a finite number {least}, got {value!r}")
             object.__setattr__(self, name, float(value))
 
+    @property
+    def has_losses(self) -> bool:
+        return bool(self.balance_loss or self.sequence_loss or self.z_loss)
+
+
+def checked_backend(backend: str) -> str:
+    if str(backend).lower() not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    return backend
+
+
+def refuse_routing_field(name: str, value: object) -> None:
+    """An assignment such as `layer.bias_rate = 0` would only make an attribute that nothing reads."""
+    if name in RoutingConfig.__dataclass_fields__ and not isinstance(value, nn.Module | Tensor):
+        raise AttributeError(
+            f"{name} is a field of RoutingConfig: set layer.routing = replace(layer.routing, {name}=...)"
+        )
+
 
 def checked_size(name: str, size: object) -> int:
     """`size` as Python's own int: kernels and compilers do not take NumPy's."""
@@ -66,7 +88,7 @@ def checked_size(name: str, size: object) -> int:
     return int(size)
 
 
-class Router(nn.Module):
+class Router(Drawn):
     """Maps tokens [..., dim] to int64 expert ids [T, K] and their fp32 weights [T, K]."""
 
     selection_bias: Tensor
@@ -83,36 +105,51 @@ class Router(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        dim, num_experts = checked_size("dim", dim), checked_size("num_experts", num_experts)
+        self.dim, self.num_experts = checked_size("dim", dim), checked_size("num_experts", num_experts)
+        self.backend = checked_backend(backend)
+        self.configure(top_k, config)
+        self.weight = nn.Parameter(torch.empty(num_experts, dim, device=device, dtype=dtype))
+        self.register_buffer("selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32))
+        self.tally = Tally(self.num_experts)
+        self.reset_parameters()
+
+    def configure(self, top_k: int, config: RoutingConfig) -> None:
         top_k = checked_size("top_k", top_k)
         if not isinstance(config, RoutingConfig):
             raise TypeError(f"routing must be a RoutingConfig, got {type(config).__name__}")
-        if str(backend).lower() not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-        if num_experts % config.groups:
-            raise ValueError(f"groups={config.groups} does not divide num_experts={num_experts}")
-        eligible = num_experts // config.groups * config.top_groups
+        if self.num_experts % config.groups:
+            raise ValueError(f"groups={config.groups} does not divide num_experts={self.num_experts}")
+        eligible = self.num_experts // config.groups * config.top_groups
         if top_k > eligible:
             raise ValueError(f"top_k={top_k} is more than the {eligible} experts a token can choose from")
-        self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
-        self.config, self.backend = config, backend
-        self.weight = nn.Parameter(torch.empty(num_experts, dim, device=device, dtype=dtype))
-        self.register_buffer("selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32))
-        self.tally = Tally(num_experts)
-        self.reset_parameters()
+        if top_k == 1 and config.renormalize is None:
+            raise ValueError(
+                "with top_k=1 a renormalised weight is constant, so the loss gives the router no gradient. "
+                "Set renormalize in the routing: False trains it as Switch does, and True accepts that"
+            )
+        vars(self).update(top_k=top_k, config=config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_routing_field(name, value)
+        if name in ("top_k", "config"):
+            self.configure(**{"top_k": self.top_k, "config": self.config, name: value})
+        else:
+            super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -(self.dim**-0.5), self.dim**-0.5)
-        self.selection_bias.zero_()
-        self.tally.move(self.selection_bias.device)
+        super().reset_parameters()
+        self._settle()
         self.tally.clear()
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, expert_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """`mask` is True for real tokens; padding gets id -1 and weight 0. `expert_ids` replays a routing."""
-        weight = self.weight
+        x, weight = plain("x", x), plain("the router's weight", self.weight)
+        mask, expert_ids = plain("mask", mask), plain("expert_ids", expert_ids)
         self._check(x, weight, mask, expert_ids)
+        if self.training and self.config.has_losses and torch.is_grad_enabled():
+            self._check_scale(x)
         if self.tally.pending.device != x.device:  # FSDP and load_state_dict move tensors without `_apply`
             self.tally.move(x.device)
         x_TD = x if x.dim() == 2 else x.reshape(-1, self.dim)
@@ -123,7 +160,7 @@ class Router(nn.Module):
             expert_ids = expert_ids.reshape(-1, self.top_k)
         by_sequence = self.config.sequence_loss > 0 and x.dim() > 2
         sequences = (math.prod(x.shape[:-2]), x.shape[-2]) if by_sequence else (1, x_TD.shape[0])
-        return Route.apply(x_TD, weight, self, mask, expert_ids, sequences)
+        return route(x_TD, weight, self, mask, expert_ids, sequences)
 
     def _check(self, x: Tensor, weight: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> None:
         if not isinstance(x, Tensor):
@@ -147,21 +184,50 @@ class Router(nn.Module):
             if given.device != x.device:
                 raise ValueError(f"{name} is on {given.device} but x is on {x.device}")
 
-    # In bf16 the bias would stall: 0.5 + 1e-3 rounds to 0.5. It stays fp32 through casts and loads.
+    def _check_scale(self, x: Tensor) -> None:
+        kind = x.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        if (
+            torch.get_autocast_dtype(kind) if autocast else x.dtype
+        ) == torch.float16 and not self.tally.scaled:
+            raise RuntimeError(f"the layer is training in fp16 with no scale set. {SCALE_REMEDY}")
+
+    def exact_bias(self) -> Tensor:
+        """The selection bias, back in fp32 if something has cast it, as FSDP1 does behind `_apply`'s back.
+
+        In bf16 it would stall: 0.5 + 1e-3 rounds to 0.5. Values that the cast only rounded are restored.
+        """
+        bias, kept = self.selection_bias, self.tally.bias
+        if bias.dtype != torch.float32:
+            with torch.inference_mode(False):
+                kept = bias.float() if kept is None or kept.is_meta else kept.to(bias.device)
+                self._buffers["selection_bias"] = kept.where(kept.to(bias.dtype) == bias, bias.float())
+        return self.selection_bias
+
+    def _settle(self) -> None:
+        """After the tensors have been moved, cast or filled."""
+        self.tally.bias = self.exact_bias().detach()
+        self.tally.move(self.selection_bias.device)
+        self.tally.watch.forget_weight()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = self.selection_bias
+        self.tally.bias = self.exact_bias().detach()
         super()._apply(fn, recurse)
-        after = self.selection_bias
-        if after.dtype != torch.float32:
-            self.selection_bias = before.to(after.device, torch.float32)
-        elif before.is_meta and not after.is_meta:
-            after.zero_()
-        self.tally.move(after.device)
+        self._settle()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.exact_bias()
         super()._load_from_state_dict(*args, **kwargs)
-        self.selection_bias = self.selection_bias.float()
+        self.tally.bias = None
+        self._settle()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self.training and (self.config.has_losses or self.config.bias_rate):
+            raise RuntimeError("nn.DataParallel would lose the router's counts: use DistributedDataParallel")
+        replica = super()._replicate_for_data_parallel()
+        replica.tally = Tally(self.num_experts)
+        return replica
 
     def extra_repr(self) -> str:
         changed = [f"{key}={value!r}" for key, value in vars(self.config).items()

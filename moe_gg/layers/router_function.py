@@ -9,7 +9,8 @@ from torch import Tensor
 
 from moe_gg.backends import resolve_backend
 from moe_gg.kernels import dense, replay, router_losses, top_k
-from moe_gg.kernels.runtime import is_traced
+from moe_gg.kernels.runtime import is_traced, plain
+from moe_gg.layers.watch import in_backward, watch_backward
 
 
 class _Steps(NamedTuple):
@@ -41,13 +42,15 @@ def _run(a_pass: Callable[..., Any], fused: bool, first: Tensor, *args: Any) -> 
 
 def _forward(
     steps: _Steps, x_TD: Tensor, w_ED: Tensor, bias_E: Tensor, ids_TK: Tensor | None, k: int,
-    rule: tuple[Any, ...], grouping: tuple[int, int, int],
+    rule: tuple[Any, ...], grouping: tuple[int, int, int], has_capacity: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Logits, ids and weights."""
     logits_TE = steps.product(x_TD, w_ED.t(), x_TD.dtype if x_TD.itemsize > 4 else torch.float32)
     if ids_TK is None:
         return logits_TE, *steps.top_k(logits_TE, bias_E, k, *rule, *grouping)
     ids_TK = ids_TK.to(torch.int64, copy=True)
+    if has_capacity:  # a dropped slot had its share of the weights, so it needs an expert again
+        ids_TK = ids_TK.where(ids_TK != -1, steps.top_k(logits_TE, bias_E, k, *rule, *grouping)[0])
     return logits_TE, ids_TK, top_k.slot_weights(logits_TE, ids_TK, *rule)
 
 
@@ -70,62 +73,118 @@ def _backward(
     )
 
 
-def _overflow(ids_TK: Tensor, num_experts: int, factor: float) -> Tensor:
-    """Which slots come after their expert is full, in token order."""
+def _overflow(ids_TK: Tensor, dropped_TK: Tensor | None, num_experts: int, factor: float) -> Tensor:
+    """Which slots come after their expert is full, in token order. Those `dropped` already take no room."""
     real_TK = (ids_TK >= 0) & (ids_TK < num_experts)
-    sorted_R, order_R = ids_TK.flatten().sort(stable=True)
+    queued_TK = ids_TK if dropped_TK is None else ids_TK.masked_fill(dropped_TK, -1)
+    sorted_R, order_R = queued_TK.flatten().sort(stable=True)
     place_R = torch.arange(order_R.shape[0], device=order_R.device) - torch.searchsorted(sorted_R, sorted_R)
     place_TK = torch.empty_like(place_R).scatter(0, order_R, place_R).view_as(ids_TK)
-    return real_TK & (place_TK >= real_TK.sum().double() * factor / num_experts)
+    return real_TK & ((queued_TK < 0) | (place_TK >= real_TK.sum().double() * factor / num_experts))
 
 
-class Route(torch.autograd.Function):
-    """Tokens to ids and weights. Counts and losses are left to backward, which checkpointing runs once."""
+class _Choice(NamedTuple):
+    """Every real token's K experts and weights, and which of those slots a capacity drops."""
+
+    logits_TE: Tensor
+    ids_TK: Tensor
+    weights_TK: Tensor
+    over_TK: Tensor | None
+
+    def kept(self) -> tuple[Tensor, Tensor]:
+        if self.over_TK is None:
+            return self.ids_TK, self.weights_TK
+        return self.ids_TK.masked_fill(self.over_TK, -1), self.weights_TK.masked_fill(self.over_TK, 0)
+
+
+def _rule(config: Any) -> tuple[str, bool, float]:
+    return config.score, config.renormalize is not False, config.scale
+
+
+def _choose(
+    router: Any, fused: bool, x_TD: Tensor, w_ED: Tensor, mask_T: Tensor | None, given_TK: Tensor | None
+) -> _Choice:
+    config, factor = router.config, router.config.capacity_factor
+    grouping = config.groups, config.top_groups, min(config.group_top, router.num_experts // config.groups)
+    options = router.top_k, _rule(config), grouping, factor is not None
+    bias_E = plain("selection_bias", router.exact_bias())
+    logits_TE, ids_TK, weights_TK = _run(_forward, fused, x_TD, w_ED, bias_E, given_TK, *options)
+    if mask_T is not None:
+        ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
+    over_TK = None if factor is None or given_TK is None else given_TK == -1
+    if factor is not None and router.training:
+        over_TK = _overflow(ids_TK, over_TK, router.num_experts, factor)
+    return _Choice(logits_TE, ids_TK, weights_TK, over_TK)
+
+
+class _Route(torch.autograd.Function):
+    """Counts and losses are left to backward, which checkpointing runs once."""
 
     @staticmethod
     def forward(
         ctx: Any, x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Tensor | None, ids_TK: Tensor | None,
         sequences: tuple[int, int],
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        config = router.config
-        ctx.rule = rule = config.score, config.renormalize, config.scale
-        ctx.fused = fused = resolve_backend(router.backend, x_TD) == "triton"
+        ctx.config, ctx.sequences = router.config, sequences
+        ctx.fused = resolve_backend(router.backend, x_TD) == "triton"
         ctx.tally = router.tally if router.training else None
-        ctx.coefficients = config.balance_loss, config.sequence_loss, config.z_loss
-        ctx.sequences = sequences
-        grouping = (
-            config.groups,
-            config.top_groups,
-            min(config.group_top, router.num_experts // config.groups),
-        )
-        logits_TE, ids, weights_TK = _run(
-            _forward, fused, x_TD, w_ED, router.selection_bias, ids_TK, router.top_k, rule, grouping
-        )
-        if mask_T is not None:
-            ids, weights_TK = ids.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
-        factor = config.capacity_factor
-        over_TK = None if factor is None else _overflow(ids, router.num_experts, factor)
+        choice = _choose(router, ctx.fused, x_TD, w_ED, mask_T, ids_TK)
         if not torch.compiler.is_compiling():
+            ctx.recomputed = router.tally.watch.forward()
             ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros
-        ctx.save_for_backward(x_TD, w_ED, logits_TE, ids, weights_TK, mask_T, over_TK)
-        if over_TK is None:
-            return ids, weights_TK
-        return ids.masked_fill(over_TK, -1), weights_TK.masked_fill(over_TK, 0)
+        ctx.save_for_backward(x_TD, w_ED, *choice, mask_T)
+        return choice.kept()
 
     @staticmethod
     def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
-        *saved, mask_T, over_TK = ctx.saved_tensors
-        tally, needs = ctx.tally, (ctx.needs_input_grad[0], ctx.needs_input_grad[1])
-        if dweights_TK is None:
-            dweights_TK = torch.zeros_like(saved[-1])
+        *saved, over_TK, mask_T = (plain("a saved tensor", t) for t in ctx.saved_tensors)
+        w_ED, weights_TK = saved[1], saved[-1]
+        config, tally, needs = ctx.config, ctx.tally, (ctx.needs_input_grad[0], ctx.needs_input_grad[1])
+        dweights_TK = (
+            torch.zeros_like(weights_TK) if dweights_TK is None else plain("a gradient", dweights_TK)
+        )
         if over_TK is not None:
             dweights_TK = dweights_TK.masked_fill(over_TK, 0)
-            if tally is not None:
-                top_k.count_in_backward(tally.dropped, over_TK.sum(), dweights_TK)
-        load_E, losses = None if tally is None else tally.pending, []
-        if tally is not None and max(ctx.coefficients) > 0:
-            losses = [ctx.sequences, mask_T, tally.aux_scale, tally.losses, ctx.coefficients]
-        gradients = _run(_backward, ctx.fused, dweights_TK, *saved, load_E, ctx.rule, needs, *losses)
+        load_E, losses = None, []
+        if tally is not None:
+            load_E = tally.pending if needs[1] else tally.earlier  # a frozen router's bias stays still
+            watched = config.has_losses, needs[1] and config.bias_rate > 0
+            if not torch.compiler.is_compiling():
+                tally.watch.backward(w_ED, *watched, ctx.recomputed)
+            elif watched[0] or watched[1]:
+                dweights_TK = watch_backward(dweights_TK, tally.aux_scale, w_ED, *watched)
+            if over_TK is not None:
+                top_k.count_in_backward(tally.dropped, (over_TK & ~weights_TK.isnan()).sum(), dweights_TK)
+            if config.has_losses:
+                coefficients = config.balance_loss, config.sequence_loss, config.z_loss
+                losses = [ctx.sequences, mask_T, tally.aux_scale, tally.losses, coefficients]
+        gradients = _run(_backward, ctx.fused, dweights_TK, *saved, load_E, _rule(config), needs, *losses)
         return *gradients, None, None, None, None
+
+
+@torch.library.custom_op("moe_gg::count_in_forward", mutates_args=("total",))
+def _count_in_forward(total: Tensor, amount: Tensor) -> None:
+    if not in_backward():  # there it is checkpointing's second run
+        total.add_(amount)
+
+
+def route(
+    x_TD: Tensor,
+    w_ED: Tensor,
+    router: Any,
+    mask_T: Tensor | None,
+    ids_TK: Tensor | None,
+    sequences: tuple[int, int],
+) -> tuple[Tensor, Tensor]:
+    """Tokens to ids and weights. In training, a router that will have no backward is counted at once."""
+    if x_TD.requires_grad or w_ED.requires_grad or not (router.training and torch.is_grad_enabled()):
+        return _Route.apply(x_TD, w_ED, router, mask_T, ids_TK, sequences)
+    choice = _choose(router, resolve_backend(router.backend, x_TD) == "triton", x_TD, w_ED, mask_T, ids_TK)
+    _count_in_forward(
+        router.tally.earlier, top_k.load_of(choice.ids_TK, choice.weights_TK, router.num_experts)
+    )
+    if choice.over_TK is not None:
+        _count_in_forward(router.tally.dropped, (choice.over_TK & ~choice.weights_TK.isnan()).sum())
+    return choice.kept()

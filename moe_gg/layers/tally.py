@@ -1,11 +1,13 @@
 """A router's running counts."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_gg.kernels.router_losses import LOSSES
+from moe_gg.layers.watch import Watch
 
 
 class Tally:
@@ -14,13 +16,26 @@ class Tally:
     They are not buffers: DDP would overwrite them with rank 0's, and a cast of the module would round them.
     """
 
+    bias: Tensor | None = None  # the selection bias when it was last seen in fp32
+
     def __init__(self, num_experts: int) -> None:
         zeros = partial(torch.zeros, dtype=torch.int64, device="cpu")  # never on the meta device
-        self.pending = zeros(num_experts)  # slots since `update_balance`
+        self.pending = zeros(num_experts)  # slots that `update_balance` has yet to act on
         self.earlier = zeros(num_experts)  # the reported load, less `pending`
         self.dropped = zeros(1)
         self.losses = zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
         self.aux_scale = torch.ones(1, dtype=torch.float32, device="cpu")
+        self.scaled = False  # whether the loop has ever set `aux_scale`
+        self.watch = Watch(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may go to another loop, so it is watched afresh."""
+        return {name: value for name, value in vars(self).items() if name != "watch"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, watch=Watch(self))
+        if "scaled" not in state:  # a pickle of the first version
+            self.scaled = bool(self.aux_scale != 1)
 
     def move(self, device: torch.device) -> None:
         if device.type != "meta":
@@ -32,8 +47,8 @@ class Tally:
             counts.zero_()
 
 
-def _moved(counts: Tensor, device: torch.device) -> Tensor:
+def _moved(state: Tensor, device: torch.device) -> Tensor:
     if torch.compiler.is_compiling():
-        return counts.to(device)
+        return state.to(device)
     with torch.inference_mode(False):  # training could not update a copy made in inference mode
-        return counts.to(device)
+        return state.to(device)
