@@ -13,9 +13,9 @@ from moe_gg.layers.moe import Experts
 TINY = "96,64,32,8,2"
 
 
-def bench(tmp_path, arguments, status=0):
+def bench(tmp_path, arguments, status=0, shapes=(TINY,)):
     path = tmp_path / "results.json"
-    assert main(["bench", TINY, "--seconds", "0", "--json", str(path), *arguments.split()]) == status
+    assert main(["bench", *shapes, "--seconds", "0", "--json", str(path), *arguments.split()]) == status
     return json.loads(path.read_text())["results"]
 
 
@@ -54,7 +54,7 @@ def test_skewed_routing_reaches_the_experts(device):
 
 @pytest.mark.parametrize("name", bench_operators.OPERATORS)
 def test_operators(tmp_path, name):
-    rows = bench(tmp_path, f"--operators {name}")
+    rows = bench(tmp_path, f"--operators {name}", shapes=[TINY] if bench_operators.OPERATORS[name][1] else [])
     assert len(rows) == 1 + (name == "mxfp4_weights" and torch.cuda.is_available())
     for row in rows:
         assert row["error"] < 0.01 and row["ratio"] == pytest.approx(row["against_ms"] / row["ms"])
@@ -102,6 +102,10 @@ def test_the_layers_own_launches_are_recognised(recipe, besides, device, monkeyp
         ("--seconds inf", "--seconds"),
         ("--json missing/results.json", "existing directory"),
         ("--recipe fp8 --operators", "do not apply"),
+        ("--against loop --operators", "do not apply"),
+        ("qwen3 --operators static", "a shape does not apply to static"),
+        ("--recipe fp6 --recipe fp8", "fp6"),
+        ("16777216,16777216,8,2,1", "out of memory"),
     ],
 )
 def test_bad_options_are_refused_before_any_timing(capsys, arguments, message):
@@ -109,7 +113,7 @@ def test_bad_options_are_refused_before_any_timing(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("shape", ["qwen4", "1,2,3", "8,8,8,2,3", "0,8,8,2,1"])
+@pytest.mark.parametrize("shape", ["qwen4", "1,2,3", "8,8,8,2,3", "0,8,8,2,1", f"{10**30},8,8,2,1"])
 def test_bad_shapes(capsys, shape):
     with pytest.raises(SystemExit):
         main(["bench", shape])

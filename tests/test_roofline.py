@@ -94,7 +94,13 @@ def test_command_labels_emulation(capsys):
     [
         ("--ranks 3", "experts, 128, but got 3"),
         ("--bandwidth 0", "--bandwidth must be positive"),
-        ("--link nan", "--link must be positive"),
+        ("--ranks 2 --link nan", "--link must be positive"),
+        ("--link 50", "pass --ranks too"),
+        ("--bandwidth 1e-320", "at least 1e-09"),
+        (f"--accumulate {10**30}", "at most 1e+12"),
+        ("--plot plot", "must end in one of .png"),
+        ("--plot missing/plot.png", "existing directory"),
+        ("--recipe bf16 --plot plot.png", "a recipe that casts"),
         ("--flop-efficiency 78", "at most 1"),
         ("--gpu b200 --fp8 0", "needs an fp8 rate"),
         ("--recipe fp6", "fp6"),
@@ -102,4 +108,11 @@ def test_command_labels_emulation(capsys):
 )
 def test_command_refuses_bad_input(capsys, arguments, message):
     assert main(["roofline", *arguments.split()]) == 2
-    assert message in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert message in err and err.count("\n") == 1 and not out
+
+
+def test_a_repeated_flag_adds_to_the_list(capsys):
+    assert main(["roofline", "--recipe", "fp8", "--recipe", "nvfp4"]) == 0
+    out = capsys.readouterr().out
+    assert "\nfp8 " in out and "\nnvfp4 " in out and "mxfp4" not in out

@@ -1,21 +1,31 @@
 """The `moe-gg` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
-import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
 import torch
 
 from moe_gg import __version__
+from moe_gg.cli.arguments import Parser
 
 _COMMANDS = ("train", "parity", "bench", "roofline")
+
+
+def _cause(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of our own, which keeps its traceback."""
+    # On a CPU, torch reports a failed allocation as a plain RuntimeError.
+    allocation = re.search("can't allocate memory.*|Storage size calculation overflowed.*", str(error))
+    if allocation or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return f"out of memory; choose smaller sizes ({allocation[0] if allocation else error})"
+    return str(error) if isinstance(error, ValueError | OSError | ImportError | FloatingPointError) else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status: 1 for a failed check, 2 for bad input."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="moe-gg", description="Train, check and time MoE layers.")
+    parser = Parser(prog="moe-gg", description="Train, check and time MoE layers.")
     parser.add_argument("--version", action="version", version=f"moe-gg {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -26,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    parser.refuse_empty(argv)
     args = parser.parse_args(argv)
     try:
         return args.run(args)
@@ -33,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # A reader such as `head` has seen enough.
         return 141
-    except (ValueError, OSError, ImportError, FloatingPointError, torch.OutOfMemoryError) as error:
-        if args.traceback:
+    except Exception as error:
+        if args.traceback or (cause := _cause(error)) is None:
             raise
-        print(f"moe-gg {args.command}: {error}", file=sys.stderr)
+        print(f"moe-gg {args.command}:", *cause.splitlines(), file=sys.stderr)
         return 2

@@ -16,6 +16,7 @@ from moe_gg.backends import BACKENDS, resolve_backend
 from moe_gg.cli import bench_layers as layers
 from moe_gg.cli import bench_operators as operators
 from moe_gg.cli import bench_timing as timing
+from moe_gg.cli.arguments import Gather, check_writable
 from moe_gg.cli.bench_floors import Kernel, name_steps
 from moe_gg.cli.bench_shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.cli.config import check_backend
@@ -24,6 +25,8 @@ from moe_gg.recipe import Recipe
 
 Row = dict[str, Any]
 
+_PEERS = ["baseline", "loop"]
+_MOST_ACCUMULATED = 2**16
 _CPU_SHAPE = Shape(512, 128, 64, 8, 2)
 # Relative error allowed against the bf16 loop, by the narrowest element of a recipe. Rounding alone gives
 # about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
@@ -42,14 +45,26 @@ _COLUMNS = {  # key: heading, width, format
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP} (default: all six; a tiny one on a CPU)")
-    add("--recipe", nargs="+", default=["bf16"], help="preset names or TOML files")
-    add("--backend", nargs="+", default=["auto"], choices=BACKENDS)
-    add("--routing", nargs="+", default=["even"], choices=["even", "skewed"])
-    peers = ["baseline", "loop"]
-    add("--against", nargs="*", default=peers, choices=peers, help="what else to time (default: both)")
+    add("--recipe", nargs="+", action=Gather, default=["bf16"], help="preset names or TOML files")
+    add("--backend", nargs="+", action=Gather, type=str.lower, default=["auto"], choices=BACKENDS)
+    add("--routing", nargs="+", action=Gather, default=["even"], choices=["even", "skewed"])
+    add(
+        "--against",
+        nargs="*",
+        action=Gather,
+        default=_PEERS,
+        choices=_PEERS,
+        help="what else to time (default: both)",
+    )
     add("--accumulate", type=int, default=1, metavar="N", help="sum .grad over N micro-batches, casting once")
     add("--kernels", action="store_true", help="list each kernel's time beside its floor")
-    add("--operators", nargs="*", choices=list(operators.OPERATORS), help="time these (default: all) instead")
+    add(
+        "--operators",
+        nargs="*",
+        action=Gather,
+        choices=list(operators.OPERATORS),
+        help="time these (default: all) instead",
+    )
     add("--seconds", type=float, default=0.8, help="length of each timing (default: 0.8)")
     add("--json", type=Path, metavar="PATH", help="also write the results here")
 
@@ -137,15 +152,24 @@ def _show_headings(title: str) -> None:
 
 def _validate(args: argparse.Namespace, device: torch.device) -> None:
     """Refuses now what would otherwise fail after minutes of timing."""
-    if args.accumulate < 1:
-        raise ValueError(f"--accumulate must be at least 1, got {args.accumulate}")
+    if not 1 <= args.accumulate <= _MOST_ACCUMULATED:
+        raise ValueError(f"--accumulate must be from 1 to {_MOST_ACCUMULATED}, got {args.accumulate}")
     if not 0 <= args.seconds < math.inf:
         raise ValueError(f"--seconds must be finite and not negative, got {args.seconds}")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise ValueError(f"--json must name a file in an existing directory, got {args.json}")
-    layer_options = args.recipe != ["bf16"] or args.routing != ["even"] or args.accumulate > 1 or args.kernels
-    if args.operators is not None and layer_options:
-        raise ValueError("--recipe, --routing, --accumulate and --kernels do not apply to --operators")
+    if args.json:
+        check_writable("--json", args.json)
+    if args.operators is not None:
+        layer_options = (args.recipe, args.routing, args.against, args.accumulate, args.kernels)
+        if layer_options != (["bf16"], ["even"], _PEERS, 1, False):
+            raise ValueError(
+                "--recipe, --routing, --against, --accumulate and --kernels do not apply to --operators"
+            )
+        if (
+            args.shapes
+            and args.operators
+            and not any(operators.OPERATORS[name][1] for name in args.operators)
+        ):
+            raise ValueError(f"a shape does not apply to {', '.join(args.operators)}, whose sizes are fixed")
     for recipe in args.recipe:
         Recipe.load(recipe)
     for backend in args.backend:

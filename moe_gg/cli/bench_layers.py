@@ -107,7 +107,10 @@ def baseline(inputs: Inputs) -> Contender:
 
 def ours(inputs: Inputs, recipe: str = "bf16", backend: str = "auto") -> Contender:
     x = inputs.x
-    layer = moe_gg.MoE(*inputs.shape[1:], recipe=recipe, backend=backend, device=x.device, dtype=x.dtype)
+    routing = moe_gg.RoutingConfig(renormalize=True)  # as the peers do, with top_k=1 too
+    layer = moe_gg.MoE(
+        *inputs.shape[1:], routing=routing, recipe=recipe, backend=backend, device=x.device, dtype=x.dtype
+    )
     layer.router.weight = inputs.w_router
     layer.experts.gate_up_proj, layer.experts.down_proj = inputs.w_up, inputs.w_down
 

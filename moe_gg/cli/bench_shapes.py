@@ -33,6 +33,7 @@ SHAPES = {
     "small": Shape(512, 2048, 768, 128, 8),
 }
 SHAPE_HELP = f"{', '.join(SHAPES)}, or tokens,dim,hidden_dim,experts,top_k"
+LARGEST = Shape(tokens=2**40, dim=2**24, hidden_dim=2**24, experts=2**24, top_k=2**12)
 
 
 def parse_shape(text: str) -> Shape:
@@ -44,4 +45,7 @@ def parse_shape(text: str) -> Shape:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape: give {SHAPE_HELP}") from None
     if min(shape) < 1 or shape.top_k > shape.experts:
         raise argparse.ArgumentTypeError(f"{text!r}: sizes must be positive, and top_k at most experts")
+    for name, size, most in zip(Shape._fields, shape, LARGEST, strict=True):
+        if size > most:
+            raise argparse.ArgumentTypeError(f"{text!r}: {name} can be {most} at most")
     return shape

@@ -1,34 +1,45 @@
 """Predict from FLOPs and bytes when a low-precision recipe beats bf16. Needs no GPU."""
 
 import argparse
+import importlib.util
 import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from moe_gg.cli import roofline_model as model
-from moe_gg.cli.bench_shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
+from moe_gg.cli.arguments import Gather, check_writable
+from moe_gg.cli.bench_shapes import LARGEST, SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.cli.roofline_model import GPUS, Dense, Setup
 from moe_gg.recipe import OPERANDS, PRESETS, Recipe
 
 _Curve = tuple[str, Callable[[int], float]]
 
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_LEAST, _MOST = 1e-9, 1e12  # of any rate or count: within these, no time overflows
+
 
 def _parse_shape(text: str) -> Shape | Dense:
     sizes = [size.strip() for size in text.split(",")]
-    if len(sizes) == 3 and all(size.isdecimal() and int(size) for size in sizes):
+    if len(sizes) == 3 and all(size.isdecimal() and 0 < int(size) <= LARGEST.tokens for size in sizes):
         return Dense(*map(int, sizes))
     try:
         return parse_shape(text)
     except argparse.ArgumentTypeError as error:
-        raise argparse.ArgumentTypeError(f"{error}; a dense layer is M,K,N") from None
+        raise argparse.ArgumentTypeError(
+            f"{error}; a dense layer is M,K,N, each from 1 to {LARGEST.tokens}"
+        ) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shape", nargs="?", default=SHAPES["qwen3"], type=_parse_shape, help=f"{SHAPE_HELP}; dense: M,K,N")
     add(
-        "--recipe", nargs="+", default=list(PRESETS), help="preset names or TOML files (default: all presets)"
+        "--recipe",
+        nargs="+",
+        action=Gather,
+        default=list(PRESETS),
+        help="preset names or TOML files (default: all presets)",
     )
     add("--gpu", type=str.upper, default="H100", choices=list(GPUS))
     for name in "bf16", "fp8", "fp4":
@@ -38,18 +49,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--byte-efficiency", type=float, metavar="X", help="share of the bandwidth reached (default: 0.92)")
     add("--casts", default="separate", choices=["separate", "fused"])
     add("--accumulate", type=int, default=1, metavar="N", help="micro-batches that share the weights' casts")
-    add("--ranks", type=int, nargs="+", default=[1], metavar="N", help="expert-parallel GPUs")
-    add("--link", type=float, default=450.0, metavar="GB_S", help="what one GPU can send (default: 450)")
+    add("--ranks", type=int, nargs="+", action=Gather, default=[1], metavar="N", help="expert-parallel GPUs")
+    add("--link", type=float, metavar="GB_S", help="what one GPU can send (default: 450)")
     add("--plot", type=Path, metavar="PATH", help="save the speed-up over tokens per expert (png, svg, pdf)")
 
 
 def _setups(args: argparse.Namespace) -> list[Setup]:
     given = {name: getattr(args, name) for name in model.Gpu._fields if getattr(args, name) is not None}
-    for name, value in (given | {"link": args.link, "accumulate": args.accumulate}).items():
-        most = 1 if name.endswith("efficiency") else math.inf
-        if not (math.isfinite(value) and (0 < value <= most or value == 0 and name in ("fp8", "fp4"))):
-            limit = "above 0 and at most 1" if most == 1 else "positive and finite"
-            raise ValueError(f"--{name.replace('_', '-')} must be {limit}, got {value}")
+    link = {} if args.link is None else {"link": args.link}
+    if link and args.ranks == [1]:
+        raise ValueError("--link does not apply to one GPU; pass --ranks too")
+    for name, value in (given | link | {"accumulate": args.accumulate}).items():
+        most = 1 if name.endswith("efficiency") else _MOST
+        if not (_LEAST <= value <= most or value == 0 and name in ("fp8", "fp4")):
+            limits = f"at least {_LEAST:g} and at most {most:g}"
+            raise ValueError(f"--{name.replace('_', '-')} must be positive, {limits}; got {value}")
     gpu = GPUS[args.gpu]._replace(**given)
     if gpu.fp4 and not gpu.fp8:
         raise ValueError("a GPU with an fp4 rate needs an fp8 rate too: pass --fp4 0 as well")
@@ -57,7 +71,7 @@ def _setups(args: argparse.Namespace) -> list[Setup]:
     for ranks in args.ranks:
         if ranks < 1 or experts % ranks:
             raise ValueError(f"--ranks must divide the number of experts, {experts}, but got {ranks}")
-    return [Setup(gpu, args.casts == "fused", args.accumulate, ranks, args.link) for ranks in args.ranks]
+    return [Setup(gpu, args.casts == "fused", args.accumulate, ranks, **link) for ranks in args.ranks]
 
 
 def _label(recipe: Recipe, setup: Setup) -> str:
@@ -73,11 +87,23 @@ def _print_table(headings: list[str], rows: list[list[str]]) -> None:
         print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
 
 
+def _casts(recipe: Recipe) -> bool:
+    return bool(recipe.forward or recipe.dgrad or recipe.wgrad)
+
+
+def _check_plot(path: Path, recipes: list[Recipe]) -> None:
+    check_writable("--plot", path)
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {path}")
+    if not any(map(_casts, recipes)):
+        raise ValueError("--plot needs a recipe that casts something")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib: pip install 'moe-gg[plots]'")
+
+
 def _plot(curves: list[_Curve], title: str, path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'moe-gg[plots]'") from error
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     counts = sorted({round(2 ** (step / 8)) for step in range(8 * int(math.log2(model.MOST_TOKENS)) + 1)})
@@ -97,6 +123,8 @@ def _plot(curves: list[_Curve], title: str, path: Path) -> None:
 
 def run(args: argparse.Namespace) -> int:
     setups, recipes, shape = _setups(args), [Recipe.load(recipe) for recipe in args.recipe], args.shape
+    if args.plot:
+        _check_plot(args.plot, recipes)
     gpu = setups[0].gpu
     name = "dense {},{},{}".format(*shape) if isinstance(shape, Dense) else str(shape)
     title = f"{name} on {args.gpu if gpu[:4] == GPUS[args.gpu][:4] else 'given rates'}, {args.casts} casts"
@@ -110,7 +138,7 @@ def run(args: argparse.Namespace) -> int:
             curve = partial(model.speed_up, setup, recipe, shape)
             cells = [f"{us:.2f}" for us in (*times, sum(times))]
             rows.append([label, *cells, f"{curve(None):.3f}", str(model.break_even(curve) or "never")])
-            if recipe.forward or recipe.dgrad or recipe.wgrad:
+            if _casts(recipe):
                 curves.append((label, curve))
             else:
                 rows[-1][-1] = "-"
@@ -120,7 +148,5 @@ def run(args: argparse.Namespace) -> int:
         sweep = [[label, *(f"{curve(count):.2f}" for count in counts)] for label, curve in curves]
         _print_table(["speed-up at tokens per expert:", *map(str, counts)], sweep)
     if args.plot:
-        if not curves:
-            raise ValueError("--plot needs a recipe that casts something")
         _plot(curves, title, args.plot)
     return 0

@@ -1,6 +1,7 @@
 """A training step's time from FLOPs and bytes alone. Times are in microseconds."""
 
 from collections.abc import Callable
+from functools import cache
 from math import comb
 from typing import NamedTuple
 
@@ -106,6 +107,7 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
     return Times(products, casts)
 
 
+@cache
 def remote_ranks(experts: int, top_k: int, ranks: int) -> float:
     """How many other ranks hold one of a token's experts, on average under uniform routing."""
     return (ranks - 1) * (1 - comb(experts - experts // ranks, top_k) / comb(experts, top_k))
