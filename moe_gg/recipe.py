@@ -1,18 +1,22 @@
 """Precision recipes as data: how the two operands of each of a layer's three products are cast."""
 
+import contextlib
 import functools
 import json
 import os
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from moe_gg.formats import FORMATS, HADAMARD_SIZES, Format, choose
 
 ROUNDINGS = ("nearest", "stochastic")
 OPERANDS = {"forward": ("x", "w"), "dgrad": ("dy", "w"), "wgrad": ("dy", "x")}
+_OPERAND_KEYS = ("format", "element", "scale_rule", "rounding")
+_RECIPE_KEYS = {"precision", "recipe", "preset", "hadamard", "x", "w", "dy", *OPERANDS, *_OPERAND_KEYS}
+# A config has some hundreds. Parsing a long dotted key takes time and memory that grow with its square.
+_MOST_CHARACTERS = 2**14
 
 
 @dataclass(frozen=True)
@@ -114,13 +118,13 @@ class Recipe:
                 f"recipe must be one of {', '.join(PRESETS)}, or the path of a TOML file that exists; "
                 f"got {str(recipe)!r}"
             )
-        tables = {key.lower(): table for key, table in read_toml(recipe).items()}
-        try:
+        with toml_tables(recipe) as tables:
             if "precision" not in tables:
                 raise ValueError(f"there is no [precision] table, only {list(tables)}")
-            return recipe_from_table(tables["precision"])
-        except ValueError as error:
-            raise ValueError(f"{recipe}: {error}") from None
+            table = tables.pop("precision")
+            for name, other in tables.items():
+                _refuse_precision_in(name, other)
+            return recipe_from_table(table)
 
     @staticmethod
     @functools.cache
@@ -159,13 +163,39 @@ def _presets() -> dict[str, Recipe]:
 PRESETS = _presets()
 
 
-def read_toml(path: "str | os.PathLike[str]") -> dict[str, Any]:
+@contextlib.contextmanager
+def toml_tables(path: "str | os.PathLike[str]") -> Iterator[dict[str, Any]]:
+    """The tables of a recipe file or config. Whatever the block refuses is reported with the file's name."""
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"a recipe or config may have {_MOST_CHARACTERS} characters at most")
+        yield _table("the top level", tomllib.loads(text), ("precision", "model", "train"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text, which TOML must be: {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _refuse_precision_in(name: str, table: Any) -> None:
+    """The tables of `moe-gg train` are not read here, so they must say nothing about precision."""
+    if not isinstance(table, dict):
+        raise ValueError(f"{name} must be a table, got {table!r}")
+    for key, value in table.items():
+        if key.lower() in _RECIPE_KEYS:
+            raise ValueError(f"{key} has no effect under [{name}]; it belongs in [precision]")
+        if key.lower() == "bf16_layers" and value != []:
+            raise ValueError(
+                f"only moe-gg train and parity apply {key}; "
+                'empty it, and give those layers recipe="bf16" or name them in swap\'s skip'
+            )
+        if isinstance(value, dict):
+            _refuse_precision_in(f"{name}.{key}", value)
 
 
 def recipe_from_table(table: Any) -> Recipe:
@@ -212,7 +242,9 @@ def _product(name: str, table: Any, preset: Recipe) -> Product | None:
 
 def _cast(operand: str, table: Any, base: Cast | None, hadamard: int | None) -> Cast:
     table = {"format": table} if isinstance(table, str) else table
-    table = _table(operand, table, ("format", "element", "scale_rule", "rounding"))
+    table = _table(operand, table, _OPERAND_KEYS)
+    if empty := [key for key, value in table.items() if not value]:
+        raise ValueError(f"{operand}.{empty[0]} is empty; give it a name, or leave it out")
     format = table.pop("format", base and base.format)
     if format is None:
         raise ValueError(f"the preset casts nothing here, so {operand} needs a format: {', '.join(FORMATS)}")

@@ -1,7 +1,7 @@
 """Train one model with every recipe and two seeds, and with frozen experts; then tabulate and plot.
 
 The runs share the GPU, so that their compiles overlap; their tokens/s therefore mean nothing.
-A run whose results.json is already under --out is not repeated.
+A run that has already finished under --out is not repeated; one with other settings there is refused.
 """
 
 import argparse
@@ -25,14 +25,13 @@ Curve = dict[int, float]  # Held-out loss by step.
 def train(args: argparse.Namespace, name: str, seed: int) -> Curve | None:
     flags = ["--recipe", "bf16", "--freeze-experts"] if name == CONTROL else ["--recipe", name]
     folder = args.out / f"{'frozen' if name == CONTROL else name}-{seed}"
-    if not (folder / "results.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "moe_gg", "train", args.config, "--out", folder, f"--seed={seed}"]
-        with open(folder / "log.txt", "w") as log:
-            environment = os.environ | {"OMP_NUM_THREADS": "1"}
-            if subprocess.call([*command, *flags], stdout=log, stderr=log, env=environment):
-                print(f"{name} failed with seed {seed}: see {log.name}", file=sys.stderr)
-                return None
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "moe_gg", "train", args.config, "--out", folder, f"--seed={seed}"]
+    with open(folder / "log.txt", "a") as log:
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        if subprocess.call([*command, *flags], stdout=log, stderr=log, env=environment):
+            print(f"{name} failed with seed {seed}: see {log.name}", file=sys.stderr)
+            return None
     evaluations = json.loads((folder / "results.json").read_text())["evaluations"]
     return {evaluation["step"]: evaluation["held_out_loss"] for evaluation in evaluations}
 
@@ -86,6 +85,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
     args = parser.parse_args()
+    if args.jobs < 1:
+        parser.error(f"--jobs must be at least 1, got {args.jobs}")
 
     runs = [(name, seed) for name in RECIPES for seed in SEEDS] + [(CONTROL, SEEDS[0])]
     with ThreadPoolExecutor(args.jobs) as pool:

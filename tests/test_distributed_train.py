@@ -1,5 +1,7 @@
 """`moe-gg train` on several processes, and its sharded checkpoints."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -17,6 +19,7 @@ from support import relative_error
 from tiny_run import arguments, results, saved, train
 
 from moe_gg.cli import main
+from moe_gg.cli.run_folder import locked
 
 # The balancing loss is computed on each rank's own tokens, so it would differ from one process's.
 MODEL = {"routing.balance_loss": 0, "routing.z_loss": 0}
@@ -110,3 +113,21 @@ def test_shards_and_held_out_batches_that_do_not_divide(tmp_path):
     changes["train"]["expert_parallel"] = 2
     on_ranks(4, run, ["train", *arguments(tmp_path, **changes), "--out", str(tmp_path), "--device", "cpu"])
     assert_same_run(tmp_path, tmp_path / "one")
+
+
+def refused(argv, words):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        assert main(argv) == 2
+    (line,) = said.getvalue().splitlines()
+    assert words in line, line
+
+
+def test_what_one_rank_finds_stops_them_all(one_process):
+    """The first rank alone meets the lock, and one rank alone reads the damaged tensor."""
+    argv = [*command(one_process, 1), "--steps", "7"]
+    with locked(one_process):
+        on_ranks(2, refused, argv, "another run is using")
+    with (one_process / "step-6/__0_0.distcp").open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(8))
+    on_ranks(2, refused, argv, "is not intact")

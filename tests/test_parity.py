@@ -42,6 +42,18 @@ def test_the_command_prints_both_curves_and_every_gradient(tmp_path, capsys):
     assert all(part in output for part in ("reference", "blocks.1.moe.router.weight", "parity holds"))
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.25])
+def test_parity_holds_with_a_capacity(tmp_path, factor):
+    assert (
+        main(["parity", *arguments(tmp_path, model={"routing.capacity_factor": factor}), "--steps", "3"]) == 0
+    )
+
+
+def test_a_config_that_diverges_is_not_blamed_on_the_layer(tmp_path, capsys):
+    assert main(["parity", *arguments(tmp_path, train={"learning_rate": 1e30}), "--steps", "3"]) == 2
+    assert "lower train.learning_rate" in capsys.readouterr().err
+
+
 FAULTS = {
     "swapped experts": lambda w: w.roll(1, 0),
     "no weight gradient": lambda w: w.detach() + 0 * w,

@@ -75,9 +75,18 @@ def test_hadamard_signs_differ_by_product_and_by_seed():
         ('preset = "fp8"\ndgrad.dy.rounding = "up"', "'nearest', 'stochastic'; got 'up'"),
         ('preset = "fp8"\ndgrad.dy.element = "e2m1"', "'e4m3', 'e5m2'; got 'e2m1'"),
         ('preset = "fp8"\ndgrad.dy.scale_rule = "floor"', "'exact', 'pow2'; got 'floor'"),
+        ('preset = "fp8"\ndgrad.dy.scale_rule = ""', "dy.scale_rule is empty"),
         ('preset = "fp8"\ndgrad.dy = "mxfp8"', "blocks of one length"),
         ('preset = "fp8"\nforward.x = "fp8_128x128"', "square blocks are for w only"),
         ('preset = "bf16"\nforward.x = "fp8"', "w needs a format"),
+        ('preset = "fp8"\n[wgrad]\npreset = "bf16"', "top level must be one of .*got 'wgrad'"),
+        ('preset = "fp8"\n[Precision.wgrad]\npreset = "bf16"', "differ only in letter case"),
+        ('preset = "fp8"\n[train]\nWgrad = "bf16"', r"Wgrad has no effect under \[train\]"),
+        ('preset = "fp8"\n[model.routing]\nhadamard = 16', r"no effect under \[model.routing\]"),
+        ('preset = "fp8"\n[[train]]\nwgrad = "bf16"', "train must be a table"),
+        ('preset = "fp8"\n[model]\nbf16_layers = [0]', "only moe-gg train and parity apply bf16_layers"),
+        pytest.param(f"seed = {'[' * 2000}{']' * 2000}", "nested too deeply", id="deep"),
+        pytest.param("a." * 10**5 + "a = 1", "16384 characters at most", id="long"),
         ("preset = fp8", "not valid TOML.*line 2"),
     ],
 )
@@ -87,8 +96,8 @@ def test_a_wrong_key_or_value_is_named_with_its_file(lines, message, load):
 
 
 def test_what_is_no_recipe_is_refused(load):
-    with pytest.raises(ValueError, match="no .precision. table, only .'precison'."):
-        load('[precison]\npreset = "fp8"')
+    with pytest.raises(ValueError, match="no .precision. table, only .'train'."):
+        load("[train]\nsteps = 1")
     with pytest.raises(ValueError, match="not UTF-8"):
         load(OVERRIDES, "utf-16")
     for recipe in "fp9", "missing.toml", None:

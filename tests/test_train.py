@@ -1,10 +1,11 @@
 """`moe-gg train`: it learns, resumes exactly, and refuses bad input in one line."""
 
-import json
+import functools
 import math
 from pathlib import Path
 
 import pytest
+import tiny_run
 import torch
 import torch.distributed.checkpoint as dcp
 from support import relative_error
@@ -12,8 +13,9 @@ from tiny_run import TEXT, arguments, saved, train
 
 from moe_gg.cli import main
 from moe_gg.cli.config import Config
-from moe_gg.cli.corpus import Corpus, read_text
+from moe_gg.cli.corpus import Corpus
 from moe_gg.cli.model import ByteModel
+from moe_gg.cli.text_files import read_text
 from moe_gg.cli.trainer import Trainer
 from moe_gg.recipe import PRESETS, Recipe
 
@@ -25,12 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 @pytest.fixture
 def refusal(tmp_path, capsys):
-    def refused(*flags, **changes):
-        assert main(["train", *arguments(tmp_path, **changes), "--out", str(tmp_path), *flags]) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        return line
-
-    return refused
+    return functools.partial(tiny_run.refusal, capsys, tmp_path)
 
 
 def test_it_learns_and_reports(tmp_path, capsys):
@@ -49,8 +46,8 @@ def test_a_run_stopped_while_saving_resumes_exactly(tmp_path, monkeypatch, recip
     changes = {"precision": {"preset": recipe}, "train": {"cuda_graph": cuda_graph}}
     whole = train(tmp_path / "whole", **changes)
 
-    def save_then_stop(state, checkpoint_id, save=dcp.save):
-        save(state, checkpoint_id=checkpoint_id)
+    def save_then_stop(state, save=dcp.save, **where):
+        save(state, **where)
         if list(stopped.glob("step-*")):
             raise KeyboardInterrupt
 
@@ -68,17 +65,6 @@ def test_a_finished_run_goes_on_only_when_given_more_steps(tmp_path):
     assert train(tmp_path, "--steps", "2") == first
     longer = train(tmp_path, "--steps", "3")
     assert len(longer["losses"]) == 3 and longer["losses"][:2] == first["losses"]
-
-
-def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(tmp_path, refusal):
-    train(tmp_path, "--steps", "2")
-    before = saved(tmp_path)
-    assert "another precision, model.top_k" in refusal("--recipe", "FP8", model={"top_k": 1})
-    torch.testing.assert_close(saved(tmp_path), before, rtol=0, atol=0)
-    next(tmp_path.glob("step-2/*.distcp")).write_bytes(b"cut short")
-    assert "could not load the checkpoint" in refusal()
-    (tmp_path / "step-2/run.json").write_text(json.dumps({"format": 99}))
-    assert "format 99" in refusal()
 
 
 def test_a_diverged_run_saves_nothing(tmp_path, refusal):
@@ -124,6 +110,14 @@ def test_micro_batches_give_the_whole_batch_its_gradient(tmp_path):
         ({"model": {"bf16_layers": ["last"]}}, ["a list of integers"]),
         ({"precision": {"preset": "fp6"}}, ["fp6", "nvfp4"]),
         ({"train": {"steps": 0}}, ["train.steps must be positive"]),
+        ({"model": {"top_k": 1}}, ["top_k = 1", "renormalize = false under [model.routing]"]),
+        ({"model": {"routing.renormalize": "no"}}, ["renormalize must be true or false"]),
+        ({"model": {"routing.bias_rate": 1e300}}, ["bias_rate is too large"]),
+        ({"model": {"layers": 10**9}}, ["model.layers must be at most 1024"]),
+        ({"model": {"num_experts": 2**24, "hidden_dim": 2**24}}, ["out of memory"]),
+        ({"train": {"batch_size": 10**16}}, ["train.batch_size must be at most"]),
+        ({"train": {"learning_rate": 10**400}}, ["train.learning_rate is too large"]),
+        ({"train": {"wgrad": "bf16"}}, ["[train]", "'wgrad'"]),
         ({"train": {"steps": True}}, ["train.steps must be an integer"]),
         ({"train": {"STEPS": 3}}, ["train.steps is given twice"]),
         ({"train": {"micro_batches": 9}}, ["(8)", "(9)"]),
@@ -138,7 +132,7 @@ def test_a_wrong_setting_is_named(refusal, changes, words):
 
 def test_an_empty_config_is_not_taken_for_the_defaults(tmp_path):
     (tmp_path / "run.toml").touch()
-    with pytest.raises(ValueError, match="run.toml is empty"):
+    with pytest.raises(ValueError, match="run.toml: the file is empty"):
         Config.load(tmp_path / "run.toml")
 
 
@@ -149,6 +143,7 @@ def test_a_recipe_in_place_of_the_config_gets_a_hint(capsys):
 
 def test_unreadable_data_is_named(tmp_path, refusal):
     assert "missing.txt" in refusal("--data", str(tmp_path / "missing.txt"))
+    assert "is a device" in refusal("--data", "/dev/null")
     (tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16")
     assert "wide.txt is not UTF-8" in refusal("--data", str(tmp_path / "wide.txt"))
 
@@ -159,7 +154,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path):
     path.write_text(clean, encoding="utf-8-sig", newline="\r\n")
     (tmp_path / ".DS_Store").write_bytes(b"\xff\x00")
     assert Config.load(path) == Config.load(RECIPES / "h100.toml")
-    assert read_text(path) == read_text(tmp_path) == clean.encode()
+    assert read_text([path]) == read_text([tmp_path]) == clean.encode()
 
 
 def test_held_out_text_is_never_trained_on():
@@ -178,3 +173,38 @@ def test_chosen_layers_stay_in_bf16(tmp_path):
     path = arguments(tmp_path, precision={"preset": "FP8"}, model={"Layers": 3, "bf16_layers": [0, -1]})[0]
     layers = ByteModel(Config.load(Path(path)), "torch").moe_layers()
     assert [layer.experts.recipe.name for layer in layers] == ["bf16", "fp8", "bf16"]
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_one_expert_a_token_trains_once_renormalize_is_given(tmp_path, renormalize):
+    run = train(tmp_path, "--steps", "1", model={"top_k": 1, "routing.renormalize": renormalize})
+    assert run["settings"]["model.routing"]["renormalize"] is renormalize
+
+
+def test_a_recipe_file_brings_its_bf16_layers_and_nothing_is_dropped(tmp_path, refusal):
+    path = tmp_path / "recipe.toml"
+    # The first release's recipe files spell out this default.
+    path.write_text('[precision]\npreset = "fp8"\n[model]\nbf16_layers = [2]\n[train]\nsteps = 300')
+    run = train(tmp_path / "run", "--recipe", str(path), model={"layers": 3}, train={"steps": 1})
+    assert [line[:22] for line in run["paths"]] == ["layers 0, 1: recipe fp", "layers 2: recipe bf16,"]
+    assert "its model.bf16_layers" in refusal("--recipe", str(path), model={"layers": 3, "bf16_layers": [0]})
+    path.write_text('[precision]\npreset = "fp8"\n[train]\nlearning_rate = 0.5')
+    assert "would not apply its train.learning_rate" in refusal("--recipe", str(path))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "--recipe", ""], "after --recipe is empty"),
+        (["train", "--out="], "after --out= is empty"),
+        (["parity", ""], "after parity is empty"),
+        (["bench", "--json", ""], "after --json is empty"),
+        (["roofline", "--plot", ""], "after --plot is empty"),
+        (["train", "--steps", "many"], "--steps: invalid int value"),
+    ],
+)
+def test_a_malformed_command_line_gets_one_line(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -44,6 +44,19 @@ def train(folder, *flags, **changes):
     return results(folder)
 
 
+def refusal(capsys, folder, *flags, **changes):
+    """The one line with which the run is refused."""
+    assert main(["train", *arguments(folder, **changes), "--out", str(folder), *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def contents(folder):
+    """Every file that the user would miss."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.name not in ("run.toml", ".moe-gg.lock")}
+
+
 def saved(folder):
     """Every tensor of the folder's only checkpoint, by its flat name."""
     import torch.distributed.checkpoint as dcp

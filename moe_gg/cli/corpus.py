@@ -1,39 +1,12 @@
 """Text as windows of bytes. A step's batch depends only on the seed and the step, so a run can resume."""
 
-import os
-import sysconfig
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _HELD_OUT_EVERY = 20
-_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-
-
-def _files(folder: Path, skip: set[str]) -> Iterator[Path]:
-    """The files below a folder in a fixed order, apart from hidden ones and the folders in `skip`."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if name not in skip and not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_text(encoding="utf-8-sig").encode()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error.reason} at byte {error.start}") from error
-
-
-def read_text(path: Path | None) -> bytes:
-    """A file, the files below a folder, or the source of Python's standard library."""
-    if path is None:
-        library = _files(Path(sysconfig.get_path("stdlib")), _NOT_THE_LIBRARY)
-        return b"\n".join(file.read_bytes() for file in library if file.suffix == ".py")
-    return b"\n".join(map(_read, _files(path, set()) if path.is_dir() else [path]))
 
 
 class Corpus:

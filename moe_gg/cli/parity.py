@@ -12,9 +12,10 @@ from tqdm import trange
 
 from moe_gg import reference
 from moe_gg.cli.config import Config, add_run_arguments, config_from, device_from
-from moe_gg.cli.corpus import Corpus, read_text
+from moe_gg.cli.corpus import Corpus
 from moe_gg.cli.model import ByteModel
-from moe_gg.cli.trainer import Trainer
+from moe_gg.cli.text_files import read_text
+from moe_gg.cli.trainer import Trainer, check_finite
 from moe_gg.layers.explain import explain
 from moe_gg.layers.moe import Experts
 from moe_gg.recipe import Cast, Product
@@ -98,6 +99,8 @@ def check(config: Config, corpus: Corpus, device: torch.device, backend: str) ->
         layer.experts.forward = functools.partial(_loop, layer.experts)  # type: ignore[method-assign]
     steps = trange(settings.steps, unit="step", leave=False, disable=None)
     losses = [(ours.step(step).item(), looped.step(step).item()) for step in steps]
+    for step, (_, reference_loss) in enumerate(losses, 1):
+        check_finite(reference_loss, step)  # Where the reference diverges, the layer is not to blame.
     windows = corpus.batch(settings.seed, settings.steps, settings.batch_size // settings.micro_batches)
     errors = _gradient_errors(ours.model, looped.model, windows.to(device))
     return Parity(losses, errors, expected_noise(config, device))
@@ -110,8 +113,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config, device = config_from(args), device_from(args)
+    config.check_router_learns()
     corpus = Corpus(read_text(args.data), config.train.sequence_length)
     print(explain(config.precision, args.backend, device))
+    print(f"{config.train.steps} steps (--steps, not train.steps), in one process and with no CUDA graph")
     result = check(config, corpus, device, args.backend)
 
     print(f"\n{'step':>5} {'moe_gg':>9} {'reference':>9}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm import tqdm
 
 from moe_gg.cli.model import ByteModel
 
@@ -19,9 +20,31 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def barrier() -> None:
-    if dist.is_initialized():
-        dist.barrier()
+def say(text: str) -> None:
+    if rank() == 0:
+        tqdm.write(text)
+
+
+class _OnEveryRank(ValueError):
+    """An error that all ranks raise at the same point, so that none is left waiting."""
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """All ranks leave the block together. If it refuses something on one of them, it does on all."""
+    if not dist.is_initialized():
+        yield
+        return
+    failure = None
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        failure = error
+    messages: list[str | None] = [None] * world_size()
+    dist.all_gather_object(messages, failure and str(failure))
+    for message in messages:
+        if message is not None:
+            raise _OnEveryRank(message) from failure
 
 
 def summed(value: Tensor) -> Tensor:
@@ -41,10 +64,19 @@ def joined(device: torch.device) -> Iterator[None]:
         yield
         return
     if device.type == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        if index >= count:
+            raise ValueError(
+                f"process {index} has no GPU of its own; --nproc-per-node can be {count} at most"
+            )
+        torch.cuda.set_device(index)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield
-    dist.destroy_process_group()  # Not after an error: the other ranks may be waiting in a collective.
+    try:
+        yield
+    except _OnEveryRank:  # After any other error, some ranks may be waiting in a collective.
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def shard(model: ByteModel, degree: int, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """The model, its optimizer, and one training step."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ from moe_gg.layers.weight_casts import reuse_weight_casts
 # The first steps of a process compile kernels. They are not timed, and a CUDA graph is captured in the last.
 WARM_STEPS = 3
 _DECAY_FRACTION = 0.4
+
+
+def check_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"the loss is {loss} at step {step}; lower train.learning_rate")
 
 
 class Trainer:
