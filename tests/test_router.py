@@ -1,7 +1,7 @@
 """The router against a plain statement of its rules, and on logits that break naive ones."""
 
 import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -192,6 +192,7 @@ def test_top_1_must_say_whether_to_renormalise():
     for config in RoutingConfig(), replace(RoutingConfig(), z_loss=0.1), copy.deepcopy(RoutingConfig()):
         with pytest.raises(ValueError, match="top_k=1.*renormalize"):
             Router(4, 8, 1, config)
+        assert config.renormalize and asdict(config)["renormalize"] is True
     for renormalize in False, True:
         router = Router(4, 8, 1, RoutingConfig(renormalize=renormalize))
         router(torch.randn(5, 4))[1].sum().backward()

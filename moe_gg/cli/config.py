@@ -92,14 +92,14 @@ class Config:
             return _override(Config(), tables, "")
 
     def check_router_learns(self) -> None:
-        if self.model.top_k == 1 and self.model.routing.renormalize is None:
+        if self.model.top_k == 1 and self.model.routing.renormalizes_by_default:
             raise ValueError(
                 "with model.top_k = 1, renormalising makes every weight 1, so the loss cannot train the "
                 "router; set renormalize = false under [model.routing], or true if that is intended"
             )
 
     def renormalize_resolved(self) -> "Config":
-        routing = replace(self.model.routing, renormalize=self.model.routing.renormalize is not False)
+        routing = replace(self.model.routing, renormalize=bool(self.model.routing.renormalize))
         return replace(self, model=replace(self.model, routing=routing))
 
 
@@ -145,7 +145,7 @@ def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
         return (float, int), "a number"
     if kind == tuple[int, ...]:
         return (tuple, list), "a list of integers"
-    if kind in (bool, bool | None):
+    if kind is bool:
         return (bool,), "true or false"
     if kind is int:
         return (int,), "an integer"

@@ -25,7 +25,7 @@ _HASHED_ROUTING = """
 
 
 def _options(config: Config) -> Settings:
-    options = {f"model.{key}": value for key, value in asdict(config.renormalize_resolved().model).items()}
+    options = {f"model.{key}": value for key, value in asdict(config.model).items()}
     options |= {f"train.{key}": v for key, v in asdict(config.train).items() if key not in _MAY_CHANGE}
     return json.loads(json.dumps(options))
 

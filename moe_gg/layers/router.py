@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,23 @@ from moe_gg.layers.tally import Tally
 from moe_gg.layers.watch import SCALE_REMEDY
 
 
+class _TrueByDefault(int):
+    """Reads as True, and shows that nobody chose it, also after `dataclasses.replace`."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+    def __deepcopy__(self, memo: object) -> bool:  # what `dataclasses.asdict` gives
+        return True
+
+
 @dataclass(frozen=True)
 class RoutingConfig:
     """How tokens choose experts. The default is Mixtral's and Qwen3's: softmax, top-k, renormalise.
 
     score: "softmax", "sigmoid" or "sqrt_softplus".
-    renormalize, scale: a token's weights are divided by their sum, then multiplied by `scale`. None
-        stands for True, except that a layer with `top_k=1` refuses it.
+    renormalize, scale: a token's weights are divided by their sum, then multiplied by `scale`. With
+        `top_k=1`, `renormalize` must be given.
     groups, top_groups, group_top: the experts form `groups` equal runs, each rated by the sum of its
         `group_top` best scores, and a token chooses only within its `top_groups` best runs.
     capacity_factor: in training, an expert keeps its first ceil(factor * T * K / E) slots; the others get -1.
@@ -34,7 +44,7 @@ class RoutingConfig:
     """
 
     score: str = "softmax"
-    renormalize: bool | None = None
+    renormalize: bool = cast(bool, _TrueByDefault(1))
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
@@ -48,7 +58,7 @@ class RoutingConfig:
     def __post_init__(self) -> None:
         if self.score not in SCORES:
             raise ValueError(f"score must be one of {', '.join(SCORES)}, got {self.score!r}")
-        if not isinstance(self.renormalize, bool | None):
+        if not isinstance(self.renormalize, bool | _TrueByDefault):
             raise ValueError(f"renormalize must be True or False, got {self.renormalize!r}")
         for name in "groups", "top_groups", "group_top":
             object.__setattr__(self, name, checked_size(name, getattr(self, name)))
@@ -61,6 +71,13 @@ class RoutingConfig:
             if not finite or (value == 0 and name in positive):
                 raise ValueError(f"{name} must be a finite number {least}, got {value!r}")
             object.__setattr__(self, name, float(value))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def renormalizes_by_default(self) -> bool:
+        return isinstance(self.renormalize, _TrueByDefault)
 
     @property
     def has_losses(self) -> bool:
@@ -122,7 +139,7 @@ class Router(Drawn):
         eligible = self.num_experts // config.groups * config.top_groups
         if top_k > eligible:
             raise ValueError(f"top_k={top_k} is more than the {eligible} experts a token can choose from")
-        if top_k == 1 and config.renormalize is None:
+        if top_k == 1 and config.renormalizes_by_default:
             raise ValueError(
                 "with top_k=1 a renormalised weight is constant, so the loss gives the router no gradient. "
                 "Set renormalize in the routing: False trains it as Switch does, and True accepts that"
