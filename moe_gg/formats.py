@@ -24,15 +24,17 @@ weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]       
 """
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 GROUP_ALIGNMENT = 128  # rows; every block and every Hadamard run divides it
 HADAMARD_SIZES = (16, 32, 64)
+_MOST_PIECES, _SMALLEST_PIECE = 8, 4096  # the latter in elements
 
 
 class Element(NamedTuple):
@@ -161,6 +163,13 @@ def round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 
 
+def pieces(shape: tuple[int, ...], axis: int, unit: int = 1) -> list[slice]:
+    """Runs of whole `unit`s along an axis. A weight is widened to fp32 only a piece at a time."""
+    length, count = shape[axis], max(1, min(math.prod(shape) // _SMALLEST_PIECE, _MOST_PIECES))
+    step = round_up((length + count - 1) // count, unit)
+    return [slice(i * step, min((i + 1) * step, length)) for i in range(count) if i == 0 or i * step < length]
+
+
 def mix(h: Tensor) -> Tensor:
     """A hash of 32 bits to 32 bits, in int64. No product overflows."""
     h = (h ^ (h >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
@@ -220,13 +229,21 @@ def _convert(scale: Tensor, dtype: torch.dtype) -> Tensor:
 _convert.register_fake(lambda scale, dtype: scale.new_empty(scale.shape, dtype=dtype))
 
 
+def _moved(t: Tensor, device: torch.device | str | int, non_blocking: bool) -> Tensor:
+    """`Tensor.to` would close the gaps between lines, and the fastest kernels need them aligned."""
+    if t.new_empty(0, device=device).device == t.device or 0 in t.stride():
+        return t.to(device, non_blocking=non_blocking)
+    return t.new_empty_strided(t.shape, t.stride(), device=device).copy_(t, non_blocking)
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """A tensor of shape `shape`, stored in `format` with blocks along `axis`.
 
-    `axis` is -1, or the axis before it: 0 for a matrix and -2 for a stack of weights. `ends` holds the end
-    row of each group of a grouped matrix. `hadamard` is the size of the transform that the values went
-    through, if any. A `scale` of None marks `data` as already decoded, but for `global_scale`.
+    `format` may be given by name. `axis` is -1, or the axis before it: 0 for a matrix and -2 for a stack of
+    weights. `ends` holds the end row of each group of a grouped matrix. `hadamard` is the size of the
+    transform that the values went through, if any. A `scale` of None marks `data` as already decoded, but
+    for `global_scale`.
     """
 
     data: Tensor
@@ -238,6 +255,23 @@ class Quantized:
     ends: Tensor | None = None
     hadamard: int | None = None
     hadamard_seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, Format):
+            object.__setattr__(self, "format", Format.load(self.format))
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The tensors that it has, by field."""
+        parts = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale, "ends": self.ends}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Quantized":
+        """The same bits on `device`. For another dtype there is `dequantize`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"Quantized.to takes a device; for the values in {device}, call dequantize")
+        moved: dict[str, Any] = {name: _moved(t, device, non_blocking) for name, t in self.parts.items()}
+        return replace(self, **moved)
 
     @property
     def device(self) -> torch.device:
@@ -269,7 +303,16 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values in their original shape, with any transform undone. Rows of no group are zero."""
-        values = stored_values(self)
+        if self.ends is not None or self.hadamard or torch.compiler.is_compiling():  # a compiler fuses
+            return self._rearranged(stored_values(self)).to(dtype)
+        out = self.data.new_empty(self.shape if self.axis == -1 else self.mT.shape, dtype=dtype)
+        out = out if self.axis == -1 else out.mT
+        for rows in pieces(self.shape, -2, self.format.packing):
+            out[..., rows, :] = self._rearranged(stored_values(self, rows))
+        return out
+
+    def _rearranged(self, values: Tensor) -> Tensor:
+        """Stored values without their transform and padding, times `global_scale`."""
         if self.hadamard:
             lines = values if self.axis == -1 else values.mT
             matrix = hadamard_matrix(self.hadamard, self.hadamard_seed, self.device)
@@ -281,7 +324,7 @@ class Quantized:
             values = values[..., : self.shape[-2], : self.shape[-1]]
             if self.global_scale is not None:
                 values = values * self.global_scale.view(-1, *[1] * (self.ndim - 1))
-            return values.to(dtype)
+            return values
         group, owned = row_groups(self.ends, self.shape[0])
         if self.axis != -1:
             starts, padded = padded_starts(self.ends)
@@ -289,22 +332,29 @@ class Quantized:
             values = values[torch.where(owned, position, 0)]
         if self.global_scale is not None:
             values = values * self.global_scale[group, None]
-        return torch.where(owned[:, None], values[:, : self.shape[1]], 0).to(dtype)
+        return torch.where(owned[:, None], values[:, : self.shape[1]], 0)
 
 
-def stored_values(q: Quantized) -> Tensor:
-    """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`."""
+torch.serialization.add_safe_globals([Quantized, Format])  # plain data, which `torch.load` may build
+
+
+def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
+    """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`.
+
+    `rows` picks a run of the last axis but one. Where that axis is packed, it starts at a whole byte.
+    """
     if q.scale is None:
-        return q.data.float()
-    scale = convert_scale(q.scale, torch.float32)
-    data, scale = (q.data, scale) if q.axis == -1 else (q.data.mT, scale.mT)
-    values = _elements(data)[..., : q.length]
+        return (q.data if rows is None else q.data[..., rows, :]).float()
+    data, scale = (q.data, q.scale) if q.axis == -1 else (q.data.mT, q.scale.mT)
+    scale, packing = convert_scale(scale, torch.float32), q.format.packing
+    lines = rows if rows is not None and q.axis == -1 else slice(0, data.shape[-2])
+    run = rows if rows is not None and q.axis != -1 else slice(0, q.length)
+    data = data[..., lines, run.start // packing : (run.stop + packing - 1) // packing]
+    scale = scale[..., torch.arange(lines.start, lines.stop, device=q.device) // q.format.lines, :]
+    positions = torch.arange(run.start, run.stop, device=q.device)
     if q.format.span:
-        scale = scale[..., torch.arange(q.length, device=q.device) // q.format.span]
+        scale = scale[..., positions // q.format.span]
     elif q.axis != -1 and q.ends is not None:
-        positions = torch.arange(q.length, device=q.device)
-        scale = scale[:, (positions[:, None] >= padded_starts(q.ends)[1][1:]).sum(1)]
-    if q.format.lines > 1:
-        scale = scale[..., torch.arange(values.shape[-2], device=q.device) // q.format.lines, :]
-    values = values * scale
+        scale = scale[:, torch.searchsorted(padded_starts(q.ends)[1], positions, right=True) - 1]
+    values = _elements(data)[..., : run.stop - run.start] * scale
     return values if q.axis == -1 else values.mT

@@ -105,6 +105,19 @@ def test_square_blocks_of_aligned_fp32_weights(transposed, device):
     check_weight(w.mT if transposed else w, CASTS["nvfp4_16x16"])
 
 
+@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("largest", [1.0, 2.0**-108, 2.0**-115])
+def test_subnormal_nvfp4_scales(largest, decoded, device):
+    sizes = largest * 2.0 ** -torch.arange(0, 24, 0.5, device=device)[:, None]
+    check_weight(torch.randn(1, 48, 64, device=device) * sizes, CASTS["nvfp4"], decoded=decoded)
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by lines", "by experts"])
+@pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensorwise", "nvfp4_16x16", "nvfp4_training"])
+def test_a_weight_that_the_twin_casts_in_pieces(name, shape, device):
+    check_weight(varied(*shape, device=device), CASTS[name])
+
+
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4_training", "nvfp4_16x16"])
 def test_decoded_weights_are_the_packed_ones_decoded(name, device):
     w, seed = varied(2, 40, 75, device=device).mT, torch.tensor([7], device=device)

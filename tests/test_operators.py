@@ -7,6 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import relative_error
+from unasserted import drop_assertions
 
 from moe_gg import batched_dense_vec_jagged_2d_mul as jagged
 from moe_gg import grouped_gemm_dynamic as dynamic
@@ -54,7 +55,8 @@ def flat(function, **options):
 
 
 def unchecked(monkeypatch):
-    """Counts and offsets go to the kernels unread, as they do on a GPU."""
+    """Counts and offsets go to the kernels unread, as on a GPU before an assertion fires."""
+    drop_assertions(monkeypatch)
     monkeypatch.setattr(operators, "is_readable", lambda indices: False)
 
 

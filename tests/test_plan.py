@@ -1,5 +1,6 @@
 import pytest
 import torch
+from unasserted import drop_assertions
 
 from moe_gg.kernels import plan as plans
 
@@ -35,6 +36,12 @@ def test_routes_are_a_stable_sort_that_skips_bad_ids(device, backend, monkeypatc
     ("ends", "clamped"),
     [([0, 127, 255, 384], [0, 127, 255, 384]), ([300, 2], [300, 300]), ([-4, 9, 2**40], [0, 9, 400])],
 )
-def test_ends_are_clamped_to_the_rows(device, backend, ends, clamped):
+def test_ends_are_clamped_to_the_rows(device, backend, monkeypatch, ends, clamped):
+    drop_assertions(monkeypatch)
     plan = GROUPERS[backend](torch.tensor(ends, device=device), 400)
     assert (plan.groups.tolist(), plan.tiles.tolist()) == schedule(clamped, len(plan.tiles))
+
+
+def test_merged_groups_are_planned_as_one(device, backend):
+    plan = GROUPERS[backend](torch.tensor([0, 100, 100, 300], device=device), 400, True)
+    assert (plan.groups.tolist(), plan.tiles.tolist()) == schedule([300], plans.max_tiles(400, 1))

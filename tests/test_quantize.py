@@ -1,5 +1,8 @@
 """`quantize` and `quantize_both`, as users call them."""
 
+import io
+from dataclasses import replace
+
 import pytest
 import torch
 from support import relative_error, sqnr
@@ -65,6 +68,34 @@ def test_scaling_by_a_power_of_two_scales_the_result(name, backend, device):
     values = quantize((x * powers).bfloat16(), name, backend=backend).dequantize()
     assert torch.equal(values, values[0] * powers)
     assert sqnr(values[0], x) > least_sqnr(name) - 2 and not values[:, 1].any()
+
+
+@pytest.mark.parametrize(("power", "least"), [(-16, 17.5), (-17, 17)])
+def test_nvfp4_keeps_rows_far_below_the_largest(power, least, backend, device):
+    x = torch.randn(64, 256, device=device)
+    x[32:] *= 2.0**power
+    assert sqnr(quantize(x, "nvfp4", backend=backend).dequantize()[32:], x[32:]) > least
+
+
+def test_a_format_is_given_by_name():
+    q = quantize(torch.randn(2, 32, 64), "mxfp4")
+    assert torch.equal(replace(q, format="MXFP4").dequantize(), q.dequantize())
+    with pytest.raises(ValueError, match="format must be one of"):
+        replace(q, format="fp6")
+
+
+@pytest.mark.parametrize("name", GROUPABLE)
+def test_survives_saving_and_moving_with_its_layout(name, device):
+    x, sizes = torch.randn(40, 70), torch.tensor([9, 20])
+    for q in quantize_both(x, name, sizes=sizes, hadamard=16):
+        torch.save({"q": q}, file := io.BytesIO())
+        loaded = torch.load(io.BytesIO(file.getvalue()))["q"].to(device)
+        assert same(loaded.to("cpu"), q) and torch.equal(loaded.to("cpu").dequantize(), q.dequantize())
+        for place, moved in (device, loaded), ("meta", q.to("meta")):
+            layouts = {key: (part.device.type, part.stride()) for key, part in moved.parts.items()}
+            assert layouts == {key: (place, part.stride()) for key, part in q.parts.items()}
+    with pytest.raises(TypeError, match="call dequantize"):
+        q.to(torch.float32)
 
 
 @pytest.mark.parametrize("name", FORMATS)

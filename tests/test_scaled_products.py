@@ -251,6 +251,18 @@ def test_every_code_decodes_exactly(format, device):
     torch.testing.assert_close(got[0], w_q.dequantize()[0, :, 0], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("both", [False, True])
+def test_subnormal_nvfp4_scales_decode_exactly(both, dtype, backend, device):
+    w_q = cast(torch.randn(1, 16, 32, device=device).bfloat16(), "nvfp4")
+    w_q.scale.view(torch.uint8)[0] = torch.arange(16, device=device)[:, None]
+    w_q = replace(w_q, global_scale=torch.ones(1, device=device))
+    x, sizes = 2688 * torch.eye(32, device=device, dtype=dtype), torch.tensor([32], device=device)
+    x_q = cast(x, "nvfp4") if both else x
+    got = scaled_grouped_gemm(x_q, w_q, sizes=sizes, out_dtype=torch.float32, backend=backend)
+    assert got[:, 1:8].any(0).all() and torch.equal(got, 2688 * w_q.dequantize()[0].T)
+
+
 def test_registered_op(sizes, device):
     x = make_rows(32, device).nan_to_num()
     x_q, columns = cast(x, "nvfp4", sizes=sizes), cast(x, "fp8", axis=0, sizes=sizes)

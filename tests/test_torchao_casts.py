@@ -76,6 +76,16 @@ def test_nvfp4_with_a_global_scale_per_expert(x, backend):
     assert torch.equal(q.global_scale, outer.flatten())
 
 
+def test_nvfp4_differs_only_in_blocks_whose_scale_is_subnormal(x, backend):
+    x = x * 2.0 ** -torch.linspace(0, 20, 256, device=x.device).round()[:, None].bfloat16()
+    scale, data = nvfp4_quantize(x, 16, per_tensor_amax_to_scale(x.abs().max()))
+    q = quantize(x, "nvfp4", backend=backend)
+    normal = q.scale.float() >= 2.0**-6
+    assert 0.2 < normal.float().mean() < 0.8
+    assert torch.equal(q.scale.float().clamp(min=2.0**-6), scale.view(256, 16).float())
+    assert torch.equal(q.data.unflatten(1, (16, 8))[normal], data.view(torch.uint8).view(256, 16, 8)[normal])
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((40, 96), -1), ((40, 96), 0), ((2, 40, 96), -1)])
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "nvfp4_16x16"])
 def test_to_torchao_and_back(name, shape, axis, device):

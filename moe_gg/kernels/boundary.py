@@ -1,9 +1,21 @@
-"""Operands, quantised or not, as the flat arguments of a registered op."""
+"""Operands, quantised or not, as kernels can read them and as the flat arguments of a registered op."""
+
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
+from moe_gg.kernels.runtime import is_plain, plain
+
+
+def plain_operand(name: str, t: Any) -> Any:
+    """`plain`, for a tensor or for each part of a quantised one."""
+    if not isinstance(t, Quantized):
+        return plain(name, t)
+    others = {k: plain(f"{name}.{k}", v) for k, v in t.parts.items() if not is_plain(v)}
+    return replace(t, **others) if others else t
 
 
 def as_bytes(x: Tensor) -> Tensor:

@@ -101,9 +101,9 @@ def nvfp4_global(peak):
 def nvfp4_scales(peak, outer):
     """The multipliers that encode and decode under the global scale `outer`, and the E4M3 code."""
     inverse = reciprocal(outer)
-    decode = snap(
-        tl.maximum(divide(divide(peak, 6.0, 1 / 6), outer, inverse), 2.0**-6), None, 448.0, 2.0**-6, 3
-    )
+    least = tl.maximum(inverse * SMALLEST_SCALE, 2.0**-9)
+    decode = tl.maximum(divide(divide(peak, 6.0, 1 / 6), outer, inverse), least)
+    decode = snap(decode, None, 448.0, 2.0**-6, 3)
     return divide(inverse, decode, reciprocal(decode)), decode, code_of(decode, 2.0**-6, 3, 8)
 
 

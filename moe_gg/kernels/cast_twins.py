@@ -4,6 +4,7 @@ What the kernel leaves undefined is zero here.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,14 +19,16 @@ from moe_gg.formats import (
     convert_scale,
     hadamard_matrix,
     mix,
+    pieces,
     round_up,
 )
+from moe_gg.kernels.boundary import as_bytes
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, row_groups
 from moe_gg.recipe import Cast
 
 # Scales stop where fp32 does: a scale and its reciprocal are both normal numbers.
 SMALLEST_SCALE = 2.0**-126
-SMALLEST_GLOBAL_SCALE = 2.0**-120  # times NVFP4's smallest block scale, 2^-6
+SMALLEST_GLOBAL_SCALE = 2.0**-120  # times NVFP4's smallest normal block scale, 2^-6
 ROWS_STREAM, COLUMNS_STREAM = 0, 1  # two casts from one seed get independent noise
 
 
@@ -58,12 +61,29 @@ def cast_weight_torch(
     w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
 ) -> Quantized:
     require_seed(seed, cast)
-    lines = _transform(w.float(), cast)
-    line_peaks = _amax(lines)
+    G, N, _ = w.shape
+    axis = 0 if G * cast.format.lines > N else 1  # whichever has more places to cut
+    cuts = (
+        [slice(None)]
+        if torch.compiler.is_compiling()
+        else pieces(w.shape, axis, (1, cast.format.lines)[axis])
+    )
+    indices = [(slice(None), cut) if axis else (cut,) for cut in cuts]  # one, for a compiler, which fuses
+    line_peaks = torch.cat([_amax(_transform(w[at].float(), cast)) for at in indices], axis)
     group_peaks = _amax(line_peaks)
     peaks = line_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(line_peaks)
-    noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
-    data, scale = _encode(lines, cast, peaks[:, :: cast.format.lines, None], noise, decoded)
+    numbers = torch.arange(G * N, device=w.device).view(G, N, 1)
+
+    def encode(at: tuple[slice, ...]) -> tuple[Tensor, Any]:
+        lines = _transform(w[at].float(), cast)
+        noise = _noise(lines, seed, ROWS_STREAM, numbers[at]) if cast.stochastic else None
+        return _encode(lines, cast, peaks[at][:, :: cast.format.lines, None], noise, decoded)
+
+    encoded = [encode(at) for at in indices]
+    data, scale = encoded[0]
+    if len(encoded) > 1:
+        data = aligned(torch.cat([as_bytes(part) for part, _ in encoded], axis)).view(data.dtype)
+        scale = None if decoded else torch.cat([part for _, part in encoded], axis)
     return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(w.shape), -1, None)
 
 
@@ -188,10 +208,10 @@ def _snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
     return torch.copysign(steps.round() * step, x)
 
 
-def _noise(lines: Tensor, seed: Tensor | None, stream: int) -> Tensor:
+def _noise(lines: Tensor, seed: Tensor | None, stream: int, line: Tensor | None = None) -> Tensor:
     """Uniform on (-1/2, 1/2) and pairwise independent: a multiply-add hash of line and position."""
     assert seed is not None
-    line = torch.arange(math.prod(lines.shape[:-1]), device=lines.device).view(*lines.shape[:-1], 1)
+    line = torch.arange(lines.shape[0], device=lines.device)[:, None] if line is None else line
     key = _mix(_mix(seed >> 32) ^ seed ^ stream)
     slope = _mix(line ^ key)
     position = _mix(torch.arange(lines.shape[-1], device=lines.device) ^ _mix(key))
@@ -226,8 +246,10 @@ def _encode(
     amax = blocks.abs().amax((-3, -1)) if format.span else peaks
     if format.scale_rule == "nvfp4":
         outer = _nvfp4_global(peaks)
-        decode = _snap(_divide(_divide(amax, 6.0), outer).clamp(min=2.0**-6), ELEMENTS["e4m3"])
-        encode = _divide(_divide(1.0, outer), decode)
+        inverse = _divide(1.0, outer)
+        least = (inverse * SMALLEST_SCALE).clamp(min=2.0**-9)  # E4M3's last subnormal, unless fp32 ends first
+        decode = _snap(_divide(_divide(amax, 6.0), outer).maximum(least), ELEMENTS["e4m3"])
+        encode = _divide(inverse, decode)
     elif format.scale_dtype == torch.float32:
         encode, decode = _fp32_scales(amax, format)
     else:
@@ -250,6 +272,14 @@ def _pack(values: Tensor) -> Tensor:
     codes = torch.where(size < 1, (size * 2).int(), (size.view(torch.int32) >> 22) - 252) & 7
     codes = codes | ((values.view(torch.int32) >> 28) & 8)
     return (codes[..., 0::2] | (codes[..., 1::2] << 4)).to(torch.uint8)
+
+
+def along_last_axis(q: Quantized) -> Quantized:
+    """The `.mT` of a stack in square fp8 blocks, laid out as a cast along its last axis. No value changes."""
+    if q.axis == -1:
+        return q
+    assert q.scale is not None
+    return replace(q, data=aligned(as_bytes(q.data)).view(q.data.dtype), scale=q.scale.contiguous(), axis=-1)
 
 
 def aligned(x: Tensor) -> Tensor:

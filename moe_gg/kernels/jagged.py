@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gg.kernels.runtime import cdiv, launch, narrow, power_of_two, tl, triton, wide
+from moe_gg.kernels.runtime import ASSERTING, cdiv, launch, narrow, power_of_two, require, tl, triton, wide
 
 _TILE_ELEMENTS = 8192  # on an H100, forward is 10% faster than with 4096, and backward level
+_BAD_OFFSETS = "moe_gg: offsets must rise from 0 to at most the rows of a"
+_MESSAGE = tl.constexpr(_BAD_OFFSETS)
 
 
 @triton.jit(do_not_specialize=["rows", "length"], do_not_specialize_on_alignment=["offsets_ptr"])
@@ -22,8 +24,11 @@ def _jagged_kernel(
     blocks = tl.cdiv(width, BLOCK_D)
     i = (tl.program_id(0) // blocks).to(tl.int64)
     d = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
-    first = tl.minimum(tl.maximum(tl.load(offsets_ptr + i // heads).to(tl.int64), 0), rows)
-    end = tl.minimum(tl.maximum(tl.load(offsets_ptr + i // heads + 1).to(tl.int64), first), rows)
+    given_first = tl.load(offsets_ptr + i // heads).to(tl.int64)
+    given_end = tl.load(offsets_ptr + i // heads + 1).to(tl.int64)
+    first = tl.minimum(tl.maximum(given_first, 0), rows)
+    end = tl.minimum(tl.maximum(given_end, first), rows)
+    possible = (given_first == tl.where(i < heads, 0, first)) & (given_end == end)
     count = tl.minimum(end - first, length)
     columns = a_ptr + (i % heads * width + d) * a_stride_c
     acc = tl.zeros((BLOCK_L, BLOCK_D), tl.float32)
@@ -34,6 +39,7 @@ def _jagged_kernel(
         a = tl.load(columns[None, :] + (first + at[:, None]) * a_stride_r, inside, 0.0)
         acc += v.to(tl.float32) * a.to(tl.float32)
     tl.store(out_ptr + i * width + d, narrow(tl.sum(acc, 0), out_ptr.dtype.element_ty), d < width)
+    require(possible, _MESSAGE)
 
 
 @triton.jit(do_not_specialize=["rows", "length", "segments"], do_not_specialize_on_alignment=["offsets_ptr"])
@@ -77,6 +83,12 @@ def _blocks(width: int) -> dict[str, int]:
     return {"BLOCK_L": min(_TILE_ELEMENTS // block_d, 256), "BLOCK_D": block_d}
 
 
+def _assert_offsets(offsets: Tensor, rows: int) -> None:
+    """What the forward kernel asserts, where it does not run."""
+    rising = (offsets[1:] >= offsets[:-1]).all()
+    torch._assert_async((offsets[0] == 0) & rising & (offsets[-1] <= rows), _BAD_OFFSETS)
+
+
 def jagged_product(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
     heads, width = head_shape(v, a, offsets)
     out = v.new_empty(len(v), width)
@@ -84,7 +96,9 @@ def jagged_product(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
         blocks = _blocks(width)
         grid = (len(v) * cdiv(width, blocks["BLOCK_D"]),)
         sizes = len(a), v.shape[1], heads, width, *v.stride(), *a.stride()
-        launch(_jagged_kernel, grid, v.device, v, a, offsets.contiguous(), out, *sizes, **blocks)
+        launch(_jagged_kernel, grid, v.device, v, a, offsets.contiguous(), out, *sizes, **blocks, **ASSERTING)
+    else:
+        _assert_offsets(offsets, len(a))
     return out
 
 
@@ -109,6 +123,7 @@ def jagged_product_torch(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
     """Autograd gives its backward. Positions past a segment's end read an appended row of zeros."""
     heads, width = head_shape(v, a, offsets)
     segments, rows, length = offsets.shape[0] - 1, a.shape[0], v.shape[1]
+    _assert_offsets(offsets, rows)
     offsets = offsets.clamp(0, rows)
     row_BL = offsets[:-1, None] + torch.arange(length, device=v.device)
     used_BL = row_BL < offsets[1:, None]

@@ -57,10 +57,10 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Plan]:  # fmt: skip
     """The result, the pre-activation h if there is one to `keep`, and the plan.
 
-    `index` holds expert ids [T, K] or group ends [G].
+    `index` holds expert ids [T, K] or group ends [G]. Groups that share a stack of one weight are merged.
     """
     if index.ndim == 1:
-        plan = steps.plan_groups(index, num_rows)
+        plan = steps.plan_groups(index, num_rows, inputs.w_up.shape[0] < index.shape[0])
     else:
         plan = steps.plan_routes(index, inputs.w_up.shape[0], num_rows)
     run, product = Pass(steps, plan, settings.recipe, settings.dtype, seeds), settings.recipe.forward

@@ -7,12 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg import formats
-from moe_gg.kernels.runtime import cdiv, is_readable, kind_of, launch, launch_if, power_of_two, tl, triton
+from moe_gg.kernels.runtime import (
+    ASSERTING,
+    cdiv,
+    is_readable,
+    kind_of,
+    launch,
+    launch_if,
+    plain,
+    power_of_two,
+    require,
+    tl,
+    triton,
+)
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
 _CHUNK = 128  # slots ranked at a time, each against all the others
 _MOST_SPANS = 256  # every program of the sort reads every other's counts
+BAD_ENDS = "moe_gg: sizes must not be negative, ends must not decrease, and neither may pass the last row"
+BAD_COUNTS = "moe_gg: valid_rows must be counts from 0 to the rows of a group"
+_BAD_ENDS, _BAD_COUNTS = tl.constexpr(BAD_ENDS), tl.constexpr(BAD_COUNTS)
 
 
 class Plan(NamedTuple):
@@ -35,7 +50,7 @@ def max_tiles(num_rows: int, num_groups: int) -> int:
 def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device: torch.device) -> Tensor:
     """The running sum that the public `sizes=` or `ends=` stands for.
 
-    Values are checked on the CPU, where reading them is free. Elsewhere the plan clamps them.
+    Values are checked on the CPU, where reading them is free. Elsewhere making the plan asserts them.
     """
     if (sizes is None) == (ends is None):
         raise ValueError("pass exactly one of sizes and ends")
@@ -46,6 +61,7 @@ def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device:
         raise ValueError(f"{name} must have one entry per group; got shape {tuple(given.shape)}")
     if given.device != device:
         raise ValueError(f"{name} is on {given.device}, but the rows are on {device}")
+    given = plain(name, given)
     running = given if sizes is None else given.cumsum(0)
     if is_readable(given):
         if (given < 0).any() or (sizes is None and (given.diff() < 0).any()):
@@ -86,17 +102,24 @@ def _larger(a, b):
 
 @triton.jit(do_not_specialize=["G", "M", "num_tiles"])
 def _plan_groups(
-    bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, PADDED: tl.constexpr
+    bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, LAYOUT: tl.constexpr
 ):
+    """The plan is made of clamped bounds, so whatever runs before the assertion is heard of is safe."""
     g = tl.arange(0, BINS)
-    ends = tl.minimum(tl.maximum(tl.load(bounds_ptr + g, g < G, 0), 0), M).to(tl.int32)
-    if PADDED:
+    given = tl.load(bounds_ptr + g, g < G, 0)
+    ends = tl.minimum(tl.maximum(given, 0), M).to(tl.int32)
+    if LAYOUT != "padded":
+        ends = tl.associative_scan(ends, 0, _larger)
+    changed = tl.sum(((ends != given) & (g < G)).to(tl.int32))
+    if LAYOUT == "merged":
+        ends, G = tl.zeros_like(ends) + tl.max(ends), 1
+    if LAYOUT == "padded":
         starts = tl.minimum(g, G - 1) * M
         ends += starts
     else:
-        ends = tl.associative_scan(ends, 0, _larger)
         starts = tl.where(g > 0, tl.gather(ends, tl.maximum(g - 1, 0), 0), 0)
     _write_schedule(groups_ptr, tiles_ptr, starts, ends, G, num_tiles, BINS)
+    require((changed == 0) | (tl.program_id(0) > 0), _BAD_COUNTS if LAYOUT == "padded" else _BAD_ENDS)
 
 
 def _lengths(num_groups: int, num_rows: int, num_slots: int | None) -> list[int]:
@@ -127,28 +150,35 @@ def _empty(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None =
     return from_buffer(new_buffer(like, num_groups, num_rows, num_slots), num_groups, num_rows, num_slots)
 
 
-def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, padded: bool) -> Plan:
-    groups, tiles = _empty(bounds, bounds.shape[0], num_rows)[:2]
-    args = bounds.contiguous(), groups, tiles, groups.shape[0], limit, tiles.shape[0]
-    bins = max(32, power_of_two(groups.shape[0]))
-    launch(
-        _plan_groups, (min(cdiv(tiles.shape[0], 32), 128),), bounds.device, *args, BINS=bins, PADDED=padded
-    )
+def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, layout: str) -> Plan:
+    G = bounds.shape[0]
+    groups, tiles = _empty(bounds, 1 if layout == "merged" else G, num_rows)[:2]
+    args = bounds.contiguous(), groups, tiles, G, limit, tiles.shape[0]
+    grid, bins = (min(cdiv(tiles.shape[0], 32), 128),), max(32, power_of_two(G))
+    launch(_plan_groups, grid, bounds.device, *args, BINS=bins, LAYOUT=layout, **ASSERTING)
     return Plan(groups, tiles)
 
 
-def plan_groups(ends: Tensor, num_rows: int) -> Plan:
-    """For rows already sorted by group. Ends that decrease or pass `num_rows` are clamped."""
-    return _plan_bounds(ends, num_rows, num_rows, padded=False)
+def plan_groups(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
+    """For rows already sorted by group, or if `merged` for all of those groups as one.
+
+    Ends that decrease or pass `num_rows` fail an assertion on the device.
+    """
+    return _plan_bounds(ends, num_rows, num_rows, "merged" if merged else "packed")
 
 
 def plan_padded(valid_rows: Tensor, rows_per_group: int) -> Plan:
     """For groups that start every `rows_per_group` rows. Only the product kernels can skip the gaps."""
-    return _plan_bounds(valid_rows, rows_per_group, rows_per_group * len(valid_rows), padded=True)
+    return _plan_bounds(valid_rows, rows_per_group, rows_per_group * len(valid_rows), "padded")
 
 
-def plan_groups_torch(ends: Tensor, num_rows: int) -> Plan:
-    ends = ends.clamp(0, num_rows).long().cummax(0).values
+def plan_groups_torch(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
+    clamped = ends.clamp(0, num_rows).long().cummax(0).values
+    torch._assert_async((clamped == ends).all(), BAD_ENDS)
+    return _schedule_torch(clamped[-1:] if merged else clamped, num_rows)
+
+
+def _schedule_torch(ends: Tensor, num_rows: int) -> Plan:
     starts = F.pad(ends, (1, 0))[:-1]
     counts = (ends - starts + TILE_ROWS - 1) // TILE_ROWS
     end_tiles = counts.cumsum(0)
@@ -238,7 +268,8 @@ def plan_routes_torch(ids_TK: Tensor, num_experts: int, num_rows: int | None = N
     routed = (ids >= 0) & (ids < num_experts)
     ordered, slots = torch.where(routed, ids, num_experts).int().sort(stable=True)
     experts = torch.arange(num_experts, device=ids.device, dtype=torch.int32)
-    groups, tiles = plan_groups_torch(torch.searchsorted(ordered, experts, right=True), num_rows)[:2]
+    ends = torch.searchsorted(ordered, experts, right=True).clamp(max=num_rows)
+    groups, tiles = _schedule_torch(ends, num_rows)[:2]
     rows = torch.empty_like(slots).scatter(0, slots, torch.arange(ids.shape[0], device=ids.device))
     rows, slots = torch.where(routed & (rows < num_rows), rows, -1).int(), slots[:num_rows].int()
     return Plan(groups, tiles, slots // ids_TK.shape[1], slots, rows)

@@ -38,6 +38,8 @@ INTERPRETED = tl.constexpr(INTERPRETING)
 KNOWN_INTERNALS = HAS_TRITON and triton.__version__.startswith("3.6.")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _T = TypeVar("_T")
+# Launch options for a kernel that calls `require`: Triton otherwise drops assertions.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 class Gpu(NamedTuple):
@@ -139,17 +141,22 @@ def is_traced(x: torch.Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and listener.on_launch is None  # a recording is no trace
 
 
+def is_plain(t: torch.Tensor) -> bool:
+    """Whether t's memory is sure to hold its values. It is the quick test that `plain` starts with."""
+    if torch.compiler.is_compiling() or type(t) not in _PLAIN:
+        return False
+    return torch._C._has_storage(t) and t.data_ptr() != 0 and not t.is_neg()
+
+
 def plain(name: str, t: _T) -> _T:
     """`t`, or a differentiable copy of it, whose memory holds its values. Anything but a tensor passes.
 
     Triton launches with whatever `data_ptr()` says, and for a tensor that wraps another that is null.
     """
-    if not isinstance(t, torch.Tensor):
+    if not isinstance(t, torch.Tensor) or is_plain(t):
         return t
     if torch.compiler.is_compiling():  # then kernels are behind ops, for which the dispatcher unwraps
         return _local(name, t) if hasattr(t, "placements") else t  # type: ignore[return-value]
-    if type(t) in _PLAIN and torch._C._has_storage(t) and t.data_ptr() and not t.is_neg():
-        return t
     return _materialised(name, t)  # type: ignore[return-value]
 
 
@@ -181,7 +188,7 @@ def _materialised(name: str, t: torch.Tensor) -> torch.Tensor:
 
 
 def is_readable(t: torch.Tensor) -> bool:
-    """Whether looking at the values is free. Where it is not, the kernels clamp them."""
+    """Whether looking at the values is free. Where it is not, they are asserted on the device."""
     return not torch.compiler.is_compiling() and type(t) is torch.Tensor and t.is_cpu
 
 
@@ -197,6 +204,12 @@ def cdiv(a: int, b: int) -> int:
 def power_of_two(n: int) -> int:
     """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+@triton.jit
+def require(condition, MESSAGE: tl.constexpr):
+    """An assertion that the host hears of later. `tl.device_assert` would always pass when interpreted."""
+    assert condition, MESSAGE
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.formats import Format, Quantized, stored_values
+from moe_gg.formats import Format, Quantized, pieces, stored_values
 from moe_gg.kernels import hopper, products
 from moe_gg.kernels.main_loops import tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch
@@ -343,11 +343,13 @@ def scaled_rows_torch(
     bias: Tensor | None = None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    dtype, G = _twin_dtype(out_dtype, x, w), plan.groups.shape[0]
-    a, b = ((t if isinstance(t, Tensor) else stored_values(t)).to(dtype) for t in (x, w))
-    bias = None if bias is None else bias.expand(G, -1)
-    scale = _factor(plan, x, w)
-    return products.multiply_torch(a, b.expand(G, -1, -1), plan, bias=bias, scale=scale, out_dtype=out_dtype)
+    def rows_of_w(cut: slice) -> Tensor:
+        return w[..., cut, :] if isinstance(w, Tensor) else stored_values(w, cut)
+
+    a = (x if isinstance(x, Tensor) else stored_values(x)).to(_twin_dtype(out_dtype, x, w))
+    bias = None if bias is None else bias.expand(plan.groups.shape[0], -1)
+    cuts, scale = pieces(w.shape, -2, 8), _factor(plan, x, w)  # `_grouped_mm` would pad any other width
+    return products.multiply_in_pieces(a, rows_of_w, cuts, plan, bias, scale=scale, out_dtype=out_dtype)
 
 
 def scaled_wgrad_torch(

@@ -10,6 +10,7 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels import activations, cast, cast_activations, combine, hopper, plan, products, scaled
+from moe_gg.kernels.cast_twins import along_last_axis
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.kernels.runtime import gpu
 from moe_gg.recipe import PRESETS, Cast, Product, Recipe
@@ -175,8 +176,8 @@ class Pass:
             return w if isinstance(w, Quantized) else w.to(self.dtype)
         if isinstance(w, Quantized):
             if _is_cast_by(w, product.right):
-                return w
-            w = w.dequantize(torch.float32)
+                return along_last_axis(w)
+            w = w.dequantize(torch.bfloat16)
         seed, decoded = self._seed(product.right), self._decoded(product)
         return self.steps.cast_weight(w, product.right, plan=self.plan, seed=seed, decoded=decoded)
 
@@ -263,4 +264,6 @@ class Pass:
 
 
 def _is_cast_by(w: Quantized, cast: Cast) -> bool:
-    return w.axis == -1 and w.format == cast.format and w.hadamard == cast.hadamard
+    """Square blocks are the same along either axis, and elements of a whole byte are easily transposed."""
+    fits = w.axis == -1 or (w.format.lines > 1 and w.format.packing == 1 and not w.hadamard)
+    return fits and w.format == cast.format and w.hadamard == cast.hadamard

@@ -2,6 +2,7 @@
 
 import math
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from moe_gg.activation import Activation
 from moe_gg.backends import FLOATS, KERNEL_FLOATS, resolve_backend
 from moe_gg.formats import Quantized
 from moe_gg.kernels import replay
+from moe_gg.kernels.boundary import plain_operand
 from moe_gg.kernels.passes import Inputs, Settings
 from moe_gg.kernels.plan import group_ends
-from moe_gg.kernels.runtime import is_traced, kind_of
+from moe_gg.kernels.runtime import is_traced, kind_of, plain
 from moe_gg.kernels.steps import Weight
 from moe_gg.layers.function import is_differentiated, run_experts
 from moe_gg.layers.scaled import check_storage
@@ -60,6 +62,13 @@ def _checked(name: str, w: Weight) -> Weight:
     return w
 
 
+def _plain_weights(
+    w_up: Weight, w_down: Weight, b_up: Tensor | None, b_down: Tensor | None
+) -> tuple[Weight, Weight, Tensor | None, Tensor | None]:
+    weights = plain_operand("w_up", w_up), plain_operand("w_down", w_down)
+    return *weights, plain("b_up", b_up), plain("b_down", b_down)
+
+
 def _expert_settings(inputs: Inputs, activation: Activation, recipe: Recipe) -> Settings:
     x, _, w_up, w_down, b_up, b_down = inputs
     dtype = _compute_dtype(x, {"w_up": w_up, "w_down": w_down, "b_up": b_up, "b_down": b_down})
@@ -85,10 +94,11 @@ def moe_experts(
     `w_up` is [E, 2F, D], gate first, or [E, F, D] if ungated, and `w_down` is [E, D, F]. A slot whose id is
     outside [0, E) is skipped: it has no output and no gradient. A quantised weight is frozen.
     """
-    tensors = x, expert_ids, expert_weights, w_up, w_down, b_up, b_down
+    x, ids, p = plain("x", x), plain("expert_ids", expert_ids), plain("expert_weights", expert_weights)
+    tensors = x, ids, p, *_plain_weights(w_up, w_down, b_up, b_down)
     options = Activation.load(activation), Recipe.load(recipe), backend, weight_casts, _max_rows
-    plain = not (is_differentiated() or is_traced(x)) and weight_casts is None
-    if plain and resolve_backend(backend, x) == "triton":
+    decoding = not (is_differentiated() or is_traced(x)) and weight_casts is None
+    if decoding and resolve_backend(backend, x) == "triton":
         return replay.run(_moe_experts, *tensors, *options)  # checks and all: decoding waits for the host
     return _moe_experts(*tensors, *options)
 
@@ -130,7 +140,7 @@ def grouped_experts(
     recipe: RecipeLike = "bf16", backend: str = "auto", weight_casts: WeightCasts | None = None,
 ) -> Tensor:  # fmt: skip
     """`moe_experts` for the rows of x [M, D] that are already sorted by expert. Later rows give 0."""
-    inputs = Inputs(x, None, w_up, w_down, b_up, b_down)
+    inputs = Inputs(plain("x", x), None, *_plain_weights(w_up, w_down, b_up, b_down))
     settings = _expert_settings(inputs, Activation.load(activation), Recipe.load(recipe))
     _expect("x", x, "M, D", None, None)
     running = group_ends(sizes, ends, x.shape[0], x.device)
@@ -156,6 +166,7 @@ def grouped_gemm(
 
     Pass the groups' `sizes` [G] or their running sum `ends`. Later rows give 0. `bias` is [G, N] or [N].
     """
+    x, w, bias = plain("x", x), plain_operand("w", w), plain("bias", bias)
     dtype = _compute_dtype(x, {"w": w, "bias": bias})
     if out_dtype not in (None, dtype, torch.float32):
         raise TypeError(
@@ -167,10 +178,24 @@ def grouped_gemm(
     _expect("w", _checked("w", w), "N, K" if shared else "G, N, K", *[] if shared else [G], None, x.shape[1])
     if bias is not None:
         _expect("bias", bias, "N" if bias.ndim == 1 else "G, N", *[] if bias.ndim == 1 else [G], w.shape[-2])
-    if shared and (bias is None or bias.ndim == 1):  # one group, then
-        w, running = _stack_of_one(w), running.amax(0, keepdim=True)
-    elif shared:
-        w = (w.dequantize(dtype) if isinstance(w, Quantized) else w).expand(G, -1, -1)
-    inputs = Inputs(x, None, w, None, None if bias is None else bias.expand(w.shape[0], -1), None)
     settings = Settings(Recipe.load(recipe), None, dtype, out_dtype or dtype)
-    return run_experts(inputs, running, x.shape[0], settings, resolve_backend(backend, x))
+    backend = resolve_backend(backend, x)
+    if not shared:
+        return _product(x, w, bias, running, settings, backend)
+    if bias is None or bias.ndim == 1:
+        return _product(x, _stack_of_one(w), bias, running, settings, backend)
+    if isinstance(w, Tensor) and w.requires_grad:
+        return _product(x, w.expand(G, -1, -1), bias, running, settings, backend)
+    # Expanded, a frozen w would be widened once for each group. A bias is a weight whose input is always 1.
+    exact = settings._replace(out_dtype=torch.promote_types(dtype, torch.float32))
+    y = _product(x, _stack_of_one(w), None, running, exact, backend)
+    uncast = exact._replace(recipe=Recipe.load("bf16"))
+    y = y + _product(x.new_ones(x.shape[0], 1), bias[..., None], None, running, uncast, backend)
+    return y.to(settings.out_dtype)
+
+
+def _product(
+    x: Tensor, w: Weight, bias: Tensor | None, ends: Tensor, settings: Settings, backend: str
+) -> Tensor:
+    inputs = Inputs(x, None, w, None, None if bias is None else bias.expand(w.shape[0], -1), None)
+    return run_experts(inputs, ends, x.shape[0], settings, backend)

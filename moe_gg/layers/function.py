@@ -12,6 +12,7 @@ from moe_gg.formats import Quantized
 from moe_gg.kernels import pass_ops, passes
 from moe_gg.kernels.passes import BACKWARD_SEEDS, FORWARD_SEEDS, Inputs, Settings, Wanted
 from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.runtime import plain
 from moe_gg.kernels.steps import TORCH, Weight
 from moe_gg.layers.weight_casts import WeightCasts
 
@@ -26,7 +27,7 @@ class _Call(NamedTuple):
 
     def weight(self, which: int, w: Tensor | None, product: str) -> Weight | None:
         """A weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being reused."""
-        reused = None if self.casts is None else self.casts.find(self.settings.recipe, product, which)
+        reused = None if self.casts is None else self.casts.find(self.settings.recipe, product, which, w)
         if reused is not None:
             return reused
         weight = self.frozen[which] if w is None else w
@@ -80,7 +81,8 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
-        saved, call = ctx.saved_tensors, ctx.call
+        d_out, call = plain("the result's gradient", d_out), ctx.call
+        saved = [plain("a tensor saved for backward", t) for t in ctx.saved_tensors]
         x, p, w_up, w_down, b_up, b_down, seeds, h = saved[:8]
         dtypes = [saved[i].dtype if ctx.needs_input_grad[i] else None for i in range(6)]
         wanted = Wanted(*dtypes, _is_transposed(w_up), _is_transposed(w_down))  # type: ignore[call-arg, arg-type]

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from moe_gg.backends import FLOATS, compiled, resolve_backend
 from moe_gg.kernels import dynamic, jagged, static
-from moe_gg.kernels.runtime import is_readable, is_traced, kind_of
+from moe_gg.kernels.runtime import is_plain, is_readable, is_traced, kind_of, plain
+
+
+def _all_plain(tensors: Sequence[Tensor], name: Callable[[int], str]) -> list[Tensor]:
+    """A list can be long, so a name is made only where it may be needed."""
+    return [t if is_plain(t) else plain(name(index), t) for index, t in enumerate(tensors)]
 
 
 def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) -> Sequence[Tensor]:
@@ -16,7 +21,7 @@ def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) 
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
             raise TypeError(f"{name(index)} must be a bf16, fp16, fp32 or fp64 tensor; got {kind_of(tensor)}")
-    device = tensors[0].device
+    tensors, device = _all_plain(tensors, name), tensors[0].device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         wanted = torch.get_autocast_dtype(device.type)
         tensors = [tensor if tensor.dtype == torch.float64 else tensor.to(wanted) for tensor in tensors]
@@ -31,13 +36,14 @@ def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) 
     return tensors
 
 
-def _check_indices(name: str, indices: Tensor, device: torch.device) -> None:
+def _indices(name: str, indices: Tensor, device: torch.device) -> Tensor:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor; got {kind_of(indices)}")
     if indices.ndim != 1:
         raise ValueError(f"{name} must have one dimension; got shape {tuple(indices.shape)}")
     if indices.device != device:
         raise ValueError(f"{name} is on {indices.device}, but the data is on {device}")
+    return plain(name, indices)
 
 
 def _choose(
@@ -63,7 +69,8 @@ _static_op.register_fake(
 
 def _static_gradients(tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
     """`tensors`, `needs` and the result list all of the xs, then all of the ws."""
-    count = len(dys)
+    count, dys = len(dys), _all_plain(dys, "the gradient of result {}".format)
+    tensors = _all_plain(tensors, "saved operand {}".format)
     dgrads = [(dys[i], tensors[count + i].T) for i in range(count) if needs[i]]
     wgrads = [(dys[i].T, tensors[i].T) for i in range(count) if needs[count + i]]
     grads: list[Tensor] = []
@@ -144,10 +151,10 @@ _dynamic_op.register_autograd(_dynamic_backward, setup_context=_save_inputs)
 def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor, *, backend: str = "auto") -> Tensor:
     """The first `valid_rows[g]` rows of each x[g] [M, K] times w[g] [N, K], as [G, M, N].
 
-    Later rows may hold anything, and give zeros. On a GPU, counts are clamped to 0..M.
+    Later rows may hold anything, and give zeros.
     """
     x, w = _operands((x, w), 3, ("x", "w").__getitem__)
-    _check_indices("valid_rows", valid_rows, x.device)
+    valid_rows = _indices("valid_rows", valid_rows, x.device)
     if x.shape[0] != w.shape[0] or x.shape[2] != w.shape[2]:
         raise ValueError(f"x [G, M, K] and w [G, N, K] differ in G or K: {tuple(x.shape)}, {tuple(w.shape)}")
     if valid_rows.shape[0] != x.shape[0]:
@@ -186,11 +193,10 @@ def batched_dense_vec_jagged_2d_mul(
 ) -> Tensor:
     """For each segment and head, a row of v [B * H, max_L] times that part of a [total_L, H * D]: [B * H, D].
 
-    Segment b is rows `offsets[b]` to `offsets[b + 1]` of `a`, cut off after max_L. On a GPU, offsets are
-    clamped to 0..total_L.
+    Segment b is rows `offsets[b]` to `offsets[b + 1]` of `a`, cut off after max_L.
     """
     v, a = _operands((v, a), 2, ("v", "a").__getitem__)
-    _check_indices("offsets", offsets, v.device)
+    offsets = _indices("offsets", offsets, v.device)
     segments, heads = offsets.shape[0] - 1, jagged.head_shape(v, a, offsets)[0]
     if segments * heads != v.shape[0]:
         raise ValueError(

@@ -12,7 +12,7 @@ from moe_gg.formats import Format, Quantized
 from moe_gg.kernels import cast as steps
 from moe_gg.kernels import replay
 from moe_gg.kernels.plan import group_ends, plan_groups, plan_groups_torch
-from moe_gg.kernels.runtime import cdiv, is_traced, kind_of
+from moe_gg.kernels.runtime import cdiv, is_traced, kind_of, plain
 from moe_gg.recipe import Cast
 
 
@@ -83,7 +83,8 @@ def _quantize(
     backend = resolve_backend(backend, x)
     seeds = torch.randint(2**62, (2,), device=x.device) if cast.stochastic else None
     options, grouped = (cast.format.spec, cast.rounding, cast.hadamard, rows, columns), ends is not None
-    x, ends = x.detach(), x.new_full((1,), x.shape[-2], dtype=torch.int32) if ends is None else ends
+    x = plain("x", x.detach())
+    ends = x.new_full((1,), x.shape[-2], dtype=torch.int32) if ends is None else ends
     parts: Any
     if backend != "triton":
         run = compiled(_cast) if backend == "inductor" else _cast
@@ -107,7 +108,7 @@ def _cast(
     x: Tensor, ends: Tensor, grouped: bool, seeds: Tensor | None, cast: Cast, rows: bool, columns: bool,
     twins: bool,
 ) -> list[Tensor | None]:  # fmt: skip
-    """Data, scale and global scale of each cast, then, if `grouped`, the ends as they were clamped."""
+    """Data, scale and global scale of each cast, then, if `grouped`, the plan's ends."""
     seed = (None, None) if seeds is None else (seeds[:1], seeds[1:])
     if x.ndim == 3 or cast.format.lines > 1:
         cast_weight = steps.cast_weight_torch if twins else steps.cast_weight

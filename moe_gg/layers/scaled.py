@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_gg.backends import KERNEL_FLOATS, compiled, resolve_backend
 from moe_gg.formats import Quantized
 from moe_gg.kernels import replay, scaled
-from moe_gg.kernels.boundary import flatten, unflatten
+from moe_gg.kernels.boundary import flatten, plain_operand, unflatten
 from moe_gg.kernels.combine import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import TILE_ROWS, group_ends, max_tiles, plan_groups, plan_groups_torch
 from moe_gg.kernels.runtime import cdiv, is_readable, is_traced, kind_of
@@ -28,6 +28,7 @@ def scaled_grouped_gemm(
     One operand may be a plain tensor. w_q may be one [N, K] for all groups, or the `.mT` of a cast. The
     groups default to those that x_q was cast with. There is no gradient: `grouped_gemm` has one.
     """
+    x_q, w_q = plain_operand("x_q", x_q), plain_operand("w_q", w_q)
     _check_operands({"x_q": x_q, "w_q": w_q}, out_dtype)
     if x_q.ndim != 2 or w_q.ndim not in (2, 3) or x_q.shape[1] != w_q.shape[-1]:
         raise ValueError(
@@ -61,6 +62,7 @@ def scaled_grouped_wgrad(
 
     Both are cast with `axis=0` and the same groups, or one is a plain tensor. An empty group gives 0.
     """
+    dy_q, x_q = plain_operand("dy_q", dy_q), plain_operand("x_q", x_q)
     operands = {"dy_q": dy_q, "x_q": x_q}
     _check_operands(operands, out_dtype)
     if dy_q.ndim != 2 or x_q.ndim != 2 or dy_q.shape[0] != x_q.shape[0]:
@@ -109,10 +111,13 @@ def _transform(t: Quantized | Tensor) -> str:
 
 
 def _check_same_groups(a: Tensor, b: Tensor, problem: str) -> None:
-    """Values are compared on the CPU only, where reading them is free."""
+    if a is b:
+        return
     if a.shape != b.shape:
         raise ValueError(f"{problem}: {a.shape[0]} groups and {b.shape[0]}")
-    if is_readable(a) and (a != b).any():
+    if not is_readable(a):
+        torch._assert_async((a == b).all(), f"moe_gg: {problem}")
+    elif (a != b).any():
         raise ValueError(f"{problem}: they end at {a.tolist()} and at {b.tolist()}")
 
 
@@ -138,6 +143,9 @@ def check_storage(name: str, q: Quantized) -> None:
         raise ValueError(
             f"{name}.global_scale must be torch.float32 ({G},); got {factor.dtype} {tuple(factor.shape)}"
         )
+    for part, t in ("global_scale", factor), ("ends", q.ends):
+        if t is not None and t.device != q.device:
+            raise ValueError(f"{name}.{part} is on {t.device}, but {name}.data is on {q.device}")
 
 
 def _run(

@@ -34,10 +34,18 @@ def case_products(capability):
     yield "fma.rn.f32"
 
 
+def case_bounds(capability):
+    plan.plan_groups(IDS[0], T)
+    yield "__assertfail"
+    plan.plan_groups(IDS[0].long(), T, merged=True)
+    yield "__assertfail"
+    plan.plan_padded(IDS[0], T)
+    yield "__assertfail"
+
+
 def case_rows(capability):
     y = torch.empty(T * K, D, dtype=torch.bfloat16)
     plan.plan_routes(IDS, E)
-    plan.plan_groups(IDS[0], T)
     combine.zero_tail(y, PLAN)
     combine.sum_by_slot(P, PLAN.rows, torch.float32)
     activations.activate_backward(activations.activate(y, PLAN, SWIGLU), PLAN, SWIGLU, y, P)

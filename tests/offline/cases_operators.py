@@ -23,5 +23,7 @@ def case_jagged(capability):
     offsets = torch.zeros(5, dtype=torch.int64)
     out = jagged.jagged_product(v, a, offsets)
     yield "ld.global.v4"
+    jagged.jagged_product(v, a, offsets)
+    yield "__assertfail"
     jagged.jagged_backward(out, v, a, offsets, True, True)
     yield "st.global.v4"
