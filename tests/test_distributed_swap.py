@@ -1,5 +1,6 @@
-"""A swapped transformers model under transformers' own expert parallelism, and under FSDP2."""
+"""A swapped transformers model under transformers' own expert parallelism, FSDP and ZeRO-3's partitioning."""
 
+import copy
 import os
 from unittest import mock
 
@@ -9,12 +10,13 @@ import torch.distributed as dist
 from processes import on_ranks
 from support import relative_error
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 import moe_gg
 
 transformers = pytest.importorskip("transformers")
+tiny_models = pytest.importorskip("tiny_models")
 
 
 def load(folder, **options):
@@ -54,7 +56,55 @@ def both_ways(folder):
 
 
 def test_a_swapped_model_matches_one_process(tmp_path):
-    from tiny_models import build
-
-    build("qwen3_moe").save_pretrained(tmp_path)
+    tiny_models.build("qwen3_moe").save_pretrained(tmp_path)
     on_ranks(2, both_ways, tmp_path)
+
+
+def like_zero3(model):
+    """As DeepSpeed: a parameter is empty, with its shape in `ds_shape`, outside its module's forward."""
+    whole = {p: p.data for p in model.parameters()}
+
+    def fill(module, *_):
+        for p in module.parameters(recurse=False):
+            p.data = whole[p]
+
+    def empty(module, *_):
+        for p in module.parameters(recurse=False):
+            p.ds_shape, p.data = whole[p].shape, torch.empty(0)
+
+    for module in model.modules():
+        if module._parameters:
+            empty(module)
+            module.register_forward_pre_hook(fill)
+            module.register_forward_hook(empty)
+    return model
+
+
+def fsdp1(model, **options):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+
+
+def fsdp2(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in *(m for m in model.modules() if type(m).__name__.endswith("Experts")), model:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def swap_partitioned():
+    tokens, routed = torch.arange(3, 27).view(2, 12), (torch.randn(5, 16), torch.randint(4, (5, 2)))
+    partitions = like_zero3, fsdp1, lambda model: fsdp1(model, use_orig_params=True), fsdp2
+    for family in "qwen3_moe", "gpt_oss", "llama4_text", "dbrx", "plain":
+        inputs = (*routed, torch.ones(5, 2)) if family == "plain" else (tokens,)
+        stock = tiny_models.Loop(None) if family == "plain" else tiny_models.build(family)
+        for partition in partitions:
+            model = partition(copy.deepcopy(stock))
+            for recipe, low, high in ("bf16", 0, 1e-4), ("fp8", 1e-4, 0.5):
+                assert moe_gg.swap(model, recipe).layers[0].fused == (family != "dbrx")
+                with torch.no_grad():
+                    error = relative_error(model(*inputs)[0], stock(*inputs)[0])
+                assert low <= error < high, (family, partition, recipe)
+
+
+def test_swapping_after_the_parameters_are_partitioned():
+    on_ranks(2, swap_partitioned)

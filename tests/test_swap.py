@@ -15,31 +15,9 @@ from moe_gg.integrations.gates import recognise
 
 tiny_models = pytest.importorskip("tiny_models")
 moe = pytest.importorskip("transformers.integrations.moe")
+Loop = tiny_models.Loop
 FIRST, SECOND = (f"model.layers.{layer}.mlp.experts" for layer in range(2))
 IDS = torch.arange(3, 27).view(2, 12)
-
-
-class Loop(nn.Module):
-    """Experts of a family that nobody has seen."""
-
-    def __init__(self, config, gate=None):
-        super().__init__()
-        self.gate_up_proj = nn.Parameter(torch.randn(4, 24, 16) / 2)
-        self.down_proj = nn.Parameter(torch.randn(4, 16, 12) / 4)
-        self.gate = gate or Activation()
-
-    def _apply_gate(self, h):
-        return self.gate(h)
-
-    def forward(self, x, ids, weights):
-        out = torch.zeros_like(x)
-        for expert in range(len(self.down_proj)):
-            token, slot = torch.where(ids == expert)
-            y = self._apply_gate(x[token] @ self.gate_up_proj[expert].T) @ self.down_proj[expert].T
-            if getattr(self, "has_post_expert_norm", False):
-                y = self._apply_post_expert_norm(y, ids[token, slot])
-            out = out.index_add(0, token, y * weights[token, slot, None])
-        return out
 
 
 @moe.use_experts_implementation

@@ -86,6 +86,21 @@ def test_lora_on_the_experts(family, swap_first):
         assert 1e-3 < worst(gradients(swapped), want) < 0.5
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_copy_probes_its_gate_inside_lora_and_checkpointing():
+    peft = pytest.importorskip("peft")
+    results = []
+    for model in copy.deepcopy(pair()):
+        torch.manual_seed(1)
+        model.gradient_checkpointing_enable()
+        config = peft.LoraConfig(
+            r=4, target_modules=[], target_parameters=["experts.gate_up_proj"], init_lora_weights=False
+        )
+        results.append(gradients(peft.get_peft_model(model, config)))
+    assert len(results[0]) == 4 and worst(*results) < 1e-4
+    assert model.model.layers[0].mlp.experts.base_layer.moe_gg_options.activation == moe_gg.Activation()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_stochastic_rounding(reentrant, device):
     plain = pair(recipe="nvfp4", device=device)[1]
@@ -185,6 +200,16 @@ def test_generate(family, device):
             model.eval().generate(IDS[:1].to(device), **options).logits for model in (swapped, stock)
         )
     assert relative_error(torch.cat(got), torch.cat(want)) < 1e-4
+
+
+@pytest.mark.gpu
+def test_generate_does_not_switch_a_swapped_model_to_batched_mm():
+    model = tiny_models.build("qwen3_moe").to("cuda", torch.bfloat16).eval()
+    models = [model, copy.deepcopy(model)]
+    model.set_experts_implementation("grouped_mm")
+    for each in models:
+        moe_gg.swap(each, "fp8")
+    assert torch.equal(*(each.generate(IDS[:1].cuda(), max_new_tokens=4, do_sample=False) for each in models))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "dbrx", "by_name"])

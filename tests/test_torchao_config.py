@@ -34,6 +34,22 @@ def test_the_default_filter_is_refused():
         quantize_(tiny_models.build("qwen3_moe"), MoETrainingConfig("fp8"))
 
 
+def test_a_model_without_stacked_experts_is_refused():
+    listed = torch.nn.ModuleDict({"experts": torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(4))})
+    with pytest.raises(ValueError, match="nothing to swap in ModuleDict"):
+        quantize_(listed, MoETrainingConfig("fp8"), filter_fn=experts_filter)
+
+
+def test_a_narrowed_filter_swaps_its_part_and_watches_the_block():
+    model = tiny_models.build("qwen3_moe")
+    quantize_(model, MoETrainingConfig("fp8"), lambda m, name: experts_filter(m, name) and ".1." in name)
+    first, second = (layer.mlp for layer in model.model.layers)
+    assert "recipe=fp8" in repr(second) and "recipe" not in repr(first)
+    second.forward = lambda x: x
+    with pytest.raises(RuntimeError, match="did not run on it"):
+        model(IDS)
+
+
 def test_torchaos_wrappers_are_refused_before_or_after_the_swap():
     model = tiny_models.build("qwen3_moe")
     moe_gg.swap(model)

@@ -86,3 +86,29 @@ def test_selective_checkpointing(saved, device):
 def test_converted_linears_are_refused():
     with pytest.raises(ValueError, match="would bypass Converted"):
         build(linear=Converted, recipe="bf16")
+
+
+class Doubled(activation.SwiGLU):
+    def __call__(self, gate_up, *, offsets=None):
+        return 2 * self._activation_fn(*gate_up.unbind(-2))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module.activation_fn, "alpha", 0.3),
+        lambda module: setattr(module, "activation_fn", Doubled(None)),
+    ],
+    ids=["setting", "own_call"],
+)
+def test_an_activation_changed_later_is_followed(change, device):
+    ours, theirs = (build(activation.ClampedSwiGLU, **options) for options in ({"recipe": "bf16"}, {}))
+    change(ours), change(theirs)
+    assert worst(run(ours, device), run(theirs, device)) < 0.06
+
+
+def test_hooks_on_a_bypassed_projection_are_refused(device):
+    module = build(recipe="bf16")
+    module.w2.register_forward_hook(lambda module, args, out: 2 * out)
+    with pytest.raises(ValueError, match="would bypass the hooks"):
+        run(module, device)

@@ -9,12 +9,15 @@ import copy
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
+
+from moe_gg import Activation
 
 VOCAB, HIDDEN, WIDTH, EXPERTS, TOP_K = 128, 64, 96, 8, 2
 
@@ -127,3 +130,26 @@ def build(name: str, seed: int = 0, **overrides: Any) -> PreTrainedModel:
                 order = torch.rand(len(tensor), model.config.n_routed_experts).argsort()
                 tensor.copy_(order[:, : tensor.shape[1]])
     return model.train()
+
+
+class Loop(nn.Module):
+    """Experts of a family that nobody has seen. A stored pickle names this class."""
+
+    def __init__(self, config, gate=None):
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.randn(4, 24, 16) / 2)
+        self.down_proj = nn.Parameter(torch.randn(4, 16, 12) / 4)
+        self.gate = gate or Activation()
+
+    def _apply_gate(self, h):
+        return self.gate(h)
+
+    def forward(self, x, ids, weights):
+        out = torch.zeros_like(x)
+        for expert in range(len(self.down_proj)):
+            token, slot = torch.where(ids == expert)
+            y = self._apply_gate(x[token] @ self.gate_up_proj[expert].T) @ self.down_proj[expert].T
+            if getattr(self, "has_post_expert_norm", False):
+                y = self._apply_post_expert_norm(y, ids[token, slot])
+            out = out.index_add(0, token, y * weights[token, slot, None])
+        return out

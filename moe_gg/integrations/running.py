@@ -1,14 +1,17 @@
 """Run another library's expert weights: fused if the gate is known, else around the gate itself."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
-from moe_gg.integrations.gates import Gate
+from moe_gg.integrations.gates import Finding, Gate
+from moe_gg.integrations.sites import patch
+from moe_gg.integrations.snapshots import Snapshot
 from moe_gg.layers.experts import grouped_gemm, moe_experts
 from moe_gg.recipe import Recipe
 
@@ -22,10 +25,35 @@ class Options:
     activation: Activation | None = None
 
 
+def give_options(module: nn.Module, options: Options) -> None:
+    """Printing the module shows them. Until it has a snapshot, its next call looks at its gate again."""
+    shown = (
+        type(module).extra_repr(module),
+        f"moe_gg: recipe={options.recipe.name}, backend={options.backend}",
+    )
+    extra_repr = partial(str, ", ".join(filter(None, shown)))
+    patch(module, moe_gg_options=options, moe_gg_snapshot=None, extra_repr=extra_repr)
+
+
+def follow_gate(module: Any, examine: Callable[[Any], Finding]) -> None:
+    """Bring the options up to date, if the gate has been changed since it was examined."""
+    snapshot = vars(module).get("moe_gg_snapshot")
+    if snapshot is None or not snapshot.holds(module):
+        give_options(module, replace(module.moe_gg_options, activation=examine(module)[0]))
+        patch(module, moe_gg_snapshot=Snapshot(module))
+
+
 def obstacle(weight: Tensor) -> str | None:
     """Why the kernels cannot read this weight, and the remedy."""
-    if type(weight) not in (Tensor, nn.Parameter) and type(weight).__module__.startswith("torchao."):
-        return f"its weights are torchao's {type(weight).__name__}. Leave it out of that quantize_ call"
+    kind = type(weight)
+    if kind not in (Tensor, nn.Parameter) and not kind.__module__.startswith("torch."):
+        if kind.__module__.startswith("torchao."):
+            return f"its weights are torchao's {kind.__name__}. Leave it out of that quantize_ call"
+        own = [base for base in kind.__mro__ if not base.__module__.startswith("torch")]
+        if any("__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base) for base in own):
+            return (
+                f"its weights are of type {kind.__name__}, which redefines their products. Use plain tensors"
+            )
     if not weight.is_floating_point() or weight.dtype.itemsize < 2:
         return f"its weights are already quantised ({weight.dtype}). Load the checkpoint dequantised"
     return None
@@ -38,10 +66,24 @@ def checked(weight: Tensor) -> Tensor:
     return weight
 
 
-def product(module: Any, rows: Tensor, weight: Tensor, **groups: Any) -> Tensor:
+def _report_call(module: Any) -> None:
+    watch = getattr(module, "moe_gg_watch", None)
+    if watch is not None:
+        watch.reached()
+
+
+def _like(weight: Tensor, t: Any) -> Any:
+    """`t` in the weight's dtype, as transformers' `grouped_mm` takes it, unless autocast decides."""
+    if t is None or t.dtype == weight.dtype or (not t.is_meta and torch.is_autocast_enabled(t.device.type)):
+        return t
+    return t.to(weight.dtype)
+
+
+def product(module: Any, rows: Tensor, weight: Tensor, bias: Tensor | None = None, **groups: Any) -> Tensor:
     """One grouped product with the module's options."""
-    options = module.moe_gg_options
-    return grouped_gemm(rows, weight, **groups, recipe=options.recipe, backend=options.backend)
+    _report_call(module)
+    options, rows, bias = module.moe_gg_options, _like(weight, rows), _like(weight, bias)
+    return grouped_gemm(rows, weight, **groups, bias=bias, recipe=options.recipe, backend=options.backend)
 
 
 def run_experts(
@@ -60,9 +102,17 @@ def run_experts(
     """`moe_experts` in x's dtype. Unfused, `gate` gets the `ups` products side by side, and `after` gets
     the experts' output rows and their ids."""
     options = module.moe_gg_options
-    if options.activation is not None:
+    if options.activation is not None and after is None:
+        _report_call(module)
+        if gate is not None and torch.compiler.is_dynamo_compiling():
+            gate(x_TD.new_zeros(1, ups[0].shape[1]))  # dead code, whose guards notice a change of the gate
+        w_up = ups[0]
+        if w_up.dtype != w_down.dtype:
+            wider = w_up if w_up.dtype.itemsize > w_down.dtype.itemsize else w_down
+            w_up, w_down = _like(wider, w_up), _like(wider, w_down)
         return moe_experts(
-            x_TD, ids_TK, weights_TK, ups[0], w_down, b_up=b_up, b_down=b_down,
+            _like(w_up, x_TD), ids_TK, weights_TK, w_up, w_down,
+            b_up=_like(w_up, b_up), b_down=_like(w_up, b_down),
             activation=options.activation, recipe=options.recipe, backend=options.backend,
             weight_casts=getattr(module, "weight_casts", None),
         ).to(x_TD.dtype)  # fmt: skip

@@ -10,10 +10,16 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from moe_gg.activation import Activation
+from moe_gg.integrations.probing import HOOKS
+
+# What LoRA, checkpointing, FSDP1 and `torch.compile` call the module inside their wrappers.
+WRAPPERS = ("base_layer", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 _RECORD = "_moe_gg_replaced"
+_PARTITIONERS = ("torch.distributed.", "deepspeed.", "moe_gg.")
 
 
 @dataclass
@@ -30,27 +36,53 @@ class Site:
     refusal: str | None = None
 
 
-def stand_in(module: nn.Module, **attributes: Any) -> Any:
-    """A shallow copy to experiment on."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **attributes)
-    return copy
+def origin(function: Any) -> str:
+    """The Python module in which a callable was written, whatever `functools.wraps` has made it claim."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
 
 
-def has_other_state(module: nn.Module) -> bool:
-    """Whether it holds tensors besides its projections, such as a learned gate that only now looks fixed."""
-    return any("proj" not in name for name, _ in (*module.named_parameters(), *module.named_buffers()))
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it has a hook that may read or change values, unlike those that gather parameters."""
+    hooks = (hook for name in HOOKS for hook in vars(module)[name].values())
+    return any(not (getattr(hook, "__module__", None) or "").startswith(_PARTITIONERS) for hook in hooks)
+
+
+def stored(module: Any, name: str) -> Tensor:
+    """A weight without LoRA's update, which must not be computed, or cached, just to read a shape."""
+    if parametrize.is_parametrized(module, name) and module.parametrizations[name].is_tensor:
+        return module.parametrizations[name].original
+    return getattr(module, name)
+
+
+def whole_shape(weight: Tensor) -> tuple[int, ...] | None:
+    """The shape of a stack of weights, which ZeRO-3 keeps aside. None while FSDP1 has flattened it."""
+    shape = tuple(getattr(weight, "ds_shape", weight.shape))
+    return shape if len(shape) > 1 else None
 
 
 def _forward_slot(module: nn.Module) -> str:
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hooks wrap it
+    own = vars(module)
+    wrapped = "_old_forward" in own and origin(own.get("forward")).startswith("accelerate.")
+    return "_old_forward" if wrapped else "forward"
+
+
+def has_our_forward(module: nn.Module) -> bool:
+    forward = vars(module).get(_forward_slot(module))
+    return isinstance(forward, partial) and origin(forward).startswith("moe_gg.")
 
 
 def foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
     """What another library has put in place of the class's forward, if anything."""
     forward = vars(module).get(_forward_slot(module))
-    ours = isinstance(forward, partial) and forward.func.__module__.startswith("moe_gg.")
-    return None if ours or getattr(forward, "__func__", None) is type(module).forward else forward
+    own = has_our_forward(module) or getattr(forward, "__func__", None) is type(module).forward
+    return None if own else forward
+
+
+def is_swapped(module: nn.Module) -> bool:
+    """Whether `swap` has redirected it, as opposed to transformers' own switch."""
+    return not {"config", "forward"}.isdisjoint(vars(module).get(_RECORD, ()))
 
 
 def patch(module: nn.Module, **attributes: Any) -> None:

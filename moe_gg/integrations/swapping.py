@@ -1,5 +1,7 @@
 """Switch a model's experts to moe_gg, and back."""
 
+import importlib
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,8 +11,10 @@ from torch import nn
 
 from moe_gg.integrations.adapters import find_site
 from moe_gg.integrations.report import SwapReport, describe
-from moe_gg.integrations.running import Options, obstacle
-from moe_gg.integrations.sites import Site, foreign_forward, patch, unpatch
+from moe_gg.integrations.running import Options, give_options, obstacle
+from moe_gg.integrations.sites import Site, foreign_forward, patch, unpatch, whole_shape
+from moe_gg.integrations.snapshots import Snapshot
+from moe_gg.integrations.watch import callers, unwatch, watch
 from moe_gg.recipe import Recipe
 
 
@@ -29,7 +33,8 @@ def swap(
     _check_model(model)
     recipe = Recipe.load(recipe)
     names = {module: name for name, module in model.named_modules()}
-    sites = {names[site.owner]: site for site in map(find_site, names) if site is not None}
+    found = {name: site for module, name in names.items() if (site := find_site(module)) is not None}
+    sites = {names[site.owner]: site for site in found.values()}
     owners = {site.owner for site in sites.values()}
     unrecognised = [
         name for module, name in names.items() if module not in owners and _looks_like_experts(module)
@@ -51,10 +56,14 @@ def swap(
             raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}, or name it in skip=")
     layers = tuple(describe(name, site, recipe, backend) for name, site in chosen.items())
 
-    for module in names:
-        unpatch(module)
-    for site in chosen.values():
-        _install(site, recipe, backend)
+    if "transformers.modeling_utils" in sys.modules:  # its `set_experts_implementation` must know of swaps
+        importlib.import_module("moe_gg.integrations.transformers")
+    restore(model)
+    for where, site in found.items():
+        if (name := names[site.owner]) in chosen:
+            _install(site, recipe, backend)
+            if site.adapter != "moe_gg":
+                watch(site.owner, name, callers(model, where, name))
     left = tuple(name for name in unrecognised if name not in skipped)
     return SwapReport(layers, tuple(name for name in names.values() if name in skipped), left)
 
@@ -62,8 +71,7 @@ def swap(
 def unswap(model: nn.Module) -> None:
     """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
     _check_model(model)
-    for module in model.modules():
-        unpatch(module)
+    restore(model)
     for module in model.modules():
         if hasattr(module, "get_experts_implementation"):
             current = module.get_experts_implementation()  # type: ignore[operator]
@@ -74,13 +82,21 @@ def unswap(model: nn.Module) -> None:
                 )
 
 
+def restore(model: nn.Module) -> None:
+    """Remove every hook and patch of ours."""
+    for module in model.modules():
+        unwatch(module)
+        unpatch(module)
+
+
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def _looks_like_experts(module: nn.Module) -> bool:
-    stacked = any(weight.dim() >= 3 for weight in module.parameters(recurse=False))
+    shapes = map(whole_shape, module.parameters(recurse=False))
+    stacked = any(shape is None or len(shape) >= 3 for shape in shapes)
     return "expert" in type(module).__name__.lower() and (
         stacked or isinstance(module, nn.ModuleList | nn.ModuleDict)
     )
@@ -104,7 +120,9 @@ def _install(site: Site, recipe: Recipe, backend: str) -> None:
     if site.adapter == "moe_gg":
         patch(site.owner, recipe=recipe, backend=backend)
         return
-    options = Options(recipe, backend, site.activation)
-    patch(site.owner, moe_gg_options=options, weight_casts=None, **site.attributes)
+    give_options(site.owner, Options(recipe, backend, site.activation))
+    patch(site.owner, weight_casts=None, **site.attributes)
+    if whole_shape(site.weight) is not None:
+        patch(site.owner, moe_gg_snapshot=Snapshot(site.owner))
     for module, forward in site.forwards.items():
         patch(module, forward=partial(forward, module))

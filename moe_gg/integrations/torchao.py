@@ -1,5 +1,6 @@
 """`swap` as a torchao config: `quantize_(model, MoETrainingConfig("fp8"), filter_fn=experts_filter)`."""
 
+import weakref
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,9 +9,15 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from moe_gg.integrations.adapters import find_site
 from moe_gg.integrations.swapping import swap
+from moe_gg.integrations.watch import callers, watch
 from moe_gg.recipe import Recipe
 
 __all__ = ["MoETrainingConfig", "experts_filter"]
+
+# `quantize_` shows the whole model only to the filter, and the blocks around the experts need watching.
+_models: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[nn.Module], str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass
@@ -25,7 +32,14 @@ class MoETrainingConfig(AOBaseConfig):
 
 
 def experts_filter(module: nn.Module, fqn: str) -> bool:
-    """True for the modules that `swap` would change."""
+    """True for the modules that `swap` would change. Raises for a model that has none, as `swap` does."""
+    if not fqn:
+        found = {inner: name for name, inner in module.named_modules() if find_site(inner) is not None}
+        if not found:
+            raise ValueError(
+                f"nothing to swap in {type(module).__name__}: moe_gg recognises no stacked experts in it"
+            )
+        _models.update({inner: (weakref.ref(module), name) for inner, name in found.items()})
     return find_site(module) is not None
 
 
@@ -34,4 +48,10 @@ def _swap(module: nn.Module, config: MoETrainingConfig) -> nn.Module:
     if isinstance(module, nn.Linear):
         raise ValueError("MoETrainingConfig applies to experts, not nn.Linear: pass filter_fn=experts_filter")
     swap(module, config.recipe, backend=config.backend)
+    if module in _models:
+        reference, found = _models.pop(module)
+        if (model := reference()) is not None:
+            for name, owner in module.named_modules(prefix=found):
+                if "moe_gg_watch" in vars(owner):
+                    watch(owner, name, callers(model, found, name))
     return module

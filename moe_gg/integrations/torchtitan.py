@@ -1,16 +1,22 @@
 """torchtitan 0.4's routed experts on moe_gg: `--override moe_gg.integrations.torchtitan.routed_experts`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch_remat as remat
 from torch import Tensor
 from torchtitan.config.override import derive, override
 from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
+from torchtitan.models.common.activation import BinaryActivationFn
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
+from moe_gg.activation import Activation
 from moe_gg.integrations.gates import recognise
+from moe_gg.integrations.sites import foreign_forward, is_hooked, origin
+from moe_gg.integrations.snapshots import Snapshot
+from moe_gg.integrations.untraced import untraced
 from moe_gg.layers.experts import grouped_experts, grouped_gemm
 from moe_gg.recipe import Recipe
 
@@ -29,14 +35,10 @@ class FusedRoutedExperts(RoutedExperts):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        for linear in self.w13, self.w2:
-            if type(linear) is not GroupedLinear:
-                raise ValueError(
-                    f"moe_gg would bypass {type(linear).__name__}: drop that converter for the routed experts"
-                )
         self.recipe, self.backend = Recipe.load(config.recipe), config.backend
-        gate = self.activation_fn._activation_fn  # its __call__ would compile for the probe's shapes
-        self.activation = recognise(lambda h: gate(*h.chunk(2, -1)), 8, True)
+        self.activation: Activation | None = None
+        self._examined: tuple[Any, Snapshot | None] = None, None
+        _follow_changes(self, None)
 
     def forward(
         self,
@@ -47,6 +49,7 @@ class FusedRoutedExperts(RoutedExperts):
         *,
         padding_mask_T: Tensor | None = None,
     ) -> Tensor:
+        untraced(_follow_changes, self, None)
         x_RD, sizes_E, metadata = self.token_dispatcher.dispatch(
             x_TD, topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E
         )
@@ -78,6 +81,28 @@ class FusedRoutedExperts(RoutedExperts):
     def extra_repr(self) -> str:
         path = "fused" if self.activation else "unfused (unknown gate)"
         return f"{path}, recipe={self.recipe.name}, backend={self.backend}"
+
+
+def _follow_changes(experts: FusedRoutedExperts, _: None) -> None:
+    """Refuse projections that do more than multiply, and look at an activation that is new or changed."""
+    for linear in experts.w13, experts.w2:
+        if type(linear) is not GroupedLinear:
+            raise ValueError(
+                f"moe_gg would bypass {type(linear).__name__}: drop that converter for the routed experts"
+            )
+        methods = foreign_forward(linear) or GroupedLinear.forward, linear._grouped_mm
+        if is_hooked(linear) or not all(origin(method).startswith("torchtitan.") for method in methods):
+            raise ValueError(
+                "moe_gg would bypass the hooks or patches on w13 or w2: drop them or the override"
+            )
+    gate, (examined, snapshot) = experts.activation_fn, experts._examined
+    if gate is examined and snapshot is not None and snapshot.holds(gate):
+        return
+    if type(gate).__call__ is BinaryActivationFn.__call__:  # which would compile for the probe's shapes
+        experts.activation = recognise(lambda h: gate._activation_fn(*h.chunk(2, -1)), 8, True)
+    else:
+        experts.activation = None  # it also gets the offsets, so it may differ by expert
+    experts._examined = gate, Snapshot(gate)
 
 
 @override(target=RoutedExperts.Config, exact=True, description="moe_gg's fused experts")

@@ -1,20 +1,23 @@
 """transformers' experts interface. Importing this registers `experts_implementation="moe_gg"`."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
-from moe_gg.activation import Activation
-from moe_gg.integrations.gates import recognise
-from moe_gg.integrations.running import Options, checked, run_experts
-from moe_gg.integrations.sites import Site, foreign_forward, has_other_state, patch, stand_in
+from moe_gg.integrations import switch
+from moe_gg.integrations.gates import ANY_WIDTH, UNKNOWN, Finding, examine
+from moe_gg.integrations.probing import in_mode, isolated, response, same_response, sample, stand_in
+from moe_gg.integrations.running import Options, checked, follow_gate, run_experts
+from moe_gg.integrations.sites import Site, foreign_forward, origin, stored, whole_shape
+from moe_gg.integrations.snapshots import Snapshot
+from moe_gg.integrations.untraced import untraced
 from moe_gg.recipe import Recipe
 
-NAME = "moe_gg"
+NAME = switch.NAME
 
 
 class _Config:
@@ -35,36 +38,24 @@ class _Reached(Exception):
     """A probing call has come through the interface."""
 
 
-def _analyse(module: Any) -> tuple[Activation | None, str | None]:
-    """The module's activation, or why it cannot be fused."""
+def _examine(module: Any) -> Finding:
     if getattr(module, "has_post_expert_norm", False):
         return None, "a norm follows each expert"
-    if has_other_state(module):
-        return None, "the gate may be learned"
-    weight = module.gate_up_proj if module.has_gate else module.up_proj
-    width = weight.shape[-1 if module.is_transposed else -2]
-    activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width, module.has_gate)
-    return activation, "unknown gate" if activation is None else None
+    shape = whole_shape(stored(module, "gate_up_proj" if module.has_gate else "up_proj"))
+    width = shape[-1 if module.is_transposed else -2] if shape else ANY_WIDTH
+    return examine(module, module._apply_gate if module.has_gate else module.act_fn, width, module.has_gate)
 
 
-def _adopt(module: Any) -> None:
-    """Give bf16 options to a module that was switched by name and not by `swap`."""
-    if not hasattr(module, "moe_gg_options"):
-        patch(module, moe_gg_options=Options(Recipe.load("bf16"), "auto", _analyse(module)[0]))
-
-
-def _adopt_while_tracing(context: Any) -> None:
-    """Probing cannot be traced, and torch 2.11's `assume_constant_result` does not take a module."""
-    _adopt(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
+def _prepare(module: Any, _: None) -> None:
+    if not hasattr(module, "moe_gg_options"):  # its config was switched directly
+        switch.adopt(module)
+    if module.moe_gg_options is None:
+        raise _Reached
+    follow_gate(module, _examine)
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        comptime(_adopt_while_tracing)
-    else:
-        _adopt(module)
-    if module.moe_gg_options is None:
-        raise _Reached
+    untraced(_prepare, module, None)
     # Read by attribute on every call: LoRA, FSDP and expert parallelism all replace the weights.
     w_up = checked(module.gate_up_proj if module.has_gate else module.up_proj)
     w_down, b_up, b_down = checked(module.down_proj), None, None
@@ -82,20 +73,63 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
 
 ExpertsInterface.register(NAME, _forward)
+switch.install()
+
+
+def _call(module: Any, *inputs: Tensor, **attributes: Any) -> Tensor:
+    """The forward of a stand-in with these attributes."""
+    # A plain function set as `forward` is a wrapper that communicates, and must not be called here.
+    replaced = foreign_forward(module)
+    forward = replaced.__func__ if inspect.ismethod(replaced) else type(module).forward
+    return forward(stand_in(module, **attributes), *inputs)
 
 
 def _dispatches(module: Any) -> bool:
     """Whether calling the module reaches `_forward`. Quantised experts and Liger's look alike but do not."""
-    # A plain function set as `forward` is a wrapper that communicates, and must not be called here.
-    replaced = foreign_forward(module)
-    forward = replaced.__func__ if inspect.ismethod(replaced) else type(module).forward
     nothing = torch.empty(0, 1, device="cpu")
     try:
-        forward(
-            stand_in(module, config=_Config(module.config), moe_gg_options=None), nothing, nothing, nothing
-        )
+        with in_mode(module, module.training):
+            _call(module, nothing, nothing, nothing, config=_Config(module.config), moe_gg_options=None)
     except Exception as error:
         return isinstance(error, _Reached)
+    return False
+
+
+@isolated()
+def _departs_from_interface(module: Any, modes: tuple[bool, ...]) -> bool:
+    """Whether what runs today, on stand-in weights, is seen to differ from the projections and the gate."""
+    ours = _Config(module.config)
+    current = ours._config._experts_implementation
+    if origin(ALL_EXPERTS_FUNCTIONS.get(current)).startswith(("transformers.", "moe_gg.")):
+        return False
+    up, width = ("gate_up_proj", 10) if module.has_gate else ("up_proj", 5)
+    E = (whole_shape(module.down_proj) or [getattr(module, "num_experts", 4)])[0]
+    weights = {up: sample(E, width, 6), "down_proj": sample(E, 6, 5)}
+    if module.is_transposed:
+        weights = {name: weight.mT.contiguous() for name, weight in weights.items()}
+    if module.has_bias:
+        weights |= {f"{up}_bias": sample(E, width), "down_proj_bias": sample(E, 6)}
+    ids = torch.tensor([[0, 1], [2, -1], [-1, 0]], device="cpu") % E
+
+    def run(attributes: dict[str, Any], x: Tensor, p: Tensor, *values: Tensor) -> Tensor:
+        torch.default_generator.manual_seed(0)  # for what a subclass draws around the interface
+        return _call(module, x, ids, p, **attributes, **dict(zip(weights, values, strict=True)))
+
+    trial = sample(3, 6), sample(3, 2), *weights.values()
+    try:
+        for training in modes:
+            with in_mode(module, training):
+                unfused = {
+                    "config": ours,
+                    "moe_gg_options": Options(Recipe.load("bf16"), "torch"),
+                    "moe_gg_snapshot": Snapshot(module),
+                    "moe_gg_watch": None,
+                }
+                want = response(partial(run, {"config": ours._config}), *trial)
+                if not same_response(response(partial(run, unfused), *trial), want):
+                    return True
+    except Exception:  # it needs its true sizes, or a GPU
+        pass
     return False
 
 
@@ -104,4 +138,11 @@ def site(module: Any) -> Site:
     if not _dispatches(module):
         reason = "its forward bypasses transformers' experts interface. Load it unquantised, and give Liger"
         return Site("interface", module, weight, refusal=f"{reason} swiglu=False")
-    return Site("interface", module, weight, *_analyse(module), attributes={"config": _Config(module.config)})
+    activation, unfused = _examine(module)
+    # A gate that may be random in training would get its rows, and so its noise, in another order.
+    modes = (True, False) if activation else (False,) if unfused == UNKNOWN else ()
+    if _departs_from_interface(module, modes):
+        reason = "its forward computes something other than its projections around `_apply_gate`"
+        return Site("interface", module, weight, refusal=f"{reason}. Make the two agree")
+    attributes = {"config": _Config(module.config)}
+    return Site("interface", module, weight, activation, unfused, attributes=attributes)
