@@ -347,14 +347,15 @@ def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
         return (q.data if rows is None else q.data[..., rows, :]).float()
     data, scale = (q.data, q.scale) if q.axis == -1 else (q.data.mT, q.scale.mT)
     scale, packing = convert_scale(scale, torch.float32), q.format.packing
-    lines = rows if rows is not None and q.axis == -1 else slice(0, data.shape[-2])
-    run = rows if rows is not None and q.axis != -1 else slice(0, q.length)
-    data = data[..., lines, run.start // packing : (run.stop + packing - 1) // packing]
-    scale = scale[..., torch.arange(lines.start, lines.stop, device=q.device) // q.format.lines, :]
-    positions = torch.arange(run.start, run.stop, device=q.device)
+    lines, positions = torch.arange(data.shape[-2], device=q.device), torch.arange(q.length, device=q.device)
+    if rows is not None and q.axis == -1:
+        data, lines = data[..., rows, :], lines[rows]
+    elif rows is not None:
+        data, positions = data[..., rows.start // packing : -(-rows.stop // packing)], positions[rows]
+    scale = scale[..., lines // q.format.lines, :]
     if q.format.span:
         scale = scale[..., positions // q.format.span]
     elif q.axis != -1 and q.ends is not None:
         scale = scale[:, torch.searchsorted(padded_starts(q.ends)[1], positions, right=True) - 1]
-    values = _elements(data)[..., : run.stop - run.start] * scale
+    values = _elements(data)[..., : positions.shape[0]] * scale
     return values if q.axis == -1 else values.mT

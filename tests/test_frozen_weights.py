@@ -77,3 +77,13 @@ def test_nothing_grows_with_the_square_of_the_groups(name):
         values, dw = q.dequantize(), scaled_grouped_wgrad(q, q, out_dtype=torch.float32)
     assert largest.bytes < 4 * 4 * q.length * 8 and relative_error(values, x) < 0.12
     assert relative_error(dw[::2], values.view(128, 2, 8).mT @ values.view(128, 2, 8)) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+def test_the_twins_trace_with_weights_of_symbolic_size(format, device):
+    torch.compiler.reset()
+    compiled = torch.compile(grouped_gemm, backend="aot_eager", fullgraph=True, dynamic=True)
+    inputs = {"x": uneven(9, 128, device=device, dtype=BF16), "sizes": torch.tensor([4, 5], device=device)}
+    w = quantize(uneven(2, 160, 128, device=device, dtype=BF16), format, backend="torch")
+    got, want = (run(function, inputs, w=w, backend="torch") for function in (compiled, grouped_gemm))
+    assert all(want[name].any() and torch.equal(got[name], want[name]) for name in want)

@@ -4,16 +4,14 @@
 [G], multiplies a group's product. Rows that belong to no group are neither read nor written.
 """
 
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.formats import pieces
+from moe_gg.formats import Quantized
 from moe_gg.kernels import epilogues, hopper, main_loops
 from moe_gg.kernels.activations import activate_backward_torch, activate_torch, backward_buffers
 from moe_gg.kernels.epilogues import Buffers, Epilogue
@@ -88,33 +86,13 @@ def weight_gradient(
     return dw
 
 
-def multiply_in_pieces(
-    a: Tensor,
-    rows_of_w: Callable[[slice], Tensor],
-    cuts: list[slice],
-    plan: Plan,
-    bias: Tensor | None,
-    **options: Any,
-) -> Tensor:
-    """`multiply_torch` by a weight that must be converted to a's dtype, and is never whole in it."""
-    ys = []
-    for cut in cuts:
-        w = rows_of_w(cut).to(a.dtype).expand(plan.groups.shape[0], -1, -1)
-        ys.append(multiply_torch(a, w, plan, bias=None if bias is None else bias[:, cut], **options))
-    return torch.cat(ys, 1)
-
-
 def multiply_torch(
-    a: Tensor, w: Tensor, plan: Plan, *, gather: bool = False, bias: Tensor | None = None,
+    a: Tensor, w: Tensor | Quantized, plan: Plan, *, gather: bool = False, bias: Tensor | None = None,
     scale: Tensor | None = None, out_dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     a, out_dtype = a[plan.tokens] if gather else a, out_dtype or a.dtype
-    if out_dtype != a.dtype and a.element_size() == 2:  # `_grouped_mm` would round to its operands' dtype
-        cuts = pieces(w.shape, 1)
-        return multiply_in_pieces(
-            wide(a), lambda cut: w[:, cut], cuts, plan, bias, scale=scale, out_dtype=out_dtype
-        )
-    if bias is not None and scale is None and a.element_size() == 2:
+    a = a if out_dtype == a.dtype else wide(a)  # `_grouped_mm` would round to its operands' dtype
+    if bias is not None and scale is None and a.element_size() == 2 and isinstance(w, Tensor):
         # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
         a, w, bias = F.pad(a, (0, 1), value=1), torch.cat([w, bias[..., None].to(w.dtype)], 2), None
     y = rows_product(a, w, plan.groups[:, 1].contiguous())

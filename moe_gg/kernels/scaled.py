@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.formats import Format, Quantized, pieces, stored_values
+from moe_gg.formats import Format, Quantized, stored_values
 from moe_gg.kernels import hopper, products
 from moe_gg.kernels.main_loops import tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch
@@ -343,13 +343,18 @@ def scaled_rows_torch(
     bias: Tensor | None = None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    def rows_of_w(cut: slice) -> Tensor:
-        return w[..., cut, :] if isinstance(w, Tensor) else stored_values(w, cut)
+    dtype, G = _twin_dtype(out_dtype, x, w), plan.groups.shape[0]
+    a, scale = (x if isinstance(x, Tensor) else stored_values(x)).to(dtype), _factor(plan, x, w)
+    if dtype == torch.bfloat16:
+        w = (w if isinstance(w, Tensor) else _bare(w).dequantize(dtype)).expand(G, -1, -1)
+    bias = None if bias is None else bias.expand(G, -1)
+    return products.multiply_torch(a, w, plan, bias=bias, scale=scale, out_dtype=out_dtype)
 
-    a = (x if isinstance(x, Tensor) else stored_values(x)).to(_twin_dtype(out_dtype, x, w))
-    bias = None if bias is None else bias.expand(plan.groups.shape[0], -1)
-    cuts, scale = pieces(w.shape, -2, 8), _factor(plan, x, w)  # `_grouped_mm` would pad any other width
-    return products.multiply_in_pieces(a, rows_of_w, cuts, plan, bias, scale=scale, out_dtype=out_dtype)
+
+def _bare(w: Quantized) -> Quantized:
+    """A weight whose values are its stored ones: still transformed, and without `global_scale`."""
+    shape = (*w.shape[:-1], w.length) if w.hadamard else w.shape
+    return replace(w, global_scale=None, hadamard=None, shape=shape)
 
 
 def scaled_wgrad_torch(

@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_gg.formats import Quantized, pieces, stored_values
+from moe_gg.kernels.boundary import flatten, unflatten
+
 _MOST_GROUPS = 1023  # the CUDA kernel's limit
 
 
@@ -28,6 +31,26 @@ def _looped_mm_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     )
 
 
+def _widening_mm(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
+    """`rows_product` for a weight that is narrower than `a`, and is never whole in a's dtype."""
+    out = a.new_empty(a.shape[0], w.shape[-2])
+    for cut in pieces(w.shape, -2, 2):  # even, since the axis may be packed
+        piece = w[..., cut, :] if isinstance(w, Tensor) else stored_values(w, cut)
+        out[:, cut] = _looped_mm(a, piece.to(a.dtype).expand(ends.shape[0], -1, -1).mT, ends)
+    return out
+
+
+@torch.library.custom_op("moe_gg::widening_mm", mutates_args=())
+def _widening_op(a: Tensor, w: list[Tensor], numbers: list[int], spec: str, ends: Tensor) -> Tensor:
+    """An op, because pieces of symbolic size take minutes to trace."""
+    return _widening_mm(a, unflatten(w, numbers, spec), ends)
+
+
+_widening_op.register_fake(
+    lambda a, w, numbers, spec, ends: a.new_empty(a.shape[0], unflatten(w, numbers, spec).shape[-2])
+)
+
+
 def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
     return a.dtype == torch.bfloat16 and a.numel() > 0 and b.numel() > 0 and ends.shape[0] <= _MOST_GROUPS
 
@@ -41,8 +64,12 @@ def _aligned(t: Tensor, *padding: int) -> Tensor:
     return t if t.ndim == 3 and t.mT.is_contiguous() else t.contiguous()
 
 
-def rows_product(a: Tensor, w: Tensor, ends: Tensor) -> Tensor:
-    """`a[rows of g] @ w[g].T`. Later rows hold anything."""
+def rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
+    """`a[rows of g] @ w[g].T`, less any global scale of w. Later rows hold anything."""
+    if isinstance(w, Quantized) or w.dtype != a.dtype or w.ndim == 2:
+        if torch.compiler.is_compiling():
+            return _widening_op(a, *flatten(w), ends)
+        return _widening_mm(a, w, ends)
     if not _is_native(a, w, ends):
         return _looped_mm(a, w.mT, ends)
     N, K = w.shape[1:]

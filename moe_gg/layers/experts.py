@@ -2,7 +2,6 @@
 
 import math
 from os import PathLike
-from typing import Any
 
 import torch
 from torch import Tensor
