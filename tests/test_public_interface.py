@@ -37,6 +37,7 @@ SIGNATURES = {
     "Quantized": "data, scale, global_scale, format, shape, axis=-1, ends=None, hadamard=None, "
     "hadamard_seed=0",
     "Quantized.dequantize": "dtype=torch.float32",
+    "Quantized.to": "device, *, non_blocking=False",
     "quantize": f"x, format, *, axis=-1, {CAST}",
     "quantize_both": f"x, format, *, {CAST}",
     "scaled_grouped_gemm": "x_q, w_q, *, sizes=None, ends=None, out_dtype=torch.bfloat16, backend='auto'",

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from moe_gg.integrations import switch
+from moe_gg.integrations.callback import MoECallback
 from moe_gg.integrations.gates import ANY_WIDTH, UNKNOWN, Finding, examine
 from moe_gg.integrations.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.running import Options, checked, follow_gate, run_experts
@@ -16,6 +17,8 @@ from moe_gg.integrations.sites import Site, foreign_forward, origin, stored, who
 from moe_gg.integrations.snapshots import Snapshot
 from moe_gg.integrations.untraced import untraced
 from moe_gg.recipe import Recipe
+
+__all__ = ["MoECallback"]
 
 NAME = switch.NAME
 

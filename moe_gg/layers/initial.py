@@ -32,16 +32,14 @@ class Drawn(nn.Module):
         super()._apply(fn, recurse)
         for name in unfilled:
             if not (tensor := self._tensors()[name]).is_meta:
-                _draw(name, tensor, hash((zlib.crc32(torch.get_rng_state().numpy()), next(_materialised))))
+                state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+                _draw(name, tensor, hash((state, next(_materialised))))
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`from_pretrained` gives raw memory to what a checkpoint lacks, and fills only modules it knows."""
-        if (
-            isinstance(value, Tensor)
-            and not value.is_meta
-            and getattr(self._tensors().get(name), "is_meta", 0)
-        ):
+        replaced = self._tensors().get(name) if isinstance(value, Tensor) else None
+        if replaced is not None and replaced.is_meta and not value.is_meta:
             callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
             if "_move_missing_keys_from_meta_to_device" in callers:
                 _draw(name, value)
@@ -59,7 +57,5 @@ def _draw(name: str, tensor: Any, seed: int | None = None) -> None:
         places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         seed = hash((seed, *(index for index, placement in places if not placement.is_replicate())))
         tensor = tensor.to_local()
-    own = seed is not None and not tensor.is_meta
-    tensor.uniform_(
-        -bound, bound, generator=torch.Generator(tensor.device).manual_seed(seed) if own else None
-    )
+    own = None if seed is None or tensor.is_meta else torch.Generator(tensor.device).manual_seed(seed)
+    tensor.uniform_(-bound, bound, generator=own)

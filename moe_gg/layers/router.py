@@ -109,6 +109,8 @@ class Router(Drawn):
     """Maps tokens [..., dim] to int64 expert ids [T, K] and their fp32 weights [T, K]."""
 
     selection_bias: Tensor
+    config: RoutingConfig
+    top_k: int
 
     def __init__(
         self,
