@@ -13,43 +13,22 @@ import subprocess
 import sys
 import tempfile
 import time
-import types
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import triton
-from triton.backends.compiler import GPUTarget
+from pretend import GPUS, pretend
 
-from moe_gg.kernels import runtime
-
-GPUS = {
-    80: runtime.Gpu(80, 108, 163 * 1024),
-    89: runtime.Gpu(89, 128, 99 * 1024),
-    90: runtime.Gpu(90, 132, 227 * 1024),
-    100: runtime.Gpu(100, 148, 227 * 1024),
-}
 compiled = []
 _run = triton.runtime.JITFunction.run
 
 
-def pretend(capability):
-    """From now on launchers see this GPU, and a launch appends the compiled kernel to `compiled`."""
-    driver = types.SimpleNamespace(
-        get_current_device=lambda: capability,  # Triton keeps one cache per device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-    runtime._describe = lambda device: GPUS[capability]
-
-    def compile_only(kernel, *args, grid, warmup, **options):
-        result = _run(kernel, *args, grid=grid, warmup=True, **options)
-        compiled.extend([] if warmup else [result])
-        return result if warmup else None
-
-    triton.runtime.JITFunction.run = compile_only
+def compile_only(kernel, *args, grid, warmup, **options):
+    result = _run(kernel, *args, grid=grid, warmup=True, **options)
+    compiled.extend([] if warmup else [result])
+    return result if warmup else None
 
 
 def dump(kernel, flag):
@@ -104,7 +83,7 @@ def main(module, *capabilities):
         name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")
     }
     for capability in map(int, capabilities or (80, 90, 100)):
-        pretend(capability)
+        pretend(capability, compile_only)
         for name, case in cases.items():
             start = time.process_time()
             print(f"{name} for sm_{capability}, Triton {triton.__version__}", flush=True)
