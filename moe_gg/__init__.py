@@ -4,17 +4,17 @@ from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations import swap, unswap
-from moe_gg.layers.balancing import routing_stats, set_aux_loss_scale, update_balance
-from moe_gg.layers.clipping import clip_grad_norm_
 from moe_gg.layers.expert_parallel import expert_parallel
-from moe_gg.layers.experts import grouped_experts, grouped_gemm, moe_experts
+from moe_gg.layers.experts.functions import grouped_experts, moe_experts
+from moe_gg.layers.experts.held_casts import reuse_weight_casts
 from moe_gg.layers.explain import explain
+from moe_gg.layers.grouped_gemm import grouped_gemm, scaled_grouped_gemm, scaled_grouped_wgrad
 from moe_gg.layers.moe import MoE
 from moe_gg.layers.operators import batched_dense_vec_jagged_2d_mul, grouped_gemm_dynamic, grouped_gemm_static
-from moe_gg.layers.quantization import quantize, quantize_both
+from moe_gg.layers.quantize import quantize, quantize_both
 from moe_gg.layers.router import RoutingConfig
-from moe_gg.layers.scaled import scaled_grouped_gemm, scaled_grouped_wgrad
-from moe_gg.layers.weight_casts import reuse_weight_casts
+from moe_gg.layers.training.balancing import routing_stats, set_aux_loss_scale, update_balance
+from moe_gg.layers.training.clipping import clip_grad_norm_
 from moe_gg.recipe import Recipe
 
 __version__ = "0.1.0"

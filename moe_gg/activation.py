@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 import torch.nn.functional as F
 
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Activation:
     _spec: str = field(init=False, repr=False, compare=False)  # the fields as a string, for registered ops
 
     def __post_init__(self) -> None:
-        if self.function not in _FUNCTIONS:
-            raise ValueError(f"function must be one of {', '.join(_FUNCTIONS)}; got {self.function!r}")
+        if self.function not in FUNCTIONS:
+            raise ValueError(f"function must be one of {', '.join(FUNCTIONS)}; got {self.function!r}")
         for name in ("limit", "alpha", "offset") if self.limit is not None else ("alpha", "offset"):
             value = getattr(self, name)
             if not isinstance(value, Real) or not math.isfinite(value):
@@ -48,8 +48,12 @@ class Activation:
         values = [self.function, self.gated, self.limit, self.alpha, self.offset, self.interleaved]
         object.__setattr__(self, "_spec", json.dumps(values))
 
+    @property
+    def spec(self) -> str:
+        return self._spec
+
     @staticmethod
-    def _from_spec(spec: str) -> "Activation":
+    def from_spec(spec: str) -> "Activation":
         return Activation(*json.loads(spec))
 
     @staticmethod

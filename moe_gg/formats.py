@@ -159,6 +159,11 @@ FORMATS = {
 }
 
 
+def as_bytes(x: Tensor) -> Tensor:
+    """Narrow floats as uint8, which every part of torch and Triton can handle."""
+    return x.view(torch.uint8) if x.element_size() == 1 and x.is_floating_point() else x
+
+
 def round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 

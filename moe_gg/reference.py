@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from einops import einsum, rearrange
 from torch import Tensor
 
 __all__ = [
@@ -158,6 +159,6 @@ def batched_dense_vec_jagged_2d_mul(v: Tensor, a: Tensor, offsets: Tensor) -> Te
     heads = len(v) // (len(bounds) - 1)
     outs = []
     for weights, start, stop in zip(v.split(heads), bounds, bounds[1:], strict=False):
-        rows = a[start : min(stop, start + v.shape[1])].unflatten(1, (heads, -1))
-        outs += [weights[head, : len(rows)] @ rows[:, head] for head in range(heads)]
-    return torch.stack(outs)
+        rows = rearrange(a[start : min(stop, start + v.shape[1])], "L (H D) -> L H D", H=heads)
+        outs.append(einsum(weights[:, : len(rows)], rows, "H L, L H D -> H D"))
+    return torch.cat(outs)

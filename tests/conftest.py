@@ -28,9 +28,9 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    from moe_gg.kernels import replay
+    from moe_gg.runtime import tape
 
-    replay._tapes.clear()  # a recorded pass would not see a test's own choice of tiles
+    tape.tapes.clear()  # a recorded pass would not see a test's own choice of tiles
     torch.manual_seed(0)
 
 

@@ -10,7 +10,7 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Parser
 
-_COMMANDS = ("train", "parity", "bench", "roofline")
+_COMMANDS = {"train": "train.command", "parity": "parity", "bench": "bench.command", "roofline": "roofline"}
 
 
 def _cause(error: Exception) -> str | None:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     # Importing a subcommand can take seconds, so only the help loads them all.
     for name in [word for word in argv if word in _COMMANDS][:1] or _COMMANDS:
-        module = importlib.import_module(f"moe_gg.cli.{name}")
+        module = importlib.import_module(f"moe_gg.cli.{_COMMANDS[name]}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

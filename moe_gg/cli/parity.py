@@ -11,11 +11,11 @@ from torch import Tensor
 from tqdm import trange
 
 from moe_gg import reference
-from moe_gg.cli.config import Config, add_run_arguments, config_from, device_from
-from moe_gg.cli.corpus import Corpus
-from moe_gg.cli.model import ByteModel
-from moe_gg.cli.text_files import read_text
-from moe_gg.cli.trainer import Trainer, check_finite
+from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
+from moe_gg.cli.train.corpus import Corpus
+from moe_gg.cli.train.model import ByteModel
+from moe_gg.cli.train.text_files import read_text
+from moe_gg.cli.train.trainer import Trainer, check_finite
 from moe_gg.layers.explain import explain
 from moe_gg.layers.moe import Experts
 from moe_gg.recipe import Cast, Product

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from moe_gg.cli import roofline_model as model
+from moe_gg.cli import cost_model as model
 from moe_gg.cli.arguments import Gather, check_writable
-from moe_gg.cli.bench_shapes import LARGEST, SHAPE_HELP, SHAPES, Shape, parse_shape
-from moe_gg.cli.roofline_model import GPUS, Dense, Setup
+from moe_gg.cli.cost_model import GPUS, Dense, Setup
+from moe_gg.cli.shapes import LARGEST, SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.recipe import OPERANDS, PRESETS, Recipe
 
 _Curve = tuple[str, Callable[[int], float]]

@@ -1,5 +1,5 @@
 """Other people's models. Importing `transformers`, `torchao` or `torchtitan` from here registers with it."""
 
-from moe_gg.integrations.swapping import swap, unswap
+from moe_gg.integrations.swapping.swap import swap, unswap
 
 __all__ = ["swap", "unswap"]

@@ -13,12 +13,20 @@ from torch import Tensor, nn
 
 from moe_gg import reference
 from moe_gg.activation import Activation
-from moe_gg.integrations.gates import ANY_WIDTH, Finding, examine
-from moe_gg.integrations.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.running import checked, follow_gate, product, run_experts
-from moe_gg.integrations.sites import WRAPPERS, Site, foreign_forward, is_hooked, origin, stored, whole_shape
-from moe_gg.integrations.untraced import untraced
+from moe_gg.integrations.swapping.gates import ANY_WIDTH, Finding, examine
+from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
+from moe_gg.integrations.swapping.sites import (
+    WRAPPERS,
+    Site,
+    foreign_forward,
+    is_hooked,
+    origin,
+    stored,
+    whole_shape,
+)
 from moe_gg.layers.moe import Experts, SharedExpert
+from moe_gg.runtime.torch_private import assert_async, children, own_parameters, untraced
 
 _REMEDY = "Undo that, or leave these experts out with moe_gg.unswap or swap's skip="
 
@@ -43,7 +51,7 @@ def _examine_longcat(experts: Any) -> Finding:
 
 def _inner(module: Any) -> Any:
     """The module inside other libraries' wrappers."""
-    while wrapped := [module._modules[name] for name in WRAPPERS if name in module._modules]:
+    while wrapped := [children(module)[name] for name in WRAPPERS if name in children(module)]:
         module = wrapped[0]
     return module
 
@@ -76,7 +84,7 @@ def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     sizes_TE, order_TE = scores_TE.abs().sort(dim=1, descending=True)
     if torch.compiler.is_compiling() or _customised(router, True) or foreign_forward(router):
         unchosen = sizes_TE[:, router.top_k :] > 0
-        torch._assert_async(~unchosen.any(), "moe_gg: Llama 4's router chose more than top_k experts; unswap")
+        assert_async(~unchosen.any(), "moe_gg: Llama 4's router chose more than top_k experts; unswap")
     ids_TK = order_TE[:, : router.top_k]
     rows_TKD = x_TD[:, None] * scores_TE.gather(1, ids_TK)[..., None]
     y_RD = block.experts(rows_TKD.flatten(0, 1), ids_TK.reshape(-1, 1))
@@ -176,11 +184,13 @@ def _plain_experts(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
 
 def _num_plain_experts(experts: Any) -> int | None:
     """How many experts to try it with, if its weights and its signature are those of plain experts."""
-    own = vars(experts) | experts._parameters  # FSDP1 can turn parameters into attributes
+    own = vars(experts) | own_parameters(experts)  # FSDP1 can turn parameters into attributes
     w_up, w_down = own.get("gate_up_proj"), own.get("down_proj")
     if not (isinstance(w_up, Tensor) and isinstance(w_down, Tensor)):
         return None
-    biased = any(name.endswith("_bias") and value is not None for name, value in experts._parameters.items())
+    biased = any(
+        name.endswith("_bias") and value is not None for name, value in own_parameters(experts).items()
+    )
     if biased or len(inspect.signature(type(experts).forward).parameters) != 4:
         return None
     up, down = whole_shape(w_up), whole_shape(w_down)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
-from moe_gg.integrations.gates import Finding, Gate
-from moe_gg.integrations.sites import patch
-from moe_gg.integrations.snapshots import Snapshot
-from moe_gg.layers.experts import grouped_gemm, moe_experts
+from moe_gg.integrations.swapping.gates import Finding, Gate
+from moe_gg.integrations.swapping.sites import patch
+from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.layers.experts.functions import moe_experts
+from moe_gg.layers.grouped_gemm import grouped_gemm
 from moe_gg.recipe import Recipe
 
 

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from moe_gg.integrations.adapters import on_interface
 from moe_gg.integrations.running import Options, give_options
-from moe_gg.integrations.sites import is_swapped, unpatch
-from moe_gg.integrations.watch import callers, unwatch, watch
+from moe_gg.integrations.swapping.bypass import callers, unwatch, watch
+from moe_gg.integrations.swapping.sites import is_swapped, unpatch
 from moe_gg.recipe import Recipe
 
 NAME = "moe_gg"

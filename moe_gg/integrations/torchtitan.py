@@ -13,12 +13,13 @@ from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
 from moe_gg.activation import Activation
-from moe_gg.integrations.gates import recognise
-from moe_gg.integrations.sites import foreign_forward, is_hooked, origin
-from moe_gg.integrations.snapshots import Snapshot
-from moe_gg.integrations.untraced import untraced
-from moe_gg.layers.experts import grouped_experts, grouped_gemm
+from moe_gg.integrations.swapping.gates import recognise
+from moe_gg.integrations.swapping.sites import foreign_forward, is_hooked, origin
+from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.layers.experts.functions import grouped_experts
+from moe_gg.layers.grouped_gemm import grouped_gemm
 from moe_gg.recipe import Recipe
+from moe_gg.runtime.torch_private import untraced
 
 __all__ = ["FusedRoutedExperts", "routed_experts"]
 

@@ -10,13 +10,13 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from moe_gg.integrations import switch
 from moe_gg.integrations.callback import MoECallback
-from moe_gg.integrations.gates import ANY_WIDTH, UNKNOWN, Finding, examine
-from moe_gg.integrations.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.running import Options, checked, follow_gate, run_experts
-from moe_gg.integrations.sites import Site, foreign_forward, origin, stored, whole_shape
-from moe_gg.integrations.snapshots import Snapshot
-from moe_gg.integrations.untraced import untraced
+from moe_gg.integrations.swapping.gates import ANY_WIDTH, UNKNOWN, Finding, examine
+from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
+from moe_gg.integrations.swapping.sites import Site, foreign_forward, origin, stored, whole_shape
+from moe_gg.integrations.swapping.snapshots import Snapshot
 from moe_gg.recipe import Recipe
+from moe_gg.runtime.torch_private import untraced
 
 __all__ = ["MoECallback"]
 

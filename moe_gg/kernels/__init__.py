@@ -1,1 +1,1 @@
-"""The steps of a pass: each a Triton kernel, its launcher and a torch twin. Private."""
+"""Kernels, their launchers, and their twins in plain torch."""

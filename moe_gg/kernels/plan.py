@@ -1,25 +1,18 @@
 """Where each group's rows are, and the list of row tiles. Built and read on the device only."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg import formats
-from moe_gg.kernels.runtime import (
-    ASSERTING,
-    cdiv,
-    is_readable,
-    kind_of,
-    launch,
-    launch_if,
-    plain,
-    power_of_two,
-    require,
-    tl,
-    triton,
-)
+from moe_gg.kernels.language import ASSERTING, require
+from moe_gg.runtime import tl, triton
+from moe_gg.runtime.launch import cdiv, launch, launch_if, power_of_two
+from moe_gg.runtime.target import Target
+from moe_gg.runtime.torch_private import assert_async
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
 _TILE = tl.constexpr(TILE_ROWS)
@@ -31,7 +24,7 @@ _BAD_ENDS, _BAD_COUNTS = tl.constexpr(BAD_ENDS), tl.constexpr(BAD_COUNTS)
 
 
 class Plan(NamedTuple):
-    """Rows sorted by group, with no padding. Rows from `groups[-1, 1]` on belong to no group. All int32.
+    """Rows sorted by group, with no padding. Rows from `ends[-1]` on belong to no group. All int32.
 
     A slot is a place in the flattened [T, K] expert ids. Only a routed plan has the last three fields.
     """
@@ -42,34 +35,17 @@ class Plan(NamedTuple):
     slots: Tensor | None = None  # [M]: the slot of each row
     rows: Tensor | None = None  # [T * K]: the row of each slot, or -1 if it is skipped
 
+    @property
+    def ends(self) -> Tensor:
+        return self.groups[:, 1]
+
+    @property
+    def end_tiles(self) -> Tensor:
+        return self.groups[:, 3]
+
 
 def max_tiles(num_rows: int, num_groups: int) -> int:
     return num_rows // TILE_ROWS + num_groups  # a group ends in at most one partial tile
-
-
-def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device: torch.device) -> Tensor:
-    """The running sum that the public `sizes=` or `ends=` stands for.
-
-    Values are checked on the CPU, where reading them is free. Elsewhere making the plan asserts them.
-    """
-    if (sizes is None) == (ends is None):
-        raise ValueError("pass exactly one of sizes and ends")
-    name, given = ("ends", ends) if sizes is None else ("sizes", sizes)
-    if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor; got {kind_of(given)}")
-    if given.ndim != 1 or given.shape[0] == 0:
-        raise ValueError(f"{name} must have one entry per group; got shape {tuple(given.shape)}")
-    if given.device != device:
-        raise ValueError(f"{name} is on {given.device}, but the rows are on {device}")
-    given = plain(name, given)
-    running = given if sizes is None else given.cumsum(0)
-    if is_readable(given):
-        if (given < 0).any() or (sizes is None and (given.diff() < 0).any()):
-            rule = "start at 0 or above and never decrease" if sizes is None else "not be negative"
-            raise ValueError(f"{name} must {rule}; got {given.tolist()}")
-        if (covered := int(given[-1]) if sizes is None else sum(given.tolist())) > num_rows:
-            raise ValueError(f"{name} cover {covered} rows, but there are only {num_rows}")
-    return running
 
 
 @triton.jit
@@ -133,21 +109,29 @@ def new_buffer(like: Tensor, num_groups: int, num_rows: int, num_slots: int | No
     return like.new_empty(size, dtype=torch.int32)
 
 
-def from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Plan:
+def _from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Plan:
     lengths = _lengths(num_groups, num_rows, num_slots)
     parts = buffer.split([cdiv(n, 4) * 4 for n in lengths])  # each starts on 16 bytes
     groups, tiles, *routes = (part[:n] for part, n in zip(parts, lengths, strict=True))
     return Plan(groups.view(-1, 4), tiles.view(-1, 4), *routes)
 
 
-def buffer_of(plan: Plan) -> Tensor:
-    return plan.groups.as_strided([plan.groups.untyped_storage().nbytes() // 4], [1])
+def save_plan(plan: Plan, target: Target) -> list[Any]:
+    """The kernels' one buffer, or the twins' tensors."""
+    whole = plan.groups
+    return [whole.as_strided([whole.untyped_storage().nbytes() // 4], [1])] if target.kernels else [*plan]
+
+
+def restore_plan(saved: Sequence[Any], num_groups: int, num_rows: int, p_TK: Tensor | None) -> Plan:
+    if len(saved) > 1:
+        return Plan(*saved)
+    return _from_buffer(saved[0], num_groups, num_rows, None if p_TK is None else p_TK.numel())
 
 
 def _empty(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None = None) -> Plan:
     if num_rows >= 2**30:
         raise ValueError(f"a call takes fewer than 2**30 rows; got {num_rows}")
-    return from_buffer(new_buffer(like, num_groups, num_rows, num_slots), num_groups, num_rows, num_slots)
+    return _from_buffer(new_buffer(like, num_groups, num_rows, num_slots), num_groups, num_rows, num_slots)
 
 
 def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, layout: str) -> Plan:
@@ -174,7 +158,7 @@ def plan_padded(valid_rows: Tensor, rows_per_group: int) -> Plan:
 
 def plan_groups_torch(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
     clamped = ends.clamp(0, num_rows).long().cummax(0).values
-    torch._assert_async((clamped == ends).all(), BAD_ENDS)
+    assert_async((clamped == ends).all(), BAD_ENDS)
     return _schedule_torch(clamped[-1:] if merged else clamped, num_rows)
 
 
@@ -255,11 +239,9 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     span = _CHUNK * max(1, cdiv(R, _CHUNK * _MOST_SPANS))
     grid, bins = (max(1, cdiv(R, span)),), max(32, power_of_two(num_experts))
     counts = plan.groups.new_empty(grid[0], bins)
-    launch_if(
-        R > span, _count_routes, grid, device, ids, counts, R, num_experts, span, BINS=bins, CHUNK=_CHUNK
-    )
+    launch_if(R > span, _count_routes, grid, device, ids, counts, R, num_experts, span, bins, _CHUNK)
     sizes = R, num_rows, num_experts, ids.shape[1], span, plan.tiles.shape[0]
-    launch(_place_routes, grid, device, ids, counts, *plan, *sizes, BINS=bins, CHUNK=_CHUNK)
+    launch(_place_routes, grid, device, ids, counts, *plan, *sizes, bins, _CHUNK)
     return plan
 
 
@@ -273,6 +255,13 @@ def plan_routes_torch(ids_TK: Tensor, num_experts: int, num_rows: int | None = N
     rows = torch.empty_like(slots).scatter(0, slots, torch.arange(ids.shape[0], device=ids.device))
     rows, slots = torch.where(routed & (rows < num_rows), rows, -1).int(), slots[:num_rows].int()
     return Plan(groups, tiles, slots // ids_TK.shape[1], slots, rows)
+
+
+def make_plan(index: Tensor, num_groups: int, num_rows: int, target: Target) -> Plan:
+    """From expert ids [T, K], or from groups' ends. Groups that share a single weight are merged."""
+    if index.ndim == 2:
+        return target.pick(plan_routes, plan_routes_torch)(index, num_groups, num_rows)
+    return target.pick(plan_groups, plan_groups_torch)(index, num_rows, num_groups < index.shape[0])
 
 
 def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_gg.backends import resolve_backend
-from moe_gg.kernels.combine import combine, combine_torch
-from moe_gg.layers.experts import moe_experts
+from moe_gg.kernels.permute import combine, combine_torch
+from moe_gg.layers.checks import autocast_dtype
+from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import Experts
-from moe_gg.layers.replicas import Replicas, replicas_by_layer
+from moe_gg.layers.training.replicas import Replicas, replicas_by_layer
+from moe_gg.runtime.target import resolve_backend
+from moe_gg.runtime.torch_private import all_to_all
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -75,7 +77,7 @@ def _in_an_optimizer(weights: list[nn.Parameter]) -> bool:
 
 class _ShardedExperts(Experts):
     mesh: "DeviceMesh"
-    replicas: Replicas
+    replicas = Replicas([], None)  # for a pickle of the first version
 
     def weights(self) -> Any:
         return tuple(None if weight is None else self._local(weight) for weight in super().weights())
@@ -93,8 +95,7 @@ class _ShardedExperts(Experts):
         w_up, w_down, b_up, b_down = self.weights()
         per_rank = len(w_down)
         first = self.mesh.get_local_rank() * per_rank
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = x.to(autocast_dtype(x) or x.dtype)
 
         # An id outside [0, E) belongs to no rank.
         slots_PTK = expert_ids // per_rank == torch.arange(ranks, device=x.device)[:, None, None]
@@ -111,22 +112,13 @@ class _ShardedExperts(Experts):
         (sending, _), (receiving, slots) = counts.cpu().mT.tolist()
         tokens_S = tokens[: sum(sending)]
         trip = tokens_S, rows_TK, add
-        rows = _exchange(_Spread.apply(x, *trip), sending, receiving, group)
-        ids = _exchange(expert_ids[tokens_S], sending, receiving, group)
-        weights = _exchange(expert_weights.index_select(0, tokens_S), sending, receiving, group)
+        rows = all_to_all(_Spread.apply(x, *trip), sending, receiving, group)
+        ids = all_to_all(expert_ids[tokens_S], sending, receiving, group)
+        weights = all_to_all(expert_weights.index_select(0, tokens_S), sending, receiving, group)
         # Slots for other ranks' experts fall outside [0, L): they are skipped, and get no buffer rows.
-        out = moe_experts(
-            rows, ids - first, weights, w_up, w_down, b_up=b_up, b_down=b_down,
-            activation=self.activation, recipe=self.recipe, backend=self.backend,
-            weight_casts=self.weight_casts, _max_rows=sum(slots),
-        )  # fmt: skip
-        return _Collect.apply(_exchange(out, receiving, sending, group), *trip)
-
-
-def _exchange(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
-    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
-
-    return wait_tensor(all_to_all_single_autograd(rows, receiving, sending, group))
+        options = {"b_up": b_up, "b_down": b_down, "_max_rows": sum(slots)} | self.options()
+        out = moe_experts(rows, ids - first, weights, w_up, w_down, **options)
+        return _Collect.apply(all_to_all(out, receiving, sending, group), *trip)
 
 
 class _Spread(torch.autograd.Function):

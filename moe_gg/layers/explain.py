@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_gg.backends import resolve_backend
-from moe_gg.kernels import hopper
-from moe_gg.kernels.runtime import gpu
-from moe_gg.kernels.scaled import Route, route
+from moe_gg.kernels.gemm.operands import Kind, Problem, Route
+from moe_gg.kernels.gemm.select import decodes, select
 from moe_gg.recipe import OPERANDS, Cast, Product, Recipe
+from moe_gg.runtime.target import Target, resolve_backend, target_of
 
 
 @dataclass(frozen=True)
@@ -59,33 +58,32 @@ def explain(
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs")
     backend = resolve_backend(backend, torch.empty(0, dtype=torch.bfloat16, device=device))
-    capability = gpu(device).capability if backend == "triton" else None
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-    plain, gluon = "Triton kernels" if capability else "Triton's interpreter", ""
-    if backend != "triton":
-        plain = "torch operations" + (" compiled by Inductor" if backend == "inductor" else "")
-    elif hopper.available(device):
-        gluon = "Gluon kernels (plain Triton for unaligned widths)"
-    paths = [
-        _path(names, getattr(recipe, name), capability, plain, gluon) for name, names in OPERANDS.items()
-    ]
+    target = target_of(device, backend)
+    paths = [product_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
     return Explanation(recipe.name, backend, where, *paths)
 
 
-def _path(
-    names: tuple[str, str], product: Product | None, capability: int | None, plain: str, gluon: str
-) -> ProductPath:
+def product_path(name: str, product: Product | None, target: Target, backend: str = "triton") -> ProductPath:
+    """What `select` chooses for aligned operands."""
+    names, kinds = OPERANDS[name], [Kind(torch.bfloat16)] * 2
+    if product is not None and not decodes(product, target):
+        casts = product.left, product.right
+        kinds = [Kind(cast.format.dtype, cast.format, transformed=bool(cast.hadamard)) for cast in casts]
+    problem = Problem(name == "wgrad", kinds[0], kinds[1], torch.bfloat16)
+    choice = select(problem, target)
+    kernels = choice.name if target.capability or not target.kernels else "Triton's interpreter"
+    if backend == "inductor":
+        kernels += " compiled by Inductor"
+    elif (other := select(problem._replace(left=kinds[0]._replace(aligned=False)), target)) != choice:
+        kernels += f" ({other.name} for unaligned widths)"
     if product is None:
-        return ProductPath(f"{names[0]} and {names[1]} not cast", gluon or plain, False)
-    left, right = product.left, product.right
-    how = route(left.format, right.format, capability)
-    operands = f"{names[0]} {_cast(left)}, {names[1]} {_cast(right)}"
-    if left.hadamard:
-        operands += f", Hadamard {left.hadamard}"
-    # Gluon's fp8 loops take no transform, and blockwise weights only in square blocks.
-    if how is Route.FP8 and (left.hadamard or (names[1] == "w" and right.format.span > right.format.lines)):
-        gluon = ""
-    return ProductPath(operands, f"{gluon or plain}, {how.value}", not how.native)
+        return ProductPath(f"{names[0]} and {names[1]} not cast", kernels, False)
+    operands = f"{names[0]} {_cast(product.left)}, {names[1]} {_cast(product.right)}"
+    if product.left.hadamard:
+        operands += f", Hadamard {product.left.hadamard}"
+    how = choice.route or Route.DECODED
+    return ProductPath(operands, f"{kernels}, {how.value}", not how.native)
 
 
 def _cast(cast: Cast) -> str:

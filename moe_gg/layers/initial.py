@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from moe_gg.runtime.torch_private import own_buffers, own_parameters
+
 _materialised = itertools.count()
 
 
@@ -23,7 +25,7 @@ class Drawn(nn.Module):
                 _draw(name, tensor)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: t for name, t in (self._parameters | self._buffers).items() if t is not None}
+        return {name: t for name, t in (own_parameters(self) | own_buffers(self)).items() if t is not None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to_empty` leaves no raw memory. It draws nothing from torch's generator either, so that a

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
-from moe_gg.layers.experts import grouped_experts, moe_experts
+from moe_gg.layers.experts.functions import grouped_experts, moe_experts
+from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.initial import Drawn
-from moe_gg.layers.router import Router, RoutingConfig, checked_backend, checked_size, refuse_routing_field
-from moe_gg.layers.weight_casts import WeightCasts
+from moe_gg.layers.router import Router, RoutingConfig, checked_size, refuse_routing_field
 from moe_gg.recipe import Recipe
+from moe_gg.runtime.target import checked_backend
+from moe_gg.runtime.torch_private import children, unsafe_view
 
 
 class _FeedForward(Drawn):
@@ -43,10 +45,14 @@ class _FeedForward(Drawn):
             )
         self.reset_parameters()
 
-    def weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    def weights(self) -> tuple[Any, Any, Any, Any]:
         """`w_up, w_down, b_up, b_down`, read on each call because FSDP and LoRA replace them."""
         w_up, w_down, b_up, b_down = self._names
         return getattr(self, w_up), getattr(self, w_down), getattr(self, b_up), getattr(self, b_down)
+
+    def options(self) -> dict[str, Any]:
+        settings = {"activation": self.activation, "recipe": self.recipe, "backend": self.backend}
+        return settings | {"weight_casts": self.weight_casts}
 
     def extra_repr(self) -> str:
         recipe = Recipe.load(self.recipe).name
@@ -59,10 +65,8 @@ class Experts(_FeedForward):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         w_up, w_down, b_up, b_down = self.weights()
         return moe_experts(
-            x, expert_ids, expert_weights, w_up, w_down, b_up=b_up, b_down=b_down,
-            activation=self.activation, recipe=self.recipe, backend=self.backend,
-            weight_casts=self.weight_casts,
-        )  # fmt: skip
+            x, expert_ids, expert_weights, w_up, w_down, b_up=b_up, b_down=b_down, **self.options()
+        )
 
 
 class SharedExpert(_FeedForward):
@@ -70,17 +74,16 @@ class SharedExpert(_FeedForward):
 
     def forward(self, x: Tensor) -> Tensor:
         w_up, w_down, b_up, b_down = self.weights()
+        b_up, b_down = (b if b is None else b[None] for b in (b_up, b_down))
+        ends = x.new_full((1,), x.shape[0], dtype=torch.int32)
         return grouped_experts(
-            x, w_up[None], w_down[None], ends=x.new_full((1,), x.shape[0], dtype=torch.int32),
-            b_up=None if b_up is None else b_up[None], b_down=None if b_down is None else b_down[None],
-            activation=self.activation, recipe=self.recipe, backend=self.backend,
-            weight_casts=self.weight_casts,
-        )  # fmt: skip
+            x, w_up[None], w_down[None], ends=ends, b_up=b_up, b_down=b_down, **self.options()
+        )
 
 
 def _reshaped(t: Tensor, shape: torch.Size) -> Tensor:
     """Not a view, as with nn.Linear: a residual added to a view in place would drop FSDP's hook on it."""
-    return torch.ops.aten._unsafe_view.default(t.contiguous(), shape)
+    return unsafe_view(t.contiguous(), shape)
 
 
 class _Setting(NamedTuple):
@@ -153,7 +156,7 @@ class MoE(nn.Module):
         return value == built.get(name, vars(experts).get(name))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _SETTINGS or "experts" not in vars(self).get("_modules", ()):
+        if name not in _SETTINGS or "experts" not in children(self):
             return super().__getattr__(name)
         return getattr(self._parts(_SETTINGS[name].owner)[0], _SETTINGS[name].attribute)
 
@@ -161,7 +164,7 @@ class MoE(nn.Module):
         stock = type(self).forward is MoE.forward  # a subclass's own forward may read anything
         if stock:
             refuse_routing_field(name, value)
-        if "experts" not in vars(self).get("_modules", ()):
+        if "experts" not in children(self):
             super().__setattr__(name, value)
         elif name in _SETTINGS:
             owner, attribute, load = _SETTINGS[name]

@@ -9,14 +9,16 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from moe_gg.backends import BACKENDS
-from moe_gg.kernels.router_losses import LOSSES
-from moe_gg.kernels.runtime import plain
-from moe_gg.kernels.top_k import SCORES
+from moe_gg.kernels.router.losses import LOSSES
+from moe_gg.kernels.router.scores import SCORES
+from moe_gg.layers.checks import autocast_dtype
 from moe_gg.layers.initial import Drawn
-from moe_gg.layers.router_function import route
+from moe_gg.layers.router_autograd import route
 from moe_gg.layers.tally import Tally
-from moe_gg.layers.watch import SCALE_REMEDY
+from moe_gg.layers.training.watch import SCALE_REMEDY
+from moe_gg.runtime.target import checked_backend
+from moe_gg.runtime.tensors import plain
+from moe_gg.runtime.torch_private import own_buffers
 
 
 class _TrueByDefault(int):
@@ -82,12 +84,6 @@ class RoutingConfig:
     @property
     def has_losses(self) -> bool:
         return bool(self.balance_loss or self.sequence_loss or self.z_loss)
-
-
-def checked_backend(backend: str) -> str:
-    if str(backend).lower() not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-    return backend
 
 
 def refuse_routing_field(name: str, value: object) -> None:
@@ -168,7 +164,8 @@ class Router(Drawn):
         mask, expert_ids = plain("mask", mask), plain("expert_ids", expert_ids)
         self._check(x, weight, mask, expert_ids)
         if self.training and self.config.has_losses and torch.is_grad_enabled():
-            self._check_scale(x)
+            if (autocast_dtype(x) or x.dtype) == torch.float16 and not self.tally.scaled:
+                raise RuntimeError(f"the layer is training in fp16 with no scale set. {SCALE_REMEDY}")
         if self.tally.pending.device != x.device:  # FSDP and load_state_dict move tensors without `_apply`
             self.tally.move(x.device)
         x_TD = x if x.dim() == 2 else x.reshape(-1, self.dim)
@@ -203,14 +200,6 @@ class Router(Drawn):
             if given.device != x.device:
                 raise ValueError(f"{name} is on {given.device} but x is on {x.device}")
 
-    def _check_scale(self, x: Tensor) -> None:
-        kind = x.device.type
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        if (
-            torch.get_autocast_dtype(kind) if autocast else x.dtype
-        ) == torch.float16 and not self.tally.scaled:
-            raise RuntimeError(f"the layer is training in fp16 with no scale set. {SCALE_REMEDY}")
-
     def exact_bias(self) -> Tensor:
         """The selection bias, back in fp32 if something has cast it, as FSDP1 does behind `_apply`'s back.
 
@@ -220,7 +209,7 @@ class Router(Drawn):
         if bias.dtype != torch.float32:
             with torch.inference_mode(False):
                 kept = bias.float() if kept is None or kept.is_meta else kept.to(bias.device)
-                self._buffers["selection_bias"] = kept.where(kept.to(bias.dtype) == bias, bias.float())
+                own_buffers(self)["selection_bias"] = kept.where(kept.to(bias.dtype) == bias, bias.float())
         return self.selection_bias
 
     def _settle(self) -> None:
@@ -249,6 +238,5 @@ class Router(Drawn):
         return replica
 
     def extra_repr(self) -> str:
-        changed = [f"{key}={value!r}" for key, value in vars(self.config).items()
-                   if value != getattr(RoutingConfig, key)]  # fmt: skip
+        changed = [f"{k}={v!r}" for k, v in vars(self.config).items() if v != getattr(RoutingConfig, k)]
         return ", ".join([f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}", *changed])

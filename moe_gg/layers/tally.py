@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gg.kernels.router_losses import LOSSES
-from moe_gg.layers.watch import Watch
+from moe_gg.kernels.router.losses import LOSSES
+from moe_gg.layers.training.watch import LoopWatch
 
 
 class Tally:
@@ -26,14 +26,14 @@ class Tally:
         self.losses = zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
         self.aux_scale = torch.ones(1, dtype=torch.float32, device="cpu")
         self.scaled = False  # whether the loop has ever set `aux_scale`
-        self.watch = Watch(self)
+        self.watch = LoopWatch(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy may go to another loop, so it is watched afresh."""
         return {name: value for name, value in vars(self).items() if name != "watch"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, watch=Watch(self))
+        vars(self).update(state, watch=LoopWatch(self))
         if "scaled" not in state:  # a pickle of the first version
             self.scaled = bool(self.aux_scale != 1)
 

@@ -1,8 +1,10 @@
 import torch
+from cases_layer import target
 
 from moe_gg import Activation
-from moe_gg.kernels.cast import cast_rows, cast_weight, zero_undefined
-from moe_gg.kernels.cast_activations import activate_backward_cast, activate_cast
+from moe_gg.kernels.cast.launcher import cast_rows, cast_weight, zero_undefined
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import PRESETS
 
@@ -34,11 +36,13 @@ def case_fp8(capability):
 def case_activation(capability):
     cast, h = PRESETS["fp8"].forward.left, torch.empty(512, 256, dtype=torch.bfloat16)
     if capability == 90:
-        activate_cast(h, PLAN, Activation(), cast)
+        finish(h, PLAN, Epilogue(h.dtype, None, Activation(), casts=Casts(cast)), target())
         yield WIDE_STORE
     if capability >= 90:  # Gluon on sm_90, plain Triton on sm_100
         da, p = h[:, :128].contiguous(), torch.empty(256, 2)
-        activate_backward_cast(da, PLAN, Activation(), h, p, cast, cast, cast, keep_dh=False)
+        finish(
+            da, PLAN, Epilogue(h.dtype, None, Activation(), False, Casts(cast, cast, cast), h, p), target()
+        )
         yield "cp.async" if capability == 90 else WIDE_STORE
 
 

@@ -1,11 +1,14 @@
-"""The plain kernels of the unquantised layer."""
-
-import os
+"""The portable kernels of the unquantised layer."""
 
 import torch
 
 from moe_gg import Activation
-from moe_gg.kernels import activations, combine, plan, products
+from moe_gg.kernels import permute, plan
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.gemm.products import contraction, rows
+from moe_gg.runtime.target import target_of
 
 T, D, F, E, K = 256, 512, 256, 4, 2
 IDS = torch.zeros(T, K, dtype=torch.int32)
@@ -13,24 +16,40 @@ PLAN, P, SWIGLU = plan.plan_routes_torch(IDS, E), torch.ones(T, K), Activation()
 TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
-def layer_products(dtype=torch.bfloat16):
+def target(gluon=True):
+    found = target_of(IDS.device)
+    return found._replace(gluon=found.gluon and gluon)
+
+
+def multiply(a, w, gluon=True, tokens=None, **epilogue):
+    return rows(
+        Operand(a, tokens), Operand(w), PLAN, Epilogue(**{"dtype": a.dtype} | epilogue), target(gluon)
+    )
+
+
+def contract(dy, x, gluon=True, dtype=torch.bfloat16):
+    """An operand of T rows is gathered."""
+    dy, x = (Operand(t, PLAN.tokens if t.shape[0] == T else None) for t in (dy, x))
+    return contraction(dy, x, PLAN, target(gluon), dtype=dtype)
+
+
+def layer_products(gluon):
     """Launches each kind of product of a layer in turn."""
-    x, h, a = (torch.empty(shape, dtype=dtype) for shape in [(T, D), (T * K, 2 * F), (T * K, F)])
-    w_up, w_down = torch.empty(E, 2 * F, D, dtype=dtype), torch.empty(E, D, F, dtype=dtype)
-    yield products.multiply_activate(x, w_up, PLAN, SWIGLU, keep=True, gather=True)
-    yield products.multiply(a, w_down, PLAN)
-    yield products.multiply_activate_backward(x, w_down.mT, PLAN, SWIGLU, h, P, gather=True)
-    yield products.weight_gradient(h, x, PLAN, gather=(False, True))
+    x, h, a = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(T, D), (T * K, 2 * F), (T * K, F)])
+    w_up, w_down = x.new_empty(E, 2 * F, D), x.new_empty(E, D, F)
+    yield multiply(x, w_up, gluon, PLAN.tokens, activation=SWIGLU)
+    yield multiply(a, w_down, gluon)
+    yield multiply(x, w_down.mT, gluon, PLAN.tokens, activation=SWIGLU, h=h, p=P)
+    yield contract(h, x, gluon)
 
 
 def case_products(capability):
-    os.environ["MOE_GG_GLUON"] = "0"
-    for _ in layer_products():
+    for _ in layer_products(gluon=False):
         yield TENSOR_CORES[capability]
     for width in 32, 64, 128:  # the narrower tiles
-        products.multiply(torch.empty(T, D).half(), torch.empty(E, width, D).half(), PLAN)
+        multiply(torch.empty(T, D).half(), torch.empty(E, width, D).half(), gluon=False)
         yield TENSOR_CORES[capability]
-    products.multiply(torch.empty(T, D), torch.empty(E, F, D), PLAN)
+    multiply(torch.empty(T, D), torch.empty(E, F, D))
     yield "fma.rn.f32"
 
 
@@ -46,8 +65,9 @@ def case_bounds(capability):
 def case_rows(capability):
     y = torch.empty(T * K, D, dtype=torch.bfloat16)
     plan.plan_routes(IDS, E)
-    combine.zero_tail(y, PLAN)
-    combine.sum_by_slot(P, PLAN.rows, torch.float32)
-    activations.activate_backward(activations.activate(y, PLAN, SWIGLU), PLAN, SWIGLU, y, P)
-    combine.combine(y, PLAN.rows.view(T, K), P)
+    permute.zero_tail(y, PLAN)
+    permute.sum_by_slot(P, PLAN.rows, torch.float32)
+    a = finish(y, PLAN, Epilogue(y.dtype, activation=SWIGLU), target()).a
+    finish(a, PLAN, Epilogue(y.dtype, activation=SWIGLU, h=y, p=P), target())
+    permute.combine(y, PLAN.rows.view(T, K), P)
     yield "ld.global.v4"

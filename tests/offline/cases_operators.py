@@ -1,6 +1,6 @@
 import torch
 
-from moe_gg.kernels import jagged, static
+from moe_gg.kernels.operators import jagged, static
 
 MMA = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 

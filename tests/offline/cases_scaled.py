@@ -1,13 +1,13 @@
 """The products of quantised operands, on each route that a GPU has."""
 
-import os
-from unittest import mock
-
 import torch
+from cases_layer import target
 
-from moe_gg.kernels.cast_twins import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.gemm import products
+from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_groups_torch
-from moe_gg.kernels.scaled import scaled_rows, scaled_wgrad
 from moe_gg.recipe import PRESETS, Cast
 
 X, W = torch.ones(32, 1024, dtype=torch.bfloat16), torch.ones(2, 320, 1024, dtype=torch.bfloat16)
@@ -16,25 +16,28 @@ BF16 = {80: "f32.bf16.bf16.f32", 89: "f32.bf16.bf16.f32", 90: "k16.f32.bf16.bf16
 FP8 = BF16 | {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4"}
 
 
+def multiply(x, w):
+    products.rows(Operand(x), Operand(w), PLAN, Epilogue(torch.bfloat16), target(gluon=False))
+
+
 def rows(left, right):
     x = X if left is None else cast_rows_torch(X, PLAN, Cast(left), None)[0]
-    scaled_rows(x, cast_weight_torch(W, Cast(right)), PLAN, out_dtype=torch.bfloat16)
+    multiply(x, cast_weight_torch(W, Cast(right)))
 
 
 def wgrad(format):
-    columns = cast_rows_torch(X, PLAN, None, Cast(format))[1]
-    scaled_wgrad(columns, columns, PLAN, out_dtype=torch.bfloat16)
+    columns = Operand(cast_rows_torch(X, PLAN, None, Cast(format))[1])
+    products.contraction(columns, columns, PLAN, target(gluon=False), dtype=torch.bfloat16)
 
 
 def case_fp8(capability):
-    with mock.patch.dict(os.environ, MOE_GG_GLUON="0"):
-        rows("fp8", "fp8_128x128")
-        yield FP8[capability]
-        wgrad("fp8")
-        yield FP8[capability]
-        if capability == 90:
-            rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
-            yield "k32.f32.e5m2.e4m3"
+    rows("fp8", "fp8_128x128")
+    yield FP8[capability]
+    wgrad("fp8")
+    yield FP8[capability]
+    if capability == 90:
+        rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
+        yield "k32.f32.e5m2.e4m3"
 
 
 def case_block_scaled(capability):
@@ -54,5 +57,5 @@ def case_frozen_weights(capability):
     yield BF16[capability]
     if capability == 90:
         w = cast_weight_torch(W.mT, Cast("nvfp4"))
-        scaled_rows(X, w.mT, PLAN, out_dtype=torch.bfloat16)
+        multiply(X, w.mT)
         yield BF16[capability]

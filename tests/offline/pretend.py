@@ -5,15 +5,15 @@ import types
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_gg import backends
-from moe_gg.kernels import runtime
+from moe_gg.runtime import target, triton_private
+from moe_gg.runtime.target import Target
 
 GPUS = {
-    80: runtime.Gpu(80, 108, 163 * 1024),
-    89: runtime.Gpu(89, 128, 99 * 1024),
-    90: runtime.Gpu(90, 132, 227 * 1024),
-    100: runtime.Gpu(100, 148, 227 * 1024),
-    120: runtime.Gpu(120, 170, 99 * 1024),
+    80: Target(80, 108, 163 * 1024),
+    89: Target(89, 128, 99 * 1024),
+    90: Target(90, 132, 227 * 1024),
+    100: Target(100, 148, 227 * 1024),
+    120: Target(120, 170, 99 * 1024),
 }
 
 
@@ -26,5 +26,5 @@ def pretend(capability, run):
     )
     triton.runtime.driver.set_active(driver)
     triton.runtime.JITFunction.run = run
-    runtime._describe = lambda device: GPUS[capability]
-    backends._triton_obstacle = lambda device, dtype: None
+    has_gluon = capability == 90 and triton_private.has_gluon()
+    target._kernels_on = lambda device, gluon: GPUS[capability]._replace(gluon=gluon and has_gluon)

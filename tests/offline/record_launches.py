@@ -23,7 +23,7 @@ import moe_gg
 from moe_gg.recipe import PRESETS
 
 PACKAGE = os.path.dirname(moe_gg.__file__)
-# What `pairs` looks for in a compiled kernel.
+# What `pair_up` looks for in a compiled kernel.
 BARRIERS = "".join(f"mbarrier.init @global_smem, i32 {at}\n" for at in range(0, 80, 8))
 VARIATIONS = {
     "frozen experts": {"frozen": True},
@@ -59,7 +59,7 @@ SHORT = {
     "Spec": _cast,
     "Coding": _coding,
     "Tile": lambda tile: f"{tile.rows}x{tile.columns}",
-    "Tiles": lambda tiles: f"{tiles.m}x{tiles.n}x{tiles.k}/{tiles.levels}",
+    "Tiling": lambda tiles: f"{tiles.m}x{tiles.n}x{tiles.k}/{tiles.levels}",
     "_Method": lambda method: f"{method.route}:{method.dtype}",
 }
 
@@ -81,9 +81,8 @@ def record(kernel, *args, grid, warmup, **options):
     if warmup:
         return Compiled()
     launches.append(describe(kernel, grid, args, options))
-    depths.append(
-        sum(frame.f_code.co_filename.startswith(PACKAGE) for frame, _ in traceback.walk_stack(None))
-    )
+    frames = traceback.walk_stack(sys._getframe())
+    depths.append(sum(frame.f_code.co_filename.startswith(PACKAGE) for frame, _ in frames))
 
 
 def step(

@@ -1,0 +1,1 @@
+"""`moe-gg bench`: what it times, and how."""

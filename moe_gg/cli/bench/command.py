@@ -1,0 +1,222 @@
+"""Time the MoE layer, forward plus backward, beside a compiled baseline and a Python loop."""
+
+import argparse
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_gg.cli.arguments import Gather, check_writable
+from moe_gg.cli.bench import layers, operators, timing
+from moe_gg.cli.bench.floors import Kernel, launches, name_steps
+from moe_gg.cli.shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
+from moe_gg.cli.train.config import check_backend
+from moe_gg.recipe import Recipe
+from moe_gg.runtime import triton_private
+from moe_gg.runtime.target import BACKENDS, resolve_backend
+
+Row = dict[str, Any]
+
+_PEERS = ["baseline", "loop"]
+_MOST_ACCUMULATED = 2**16
+_CPU_SHAPE = Shape(512, 128, 64, 8, 2)
+# Relative error allowed against the bf16 loop, by the narrowest element of a recipe. Rounding alone gives
+# about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
+_ALLOWED_ERROR = {16: 0.02, 8: 0.16, 4: 0.55}
+_COLUMNS = {  # key: heading, width, format
+    "ms": ("ms", 9, ".3f"),
+    "tflops": ("TFLOP/s", 8, ".4g"),
+    "ratio": ("ratio", 6, ".2f"),
+    "saved_mib": ("saved MiB", 10, ".0f"),
+    "peak_mib": ("peak MiB", 9, ".0f"),
+    "first_call_s": ("first s", 8, ".1f"),
+    "error": ("error", 7, ".4f"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP} (default: all six; a tiny one on a CPU)")
+    add("--recipe", nargs="+", action=Gather, default=["bf16"], help="preset names or TOML files")
+    add("--backend", nargs="+", action=Gather, type=str.lower, default=["auto"], choices=BACKENDS)
+    add("--routing", nargs="+", action=Gather, default=["even"], choices=["even", "skewed"])
+    add(
+        "--against",
+        nargs="*",
+        action=Gather,
+        default=_PEERS,
+        choices=_PEERS,
+        help="what else to time (default: both)",
+    )
+    add("--accumulate", type=int, default=1, metavar="N", help="sum .grad over N micro-batches, casting once")
+    add("--kernels", action="store_true", help="list each kernel's time beside its floor")
+    add(
+        "--operators",
+        nargs="*",
+        action=Gather,
+        choices=list(operators.OPERATORS),
+        help="time these (default: all) instead",
+    )
+    add("--seconds", type=float, default=0.8, help="length of each timing (default: 0.8)")
+    add("--json", type=Path, metavar="PATH", help="also write the results here")
+
+
+def _narrowest_bits(recipe: Recipe) -> int:
+    products = [p for p in (recipe.forward, recipe.dgrad, recipe.wgrad) if p]
+    elements = [cast.format.element for p in products for cast in (p.left, p.right) if cast]
+    return min((4 if element == "e2m1" else 8 for element in elements), default=16)
+
+
+def kernels(
+    contender: layers.Contender, inputs: layers.Data, ceilings: timing.Ceilings | None, fp8: bool = False
+) -> list[Kernel]:
+    """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
+    trace = timing.trace(partial(layers.step, contender, inputs), inputs.x.device)
+    if ceilings is None:
+        return [Kernel(*launch) for launch in trace]
+    ids = contender.router_ids() if inputs.forced_ids is None else inputs.forced_ids
+    ours = launches(partial(layers.step, contender, inputs))
+    return name_steps(trace, ours, inputs.shape, len(ids.unique()), ceilings, fp8)
+
+
+def check(contender: layers.Contender, inputs: layers.Data, bits: int = 16) -> Row:
+    """Makes the first call, and compares its output and gradients with the loop's."""
+    timing.synchronize(inputs.x.device)
+    start = time.perf_counter()
+    result = layers.step(contender, inputs)
+    timing.synchronize(inputs.x.device)
+    seconds = time.perf_counter() - start
+    errors = layers.errors(result, contender, inputs)
+    return {"first_call_s": seconds, **timing.judge(errors, _ALLOWED_ERROR[bits])}
+
+
+def measure(contender: layers.Contender, inputs: layers.Data, seconds: float, accumulate: int = 1) -> Row:
+    """Time per micro-batch and, on a GPU, memory."""
+    call: timing.Call = partial(layers.step, contender, inputs)
+    if accumulate > 1:
+        call = partial(layers.accumulate, contender, inputs, accumulate)
+    row = {}
+    if inputs.x.is_cuda:
+        row = {"saved_mib": timing.saved_mib(contender.forward), "peak_mib": timing.peak_mib(call)}
+    ms = timing.median_ms(call, inputs.x.device, seconds, calls=max(4, 8 // accumulate)) / accumulate
+    return {"ms": ms, "tflops": inputs.shape.flops / ms / 1e9, **row}
+
+
+def _layer_rows(
+    inputs: layers.Data, args: argparse.Namespace, ceilings: timing.Ceilings | None
+) -> Iterator[Row]:
+    entries: list[tuple[str, Callable[[layers.Data], layers.Contender], int]] = [
+        (make.__name__, make, 16) for make in (layers.baseline, layers.loop) if make.__name__ in args.against
+    ]
+    for source, backend in product(args.recipe, args.backend):
+        recipe = Recipe.load(source)
+        name = f"{recipe.name} {resolve_backend(backend, inputs.x)}"
+        entries.append((name, partial(layers.ours, recipe=source, backend=backend), _narrowest_bits(recipe)))
+    baseline_ms = None
+    for name, make, bits in entries:
+        contender = make(inputs)
+        row = {"contender": name, **check(contender, inputs, bits)}
+        if "failed" not in row:
+            row |= measure(contender, inputs, args.seconds, args.accumulate)
+            baseline_ms = row["ms"] if name == "baseline" else baseline_ms
+            row["ratio"] = baseline_ms and baseline_ms / row["ms"]
+            if args.kernels and name != "loop":
+                row["kernels"] = [k._asdict() for k in kernels(contender, inputs, ceilings, fp8=bits == 8)]
+        yield row
+
+
+def show(row: Row) -> None:
+    cells = (
+        f"{'-':>{width}}" if row.get(key) is None else f"{row[key]:>{width}{style}}"
+        for key, (_, width, style) in _COLUMNS.items()
+    )
+    figures = f"FAILED: {row['failed']}" if "failed" in row else " ".join(cells)
+    note = f"  against {row['against']}" if "against" in row else ""
+    note += f", on {row['shape']}" if note and row["shape"] else ""
+    print(f"{row['contender']:<24} {figures}{note}", flush=True)
+    for kernel in row.get("kernels", ()):
+        floor = "" if kernel["floor_ms"] is None else f"floor {kernel['floor_ms']:.3f}"
+        print(f"{kernel['ms']:>34.3f}  {floor:<13}{kernel['step']:<28}{kernel['name'][:48]}")
+
+
+def _show_headings(title: str) -> None:
+    print(f"\n{title:<24}", *(f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()), flush=True)
+
+
+def _validate(args: argparse.Namespace, device: torch.device) -> None:
+    """Refuses now what would otherwise fail after minutes of timing."""
+    if not 1 <= args.accumulate <= _MOST_ACCUMULATED:
+        raise ValueError(f"--accumulate must be from 1 to {_MOST_ACCUMULATED}, got {args.accumulate}")
+    if not 0 <= args.seconds < math.inf:
+        raise ValueError(f"--seconds must be finite and not negative, got {args.seconds}")
+    if args.json:
+        check_writable("--json", args.json)
+    if args.operators is not None:
+        layer_options = (args.recipe, args.routing, args.against, args.accumulate, args.kernels)
+        if layer_options != (["bf16"], ["even"], _PEERS, 1, False):
+            raise ValueError(
+                "--recipe, --routing, --against, --accumulate and --kernels do not apply to --operators"
+            )
+        if (
+            args.shapes
+            and args.operators
+            and not any(operators.OPERATORS[name][1] for name in args.operators)
+        ):
+            raise ValueError(f"a shape does not apply to {', '.join(args.operators)}, whose sizes are fixed")
+    for recipe in args.recipe:
+        Recipe.load(recipe)
+    for backend in args.backend:
+        check_backend(backend, device)
+    for shape in args.shapes:
+        if (shape.dim % 8 or shape.hidden_dim % 8) and (
+            "baseline" in args.against or args.operators is not None
+        ):
+            raise ValueError(
+                f"torch._grouped_mm needs widths that 8 divides, got {shape}; "
+                "the layer can still be timed with --against loop"
+            )
+
+
+def _rows(args: argparse.Namespace, device: torch.device, ceilings: timing.Ceilings | None) -> Iterator[Row]:
+    shapes = args.shapes or ([] if device.type == "cuda" else [_CPU_SHAPE])
+    if args.operators is not None:
+        _show_headings("operator")
+        for name, backend in product(args.operators or operators.OPERATORS, args.backend):
+            backend = resolve_backend(backend, torch.empty(0, device=device))
+            yield from operators.rows(name, shapes, device, backend, args.seconds)
+        return
+    for shape, routing in product(shapes or SHAPES.values(), args.routing):
+        torch.compiler.reset()  # each case compiles anew, and never meets the recompile limit
+        _show_headings(f"{shape}, {routing}")
+        case = {"shape": str(shape), **shape._asdict(), "routing": routing, "accumulate": args.accumulate}
+        for row in _layer_rows(layers.make_inputs(shape, device, routing), args, ceilings):
+            yield case | row
+
+
+def run(args: argparse.Namespace) -> int:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    _validate(args, device)
+    report: Row = {"version": 1, "device": torch.cuda.get_device_name() if on_gpu else "CPU"}
+    report |= {
+        "torch": torch.__version__,
+        "triton": triton_private.VERSION,
+        "results": [],
+    }
+    print("{device}, torch {torch}, Triton {triton}".format(**report))
+    ceilings = timing.measure_ceilings(device, args.seconds) if on_gpu and args.kernels else None
+    if ceilings:
+        print("ceilings: bf16 {:.0f} TFLOP/s, fp8 {:.0f} TFLOP/s, copy {:.2f} TB/s".format(*ceilings))
+        report["ceilings"] = ceilings._asdict()
+    for row in _rows(args, device, ceilings):
+        show(row)
+        report["results"].append(row)
+        if args.json:  # after every row, so that an interrupted run keeps what it measured
+            args.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    return int(any("failed" in row for row in report["results"]))

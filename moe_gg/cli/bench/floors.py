@@ -1,0 +1,73 @@
+"""Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.cli.bench.timing import Ceilings
+from moe_gg.cli.cost_model import moe_products
+from moe_gg.cli.shapes import Shape
+from moe_gg.runtime.launch import listener
+
+_BASELINE_STEPS = ("up", "down", "down wgrad", "down dgrad", "up wgrad", "up dgrad")
+
+
+class Kernel(NamedTuple):
+    name: str
+    ms: float
+    step: str = ""
+    floor_ms: float | None = None
+
+
+class Launch(NamedTuple):
+    name: str
+    step: str  # as the pass labelled it
+    product: str = ""  # what `select` chose, if this is the step's product
+    nbytes: int = 0  # of its tensors
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [t for part in value for t in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def launches(step: Callable[[], object]) -> list[Launch]:
+    """Our own launches in one more run of the step."""
+    found = []
+
+    def note(compiled: Any, grid: Any, arguments: Any) -> None:
+        nbytes = sum({t.data_ptr(): t.nbytes for t in _tensors(arguments)}.values())
+        found.append(Launch(getattr(compiled, "name", ""), listener.step, listener.product, nbytes))
+
+    listener.on_launch = note
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # the listener hears this thread alone
+            step()
+    finally:
+        listener.on_launch = None
+    return found
+
+
+def name_steps(
+    trace: list[tuple[str, float]], ours: list[Launch], shape: Shape, active: int, rates: Ceilings, fp8: bool
+) -> list[Kernel]:
+    """`active` experts have rows. With no launches of `ours`, torch's six grouped products are named."""
+    grouped = [name for name, _ in trace if "GroupProblemShape" in name]
+    if not ours and len(grouped) == len(_BASELINE_STEPS):
+        ours = [Launch(name, step, "torch") for name, step in zip(grouped, _BASELINE_STEPS, strict=True)]
+    products, kernels, waiting = moe_products(shape, active), [], ours[::-1]
+    for name, ms in trace:
+        if not waiting or waiting[-1].name != name:
+            kernels.append(Kernel(name, ms))
+        elif (launch := waiting.pop()).product and launch.step in products:
+            flops, read, written = products[launch.step]
+            least = max(
+                flops / (rates.fp8 if fp8 else rates.bf16), ((2 - fp8) * read + 2 * written) / rates.copy
+            )
+            kernels.append(Kernel(name, ms, f"{launch.step}: {launch.product}", least / 1e9))
+        else:
+            kernels.append(Kernel(name, ms, launch.step, launch.nbytes / rates.copy / 1e9))
+    return kernels

@@ -1,0 +1,157 @@
+"""The contenders of the layer benchmark: the baseline, the loop and `MoE`, on one set of inputs."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import moe_gg
+from moe_gg.cli.bench.timing import relative_error
+from moe_gg.cli.shapes import Shape
+from moe_gg.runtime.torch_private import grouped_mm
+
+
+class Data(NamedTuple):
+    shape: Shape
+    x: Tensor
+    w_router: nn.Parameter
+    w_up: nn.Parameter
+    w_down: nn.Parameter
+    dout: Tensor
+    forced_ids: Tensor | None  # takes the place of the router's ids, after the router has run
+
+    @property
+    def leaves(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.x, self.w_router, self.w_up, self.w_down
+
+
+class Contender(NamedTuple):
+    forward: Callable[[], Tensor]
+    router_ids: Callable[[], Tensor]
+    module: nn.Module | None = None
+
+
+def skewed_ids(shape: Shape, device: torch.device) -> Tensor:
+    """Expert 0 takes a quarter of the rows, the last quarter of the experts none, the others the rest."""
+    busy = shape.experts - shape.experts // 4
+    ids = torch.randint(min(1, busy - 1), busy, (shape.rows,), device=device)
+    ids[torch.randperm(shape.rows, device=device)[: shape.rows // 4]] = 0
+    return ids.view(shape.tokens, shape.top_k)
+
+
+def make_inputs(shape: Shape, device: torch.device, routing: str = "even") -> Data:
+    def normal(*size: int, std: float = 1.0) -> Tensor:
+        return torch.empty(size, device=device, dtype=torch.bfloat16).normal_(0, std)
+
+    tokens, dim, hidden, experts, _ = shape
+    torch.manual_seed(0)
+    return Data(
+        shape,
+        normal(tokens, dim).requires_grad_(),
+        nn.Parameter(normal(experts, dim, std=0.02)),
+        nn.Parameter(normal(experts, 2 * hidden, dim, std=0.02)),
+        nn.Parameter(normal(experts, dim, hidden, std=0.02)),
+        normal(tokens, dim),
+        skewed_ids(shape, device) if routing == "skewed" else None,
+    )
+
+
+def _route(x: Tensor, w_router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    logits, ids = F.linear(x, w_router).topk(top_k, dim=-1)
+    return ids, logits.float().softmax(-1).to(x.dtype)
+
+
+def _swiglu(h: Tensor) -> Tensor:
+    gate, up = h.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _sorted_layer(
+    x: Tensor, w_router: Tensor, w_up: Tensor, w_down: Tensor, top_k: int, forced_ids: Tensor | None
+) -> Tensor:
+    """Sort by expert, two grouped products, gather back: what a careful PyTorch user writes."""
+    ids, p = _route(x, w_router, top_k)
+    ids, order = (ids if forced_ids is None else forced_ids).flatten().sort(stable=True)
+    ends = torch.searchsorted(ids, torch.arange(len(w_up), device=x.device), right=True).int()
+    back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
+    h = grouped_mm(x[order // top_k], w_up.mT, offs=ends)
+    y = grouped_mm(_swiglu(h), w_down.mT, offs=ends)
+    return (y[back].view(len(x), top_k, -1) * p[..., None]).sum(1)
+
+
+def _looped_layer(inputs: Data, ids: Tensor, p: Tensor) -> Tensor:
+    ids = ids if inputs.forced_ids is None else inputs.forced_ids
+    out = torch.zeros_like(inputs.x)
+    for expert, (up, down) in enumerate(zip(inputs.w_up.unbind(), inputs.w_down.unbind(), strict=True)):
+        token, slot = torch.where(ids == expert)
+        y = F.linear(_swiglu(F.linear(inputs.x[token], up)), down)
+        out.index_add_(0, token, y * p[token, slot, None])
+    return out
+
+
+def loop(inputs: Data) -> Contender:
+    def route() -> tuple[Tensor, Tensor]:
+        return _route(inputs.x, inputs.w_router, inputs.shape.top_k)
+
+    return Contender(lambda: _looped_layer(inputs, *route()), lambda: route()[0])
+
+
+def baseline(inputs: Data) -> Contender:
+    # With fullgraph, passing Dynamo's recompile limit is an error; without, it would run uncompiled.
+    layer = torch.compile(_sorted_layer, dynamic=False, fullgraph=True)
+    top_k = inputs.shape.top_k
+    return Contender(lambda: layer(*inputs.leaves, top_k, inputs.forced_ids), loop(inputs).router_ids)
+
+
+def ours(inputs: Data, recipe: str = "bf16", backend: str = "auto") -> Contender:
+    x = inputs.x
+    routing = moe_gg.RoutingConfig(renormalize=True)  # as the peers do, with top_k=1 too
+    layer = moe_gg.MoE(
+        *inputs.shape[1:], routing=routing, recipe=recipe, backend=backend, device=x.device, dtype=x.dtype
+    )
+    layer.router.weight = inputs.w_router
+    layer.experts.gate_up_proj, layer.experts.down_proj = inputs.w_up, inputs.w_down
+
+    def router_ids() -> Tensor:
+        return layer.router.forward(x)[0]  # past the hook below
+
+    if inputs.forced_ids is not None:
+        forced_ids = inputs.forced_ids.to(router_ids().dtype)
+        layer.router.register_forward_hook(lambda module, args, routed: (forced_ids, routed[1]))
+    return Contender(lambda: layer(x), router_ids, layer)
+
+
+def step(contender: Contender, inputs: Data) -> tuple[Tensor, ...]:
+    """Forward and backward: the output, and the gradients of `inputs.leaves`."""
+    out = contender.forward()
+    return out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.dout)
+
+
+def accumulate(contender: Contender, inputs: Data, micro_batches: int) -> None:
+    """One optimizer step's forwards and backwards, summed into the weights' `.grad`."""
+    with (
+        moe_gg.reuse_weight_casts(contender.module)
+        if contender.module is not None
+        else contextlib.nullcontext()
+    ):
+        for _ in range(micro_batches):
+            contender.forward().backward(inputs.dout)
+            inputs.x.grad = None
+    for leaf in inputs.leaves:
+        leaf.grad = None
+
+
+def errors(result: tuple[Tensor, ...], contender: Contender, inputs: Data) -> dict[str, float]:
+    """A step's relative errors against the loop at the contender's own ids, as near ties may flip."""
+    ids = contender.router_ids().long()
+
+    def forward() -> Tensor:
+        p = F.linear(inputs.x, inputs.w_router).gather(1, ids).float().softmax(-1)
+        return _looped_layer(inputs, ids, p.to(inputs.x.dtype))
+
+    want = step(Contender(forward, lambda: ids), inputs)
+    names = "out", "dx", "dw_router", "dw_up", "dw_down"
+    return dict(zip(names, map(relative_error, result, want), strict=True))

@@ -1,0 +1,113 @@
+"""How the benchmarks measure: sustained time, memory, a kernel trace and the device's ceilings."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from moe_gg.runtime.torch_private import scaled_mm
+
+Call = Callable[[], object]
+
+
+class Ceilings(NamedTuple):
+    """Sustained rates of dense products, in TFLOP/s, and of a copy (read plus write), in TB/s."""
+
+    bf16: float
+    fp8: float
+    copy: float
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def median_ms(fn: Call, device: torch.device, seconds: float = 0.8, calls: int = 8) -> float:
+    """Median of the later half of a back-to-back run: short bursts miss the power limit and read high."""
+    end = time.perf_counter() + seconds
+    if device.type == "cuda":
+        events: list[torch.cuda.Event] = []
+        while time.perf_counter() < end or len(events) < calls:
+            fn()
+            events.append(torch.cuda.Event(enable_timing=True))
+            events[-1].record()
+            if len(events) > 2:  # the host stays two calls ahead, so `seconds` is device time
+                events[-3].synchronize()
+        synchronize(device)
+        times = [a.elapsed_time(b) for a, b in pairwise(events)]
+    else:
+        marks: list[float] = []
+        while time.perf_counter() < end or len(marks) < calls:
+            fn()
+            marks.append(time.perf_counter())
+        times = [1e3 * (b - a) for a, b in pairwise(marks)]
+    return statistics.median(times[len(times) // 2 :])
+
+
+def saved_mib(forward: Callable[[], Tensor]) -> float:
+    """GPU memory that a forward pass holds for backward, beyond its inputs and its output."""
+    before = torch.cuda.memory_allocated()
+    out = forward()
+    return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
+
+
+def peak_mib(fn: Call) -> float:
+    """The most GPU memory in use during a call, beyond what was in use before it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    fn()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def trace(fn: Call, device: torch.device) -> list[tuple[str, float]]:
+    """(name, ms) of one call's GPU kernels in launch order; on a CPU, of its outermost operators."""
+    on_gpu = device.type == "cuda"
+    synchronize(device)
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        fn()
+        synchronize(device)
+    events = [
+        event
+        for event in profiler.events()
+        if (event.device_type == DeviceType.CUDA if on_gpu else event.cpu_parent is None)
+    ]
+    events.sort(key=lambda event: event.time_range.start)
+    return [(event.name, event.time_range.elapsed_us() / 1e3) for event in events]
+
+
+def copy_rate(device: torch.device, seconds: float, nbytes: int = 2**30) -> float:
+    source = torch.ones(nbytes // 4, device=device)
+    target = torch.empty_like(source)
+    return 2 * nbytes / median_ms(lambda: target.copy_(source), device, seconds) / 1e9
+
+
+def measure_ceilings(device: torch.device, seconds: float = 0.8, size: int = 8192) -> Ceilings:
+    """Random operands matter: the power drawn, and so the clock, depends on the data."""
+    a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+    bf16 = fp8 = 2 * size**3 / median_ms(lambda: a @ b.T, device, seconds) / 1e9
+    if torch.cuda.get_device_capability(device) >= (8, 9):
+        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=device)
+        ms = median_ms(lambda: scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype), device, seconds)
+        fp8 = 2 * size**3 / ms / 1e9
+    return Ceilings(bf16, fp8, copy_rate(device, seconds))
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    error, size = (torch.linalg.vector_norm(t, dtype=torch.float32) for t in (got - want, want))
+    return (error / size.clamp(min=1e-30)).item()
+
+
+def judge(errors: dict[str, float], allowed: float) -> dict[str, Any]:
+    """A row's error, or why it failed and is not to be timed."""
+    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+    if errors[worst] <= allowed:
+        return {"error": errors[worst]}
+    return {"failed": f"{worst} is off by {errors[worst]:.3g}, and {allowed} is allowed"}

@@ -1,0 +1,165 @@
+"""A training step's time from FLOPs and bytes alone. Times are in microseconds."""
+
+from collections.abc import Callable
+from functools import cache
+from math import comb
+from typing import NamedTuple
+
+from moe_gg.cli.shapes import Shape
+from moe_gg.formats import Format
+from moe_gg.kernels.gemm.operands import Route, route
+from moe_gg.recipe import OPERANDS, Product, Recipe
+
+_LEAST_US = 2.0  # no kernel is faster
+_RESULTS = {"forward": "dy", "dgrad": "x", "wgrad": "dw"}  # what each product's result is shaped like
+MOST_TOKENS = 2**17  # per expert, in the search for a break-even point
+
+
+class Gpu(NamedTuple):
+    """Peak rates in TFLOP/s, 0 for none. Tensor cores for fp4 imply those for block scales."""
+
+    bf16: float
+    fp8: float
+    fp4: float
+    bandwidth: float  # TB/s
+    flop_efficiency: float = 0.78
+    byte_efficiency: float = 0.92
+
+    def emulates(self, product: Product) -> bool:
+        """Whether the operands must be decoded to bf16 before they are multiplied."""
+        how = route(product.left.format, product.right.format, capability=100)
+        return not {Route.FP8: self.fp8, Route.BLOCK_SCALED: self.fp4}.get(how)
+
+    def kernel_us(self, nbytes: float, flops: float = 0, peak: float = 1) -> float:
+        memory = nbytes / (self.byte_efficiency * self.bandwidth)
+        return max(flops / (self.flop_efficiency * peak) / 1e6, memory / 1e6, _LEAST_US)
+
+
+GPUS = {
+    "H100": Gpu(989, 1979, 0, 3.35),
+    "H200": Gpu(989, 1979, 0, 4.8),
+    "B200": Gpu(2250, 4500, 9000, 7.67232),
+}
+
+
+class Dense(NamedTuple):
+    """A linear layer: [tokens, dim] to [tokens, out_dim]."""
+
+    tokens: int
+    dim: int
+    out_dim: int
+
+
+class Setup(NamedTuple):
+    gpu: Gpu
+    fused: bool = False  # an activation's first cast is done by the kernel that makes it
+    accumulate: int = 1  # micro-batches that share one cast of the weights
+    ranks: int = 1  # expert-parallel GPUs, each with the shape's tokens
+    link: float = 450.0  # GB/s that one GPU sends
+
+
+class Times(NamedTuple):
+    products: float
+    casts: float
+    combine: float = 0.0
+    all_to_all: float = 0.0
+
+
+def _element_bytes(format: Format | None) -> float:
+    return 1 / format.packing if format else 2
+
+
+def _stored_bytes(format: Format | None) -> float:
+    """With the scales, where there is a byte of them for 16 or 32 elements. Others are too few to count."""
+    return _element_bytes(format) + (1 / format.span if format and format.span in (16, 32) else 0)
+
+
+def _sizes(rows: float, k: int, n: int, groups: int, active: float) -> dict[str, float]:
+    """Elements of a linear map's tensors: [rows, k] by [groups, n, k], of which `active` have rows."""
+    return {"x": rows * k, "w": active * n * k, "dy": rows * n, "dw": groups * n * k}
+
+
+def moe_products(shape: Shape, active: int) -> dict[str, tuple[float, float, float]]:
+    """Each product's FLOPs, and the elements that it must read, a token once, and write."""
+    rows, D, F = shape.rows, shape.dim, shape.hidden_dim
+    found = {}
+    for name, k, n, tokens in ("up", D, 2 * F, "x"), ("down", F, D, "dy"):
+        size = _sizes(rows, k, n, shape.experts, active)
+        read = size | {tokens: shape.tokens * D}
+        for step, (product, result) in zip(("", " dgrad", " wgrad"), _RESULTS.items(), strict=True):
+            found[name + step] = 2.0 * rows * k * n, sum(read[t] for t in OPERANDS[product]), size[result]
+    return found
+
+
+def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **repeats: int) -> Times:
+    """The three products of [rows, k] by [groups, n, k], and the casts of their operands.
+
+    `repeats` names the operand that is gathered from tokens: its cast reads a token once for so many rows.
+    """
+    gpu, size = setup.gpu, _sizes(rows, k, n, groups, min(groups, rows))
+    steps = [(getattr(recipe, name), OPERANDS[name], size[result]) for name, result in _RESULTS.items()]
+    products = casts = 0.0
+    in_registers = {"x", "dy"} if setup.fused else set()
+    for product, operands, written in steps:
+        wanted = (product.left.format, product.right.format) if product else (None, None)
+        stored = (None, None) if product and gpu.emulates(product) else wanted
+        peak = {2: gpu.bf16, 1: gpu.fp8, 0.5: gpu.fp4}[max(map(_element_bytes, stored))]
+        read = sum(size[name] * _stored_bytes(format) for name, format in zip(operands, stored, strict=True))
+        products += gpu.kernel_us(read + 2 * written, 2 * rows * k * n, peak)
+        for name, format, storage in zip(operands, wanted, stored, strict=True):
+            if format is None:
+                continue
+            # A scale over a whole expert, or down a column of its tokens, needs a pass for the maximum.
+            across_tokens = format.block == "row" and "w" not in operands
+            passes = 2 if across_tokens or format.block == "tensor" or format.scale_rule == "nvfp4" else 1
+            reads = passes - (name in in_registers)
+            in_registers.discard(name)
+            nbytes = size[name] * (2 * reads / repeats.get(name, 1) + _element_bytes(storage))
+            us = max(gpu.kernel_us(nbytes), reads * _LEAST_US)
+            casts += us / setup.accumulate if name == "w" else us
+    return Times(products, casts)
+
+
+@cache
+def remote_ranks(experts: int, top_k: int, ranks: int) -> float:
+    """How many other ranks hold one of a token's experts, on average under uniform routing."""
+    return (ranks - 1) * (1 - comb(experts - experts // ranks, top_k) / comb(experts, top_k))
+
+
+def tokens_per_expert(shape: Shape | Dense, ranks: int = 1) -> float:
+    return shape.tokens if isinstance(shape, Dense) else shape.rows * ranks / shape.experts
+
+
+def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> Times:
+    """Forward plus backward on one GPU; `per_expert` scales the shape to so many tokens an expert."""
+    per_expert = per_expert or tokens_per_expert(shape, setup.ranks)
+    if isinstance(shape, Dense):
+        return _linear(setup, recipe, per_expert, shape.dim, shape.out_dim, 1)
+    groups = shape.experts // setup.ranks
+    rows = per_expert * groups
+    tokens = rows / shape.top_k
+    up = _linear(setup, recipe, rows, shape.dim, 2 * shape.hidden_dim, groups, x=shape.top_k)
+    down = _linear(setup, recipe, rows, shape.hidden_dim, shape.dim, groups, dy=shape.top_k)
+    combine = 2 * setup.gpu.kernel_us(2 * (rows + tokens) * shape.dim)
+    sent = 2 * tokens * shape.dim * remote_ranks(shape.experts, shape.top_k, setup.ranks)
+    all_to_all = 4 * sent / setup.link / 1e3  # out and back, in forward and in backward
+    return Times(up.products + down.products, up.casts + down.casts, combine, all_to_all)
+
+
+def speed_up(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> float:
+    bf16, ours = (sum(predict(setup, r, shape, per_expert)) for r in (Recipe.load("bf16"), recipe))
+    return bf16 / ours
+
+
+def break_even(curve: Callable[[int], float]) -> int | None:
+    """The fewest tokens per expert from which the speed-up stays above 1, or None if it ends below."""
+    high = MOST_TOKENS
+    if curve(high) <= 1:
+        return None
+    while high > 1 and curve(high // 2) > 1:
+        high //= 2
+    low = high // 2
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if curve(middle) > 1 else (middle, high)
+    return high

@@ -1,0 +1,1 @@
+"""`moe-gg train`: its config, text, model, steps and run folder."""

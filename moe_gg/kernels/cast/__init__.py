@@ -1,0 +1,1 @@
+"""Casts to the formats of `formats.py`."""

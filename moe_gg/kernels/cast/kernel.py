@@ -1,0 +1,342 @@
+"""The one cast kernel: it reads a tile once and casts it along its rows, its columns or both."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moe_gg.kernels import plan
+from moe_gg.kernels.cast.rounding import (
+    amax,
+    bits_of,
+    code_of,
+    fp32_scales,
+    mix,
+    mx_scales,
+    nvfp4_global,
+    nvfp4_scales,
+    rounded,
+    sign_of,
+    snap,
+    uniform_noise,
+    widen,
+)
+from moe_gg.kernels.language import dot, narrow
+from moe_gg.runtime import tl, triton
+
+PLAN_ROWS = tl.constexpr(plan.TILE_ROWS)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A cast, as the constants that the kernel is compiled for."""
+
+    bits: int
+    largest: float
+    smallest_normal: float
+    mantissa_bits: int
+    rule: str
+    mx_bias: int
+    span: int
+    lines: int
+    peaks: str  # what the first pass measures: each "line", each "group", or "" if there is no such pass
+    stochastic: bool
+    stream: int
+    headroom: bool
+    hadamard: int
+    signs: int
+    decoded: bool
+    conversion: str  # PTX that rounds four values to fp8, or "" to round by arithmetic
+
+
+class Destination(NamedTuple):
+    """Where a cast goes. Strides are by group, line and position; bytes are passed as uint8."""
+
+    data: Any
+    data_strides: tuple[int, ...]
+    scale: Any
+    scale_strides: tuple[int, ...]
+    global_scale: Any
+    peaks: Any  # int32, the bits of fp32 magnitudes
+    peaks_stride: int
+    length: int  # elements in a line
+    stacked_lines: int  # lines in each weight of a stack, so that each gets its own noise
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's tile, and the patch of it that each thread holds."""
+
+    rows: int
+    columns: int
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def warps(self) -> int:
+        return self.rows * self.columns // (32 * self.thread_rows * self.thread_columns)
+
+
+@triton.jit
+def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The patches of ROWS x COLUMNS that start at each `row` and each run of 8 in `column`.
+
+    Halves are loaded apart and joined, because a join is Triton's one promise that values share a thread.
+    """
+    if ROWS > 1:
+        upper = _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS // 2, COLUMNS)
+        lower = _load(x_ptr, strides, tokens_ptr, row + ROWS // 2, end_row, column, width, ROWS // 2, COLUMNS)
+        halves = tl.reshape(tl.join(upper, lower), row.shape[0], ROWS // 2, upper.shape[1], 2)
+        return tl.reshape(tl.permute(halves, 0, 3, 1, 2), 2 * upper.shape[0], upper.shape[1])
+    elif COLUMNS > 8:
+        left = _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, 1, COLUMNS // 2)
+        right = _load(x_ptr, strides, tokens_ptr, row, end_row, column + COLUMNS // 2, width, 1, COLUMNS // 2)
+        halves = tl.reshape(tl.join(left, right), row.shape[0], column.shape[0] // 8, COLUMNS // 2, 2)
+        return tl.reshape(tl.permute(halves, 0, 1, 3, 2), row.shape[0], 2 * left.shape[1])
+    else:
+        source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
+        pointers = (
+            x_ptr + source.to(tl.int64)[:, None] * strides[0] + column.to(tl.int64)[None, :] * strides[1]
+        )
+        return tl.load(pointers, (row < end_row)[:, None] & (column < width)[None, :], 0.0)
+
+
+@triton.jit
+def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, width, TILE: tl.constexpr):
+    """[TILE.rows, TILE.columns], with zeros from `end_row` and `width` on."""
+    ROWS: tl.constexpr = TILE.thread_rows
+    COLUMNS: tl.constexpr = TILE.thread_columns
+    row = first_row + tl.arange(0, TILE.rows // ROWS) * ROWS
+    i = tl.arange(0, TILE.columns // COLUMNS * 8)
+    column = tl.max_contiguous(tl.multiple_of(first_column + i // 8 * COLUMNS + i % 8, 8), 8)
+    return _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS, COLUMNS)
+
+
+@triton.jit
+def locate(tiles_ptr, position):
+    """The group, row and group's end row at a position of the padded layout. The end is 0 past the last."""
+    entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
+    return (
+        tl.load(entry_ptr).to(tl.int64),
+        tl.load(entry_ptr + 1) + position % PLAN_ROWS,
+        tl.load(entry_ptr + 2),
+    )
+
+
+@triton.jit
+def _pairs(x):
+    """The even and the odd elements of each line."""
+    return tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def _convert(x, SPEC: tl.constexpr):
+    """The GPU's saturating conversion, four values to an int32. Triton's own repacks them byte by byte."""
+    even, odd = _pairs(x)
+    first, third = _pairs(even)
+    second, fourth = _pairs(odd)
+    return tl.inline_asm_elementwise(
+        SPEC.conversion, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def _transform(x, SPEC: tl.constexpr):
+    """The lines of `x` in fp32, after the Hadamard transform if there is one."""
+    N: tl.constexpr = SPEC.hadamard
+    if N:
+        i = tl.arange(0, N)
+        bits = i[:, None] & i[None, :]
+        bits ^= bits >> 4
+        bits ^= bits >> 2
+        flips = bits ^ (bits >> 1) ^ mix(i + SPEC.signs).to(tl.int32)[:, None]
+        matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
+        runs = tl.reshape(narrow(widen(x), tl.bfloat16), x.numel // N, N)
+        mixed = dot(runs, matrix, tl.zeros(runs.shape, tl.float32)) * N**-0.5
+        x = tl.reshape(rounded(mixed, tl.bfloat16), x.shape)
+    return widen(x)
+
+
+@triton.jit
+def _to_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
+    """[blocks down, blocks across, a block's elements]. No data moves."""
+    DOWN: tl.constexpr = x.shape[0] // LINES
+    ACROSS: tl.constexpr = x.shape[1] // SPAN
+    return tl.reshape(
+        tl.permute(tl.reshape(x, DOWN, LINES, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, LINES * SPAN
+    )
+
+
+@triton.jit
+def _from_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
+    DOWN: tl.constexpr = x.shape[0]
+    ACROSS: tl.constexpr = x.shape[1]
+    return tl.reshape(
+        tl.permute(tl.reshape(x, DOWN, ACROSS, LINES, SPAN), 0, 2, 1, 3), DOWN * LINES, ACROSS * SPAN
+    )
+
+
+@triton.jit
+def _block_peaks(blocks, RUN: tl.constexpr):
+    """Each block's largest magnitude, where a thread holds RUN neighbouring lines.
+
+    Warps exchange their maxima through shared memory, ordered by line, so that threads RUN lines apart would
+    all hit one bank. Renumbering the lines for the reduction makes them neighbours.
+    """
+    DOWN: tl.constexpr = blocks.shape[0]
+    ACROSS: tl.constexpr = blocks.shape[1]
+    runs = tl.permute(tl.reshape(blocks, DOWN // RUN, RUN, ACROSS, blocks.shape[2]), 2, 1, 0, 3)
+    peaks = amax(tl.reshape(runs, DOWN * ACROSS, blocks.shape[2]), 1)
+    return tl.reshape(tl.permute(tl.reshape(peaks, ACROSS, RUN, DOWN // RUN), 2, 1, 0), DOWN, ACROSS)
+
+
+@triton.jit
+def _offsets(strides, group, line, position):
+    return (
+        group * strides[0]
+        + line.to(tl.int64)[:, None] * strides[1]
+        + position.to(tl.int64)[None, :] * strides[2]
+    )
+
+
+@triton.jit
+def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.constexpr):
+    """Integer maxima are exact in any order, and NaN is the largest."""
+    peaks_ptr = out.peaks + group * out.peaks_stride
+    if SPEC.peaks == "line":
+        line = first_line + tl.arange(0, x.shape[0])
+        peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
+        tl.atomic_max(peaks_ptr + line, bits_of(peak), line < end_line, sem="relaxed")
+    else:
+        tl.atomic_max(peaks_ptr + tl.arange(0, 1), bits_of(amax(tl.reshape(x, 1, x.numel), 1)), sem="relaxed")
+
+
+@triton.jit
+def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, RUN: tl.constexpr):
+    """Cast the lines of `x`, which start at position `first`."""
+    LINES: tl.constexpr = SPEC.lines
+    SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
+    blocks = _to_blocks(x, LINES, SPAN)
+    down = first_line // LINES + tl.arange(0, blocks.shape[0])
+    across = first // SPAN + tl.arange(0, blocks.shape[1])
+    real = (down * LINES < end_line)[:, None]
+
+    if SPEC.peaks != "":
+        peaks_ptr = out.peaks + group * out.peaks_stride
+        measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
+        measured = measured.to(tl.float32, bitcast=True)
+    if LINES > 1 and LINES < x.shape[0]:
+        # One axis at a time: Triton 3.6 reduces wrongly unless the lanes along an axis are evenly spaced.
+        squares = tl.reshape(blocks, blocks.shape[0], blocks.shape[1], LINES, SPAN)
+        peak = amax(amax(squares, 2 if RUN > 1 else 3), 2)
+    elif SPEC.span:
+        peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else amax(blocks, 2)
+    else:
+        peak = tl.broadcast_to(measured, blocks.shape[:2])
+    if SPEC.rule == "nvfp4":
+        outer = nvfp4_global(measured)
+        tl.store(out.global_scale + group, outer)
+        encode, decode, scale = nvfp4_scales(peak, outer)
+    elif SPEC.mx_bias:
+        encode, decode, scale = mx_scales(peak, SPEC.mx_bias)
+    else:
+        encode, decode = fp32_scales(peak, SPEC.largest, SPEC.rule == "pow2")
+        scale = decode
+    if SPEC.headroom:
+        encode *= 0.75
+
+    line = first_line + tl.arange(0, x.shape[0])
+    position = first + tl.arange(0, x.shape[1])
+    noise = None
+    if SPEC.stochastic:
+        noise = uniform_noise(tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position)
+        noise = _to_blocks(noise, LINES, SPAN)
+    values = blocks * encode[:, :, None]
+    if SPEC.conversion == "":
+        snapped = snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
+        if SPEC.decoded:
+            values = narrow(snapped * decode[:, :, None], tl.bfloat16)
+        else:
+            sign = sign_of(values, SPEC.bits)
+            values = sign | code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
+    if not SPEC.decoded:
+        scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
+        tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])
+    _store(_from_blocks(values, LINES, SPAN), out, group, line, end_line, first, SPEC)
+
+
+@triton.jit
+def _store(values, out, group, line, end_line, first, SPEC: tl.constexpr):
+    length = out.length
+    if SPEC.bits == 4 and not SPEC.decoded:
+        even, odd = _pairs(values)
+        values, first, length = even | (odd << 4), first // 2, (length + 1) // 2
+    length = (length + 15) // 16 * 16  # lines are padded, so the mask leaves 16-byte stores whole
+    line_ptr = out.data + group * out.data_strides[0] + line.to(tl.int64)[:, None] * out.data_strides[1]
+    if SPEC.conversion != "":
+        values, first, length = _convert(values, SPEC), first // 4, length // 4
+        line_ptr = line_ptr.to(tl.pointer_type(tl.int32))
+    position = (first + tl.arange(0, values.shape[1]))[None, :]
+    inside = (line < end_line)[:, None] & (position < length)
+    tl.store(line_ptr + position.to(tl.int64) * out.data_strides[2], values, inside)
+
+
+@triton.jit
+def cast_lines(
+    x, out, seed_ptr, group, first_line, end_line, first,
+    SPEC: tl.constexpr, MEASURE: tl.constexpr = False, RUN: tl.constexpr = 1,
+):  # fmt: skip
+    """Cast or measure `x` along its last axis, unless SPEC is None."""
+    if SPEC is not None:
+        if MEASURE:
+            _measure(_transform(x, SPEC), out, group, first_line, end_line, SPEC, RUN)
+        else:
+            _encode(_transform(x, SPEC), out, seed_ptr, group, first_line, end_line, first, SPEC, RUN)
+
+
+@triton.jit
+def cast_columns(
+    x, out, seed_ptr, group, first_line, end_line, first,
+    SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
+):  # fmt: skip
+    cast_lines(
+        tl.trans(x), out, seed_ptr, group, first_line, end_line, first, SPEC, MEASURE, TILE.thread_columns
+    )
+
+
+@triton.jit(do_not_specialize=["height", "band", "few"])
+def cast_tiles(
+    x_ptr, strides, listed_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
+    few, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """`x` is [G, height, width], or grouped rows if there are `tiles`.
+
+    With `few`, only the groups of the `listed` tiles are cast; one listed twice gets the same bytes twice.
+    Programs walk down a band that is `band` tiles wide, then down the next.
+    """
+    tile = tl.program_id(0) // band
+    column = (tl.program_id(1) * band + tl.program_id(0) % band) * TILE.columns
+    if tiles_ptr is None:
+        tiles_down = tl.cdiv(height, TILE.rows)
+        position = tile % tiles_down * TILE.rows
+        group, row, end = (tile // tiles_down).to(tl.int64), position, height
+        if listed_ptr is not None and few != 0:
+            end *= tl.load(listed_ptr + 4 * group + 2) > 0
+            group = tl.load(listed_ptr + 4 * group).to(tl.int64)
+    else:
+        position = tile * TILE.rows
+        group, row, end = locate(tiles_ptr, position)
+    if (column < width) & (end > 0):
+        x = load_tile(x_ptr + group * strides[0], strides[1:], tokens_ptr, row, end, column, width, TILE)
+        cast_lines(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
+        cast_columns(x, columns_out, seed_ptr, group, column, width, position, COLUMNS, TILE, MEASURE)
+
+
+@triton.jit(do_not_specialize=["height"])
+def zero_from(x_ptr, strides, start_ptr, unit, height, width, SIDE: tl.constexpr):
+    """Zero the rows of `x` from `unit` times the stored start on."""
+    column = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[None, :]
+    for first in range(
+        tl.load(start_ptr) * unit + tl.program_id(1) * SIDE, height, tl.num_programs(1) * SIDE
+    ):
+        row = first + tl.arange(0, SIDE)[:, None]
+        offsets = row.to(tl.int64) * strides[0] + column.to(tl.int64) * strides[1]
+        tl.store(x_ptr + offsets, 0, (row < height) & (column < width))

@@ -1,0 +1,219 @@
+"""Casts to the formats of `formats.py`: outputs, tile choice and launches.
+
+`seed` is an int64 tensor [1], new for each call. With `decoded`, data is `element * scale` in bf16 and
+keeps the input's orientation, for GPUs that multiply these formats in bf16.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import ELEMENTS, Quantized, as_bytes, round_up, sign_offset
+from moe_gg.kernels.cast import twin
+from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, zero_from
+from moe_gg.kernels.cast.twin import quantized, require_seed
+from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.recipe import Cast
+from moe_gg.runtime.launch import cdiv, launch
+from moe_gg.runtime.target import target_of
+
+_CONVERSION = (
+    "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+)
+
+
+class Output(NamedTuple):
+    """One cast: what the kernel is compiled for, where it writes, and those buffers as a result."""
+
+    spec: Spec | None = None
+    destination: Destination | None = None
+    result: Quantized | None = None
+
+
+def cast_rows(
+    x: Tensor,
+    plan: Plan,
+    rows: Cast | None,
+    columns: Cast | None,
+    *,
+    gather: bool = False,
+    seed: Tensor | None = None,
+    decoded: bool = False,
+) -> tuple[Quantized | None, Quantized | None]:
+    """Grouped rows, or with `gather` the rows `x[plan.tokens]`, cast along either axis from one read."""
+    require_seed(seed, rows, columns)
+    tokens = plan.tokens if gather else None
+    shape = (x if tokens is None else tokens).shape[0], x.shape[1]
+    by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
+    by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
+    covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
+    _run(x, covered, (0, *x.stride()), None, plan.tiles, tokens, seed, by_rows, by_columns)
+    return by_rows.result, by_columns.result
+
+
+def cast_weight(
+    w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
+) -> Quantized:
+    """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
+    require_seed(seed, cast)
+    G, N, K = w.shape
+    transposed = w.stride(1) == 1 and w.stride(2) != 1
+    layout = "transposed weights" if transposed else "weights"
+    out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
+    if transposed:
+        _run(w, (G, K, N), w.mT.stride(), plan, None, None, seed, Output(), out)
+    else:
+        _run(w, (G, N, K), w.stride(), plan, None, None, seed, out, Output())
+    assert out.result is not None
+    return out.result
+
+
+def allocate_grouped(
+    like: Tensor, shape: tuple[int, int], plan: Plan, cast: Cast | None, axis: int, decoded: bool = False
+) -> Output:
+    """Empty buffers for the cast of grouped rows along `axis`, -1 or 0."""
+    if cast is None:
+        return Output()
+    G, ends = plan.groups.shape[0], plan.groups[:, 1]
+    if axis == -1:
+        return _allocate(like, cast, "rows", (G, *shape), decoded, shape, ends)
+    padded = TILE_ROWS * plan.tiles.shape[0]
+    return _allocate(like, cast, "columns", (G, shape[1], padded), decoded, shape, ends)
+
+
+def zero_undefined(q: Quantized, plan: Plan) -> None:
+    """Zero what follows the last group, which casts need not write and products never read."""
+    assert q.scale is not None
+    start = plan.groups[-1, 1 if q.axis == -1 else 3]
+    for part, covered in (as_bytes(q.data), q.format.packing), (as_bytes(q.scale), q.format.span):
+        if q.axis == -1 or covered:
+            unit, grid = 1 if q.axis == -1 else TILE_ROWS // covered, (cdiv(part.shape[1], 32), 16)
+            launch(zero_from, grid, q.device, part, part.stride(), start, unit, *part.shape, SIDE=32)
+
+
+@functools.cache
+def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
+    format, element = cast.format, ELEMENTS[cast.format.element]
+    grouped = format.block == "tensor" or format.scale_rule == "nvfp4"
+    converts = capability >= 89 and format.packing == 1 and not (cast.stochastic or decoded)
+    return Spec(
+        bits=8 // format.packing,
+        largest=element.largest,
+        smallest_normal=element.smallest_normal,
+        mantissa_bits=element.mantissa_bits,
+        rule=format.scale_rule,
+        mx_bias=twin.mx_bias(format) if format.scale_dtype == torch.float8_e8m0fnu else 0,
+        span=format.span,
+        lines=format.lines,
+        peaks="line" if format.block == "row" else "group" if grouped else "",
+        stochastic=cast.stochastic,
+        stream=stream,
+        headroom=cast.headroom,
+        hadamard=cast.hadamard or 0,
+        signs=sign_offset(cast.seed),
+        decoded=decoded,
+        conversion=_CONVERSION.replace("TYPE", format.element) if converts else "",
+    )
+
+
+def _allocate(
+    x: Tensor,
+    cast: Cast,
+    layout: str,
+    lines: tuple[int, int, int],
+    decoded: bool,
+    shape: tuple[int, ...],
+    ends: Tensor | None,
+) -> Output:
+    """`lines` counts the groups, the lines (of each weight, in a stack) and the elements of a line."""
+    groups, count, length = lines
+    stream = twin.COLUMNS_STREAM if layout == "columns" else twin.ROWS_STREAM
+    format, spec = cast.format, _spec(cast, stream, decoded, target_of(x.device).capability)
+    stack = () if layout in ("rows", "columns") else (groups,)
+    several = bool(stack) and groups > 1  # or else `count` may be of tokens, and must not shape the kernel
+    length = round_up(length, cast.hadamard or 1)
+
+    def strides(t: Tensor) -> tuple[int, ...]:
+        return t.stride() if several else (0, *t.stride()[-2:])
+
+    if decoded and layout in ("columns", "transposed weights"):
+        data = x.new_empty(*stack, round_up(length, 16), round_up(count, 16), dtype=torch.bfloat16)
+        data = data[..., :length, :count].mT
+    else:
+        units, dtype = (length, torch.bfloat16) if decoded else (cdiv(length, format.packing), torch.uint8)
+        data = x.new_empty(*stack, count, round_up(units, 16), dtype=dtype)[..., :units]
+
+    scale: Tensor | None = None
+    scale_strides: tuple[int, ...] = (0, 0, 0)
+    if not decoded:
+        down, across = cdiv(count, format.lines), cdiv(length, format.span) if format.span else 1
+        dtype = torch.float32 if format.scale_dtype == torch.float32 else torch.uint8
+        if layout == "columns":
+            scale = x.new_empty(across if format.span else groups, down, dtype=dtype).T
+        elif layout == "rows" and dtype == torch.float32:
+            scale = x.new_empty(across, round_up(down, 16), dtype=dtype).T[:down]
+        else:
+            scale = x.new_empty(*stack, down, across, dtype=dtype)
+        scale_strides = strides(scale)
+        if not format.span:
+            scale.fill_(twin.SMALLEST_SCALE)  # no tile visits an empty group
+            scale_strides = (0 if layout == "rows" else down, 1, 0)
+
+    global_scale = peaks = None
+    if cast.headroom or format.scale_rule == "nvfp4":
+        initial = 4 / 3 if cast.headroom else twin.SMALLEST_GLOBAL_SCALE
+        global_scale = x.new_full((groups,), initial, dtype=torch.float32)
+    peaks_stride = 1 if spec.peaks == "group" else count if spec.peaks and layout != "rows" else 0
+    if spec.peaks:
+        peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
+    written = data, strides(data), scale, scale_strides, global_scale
+    destination = Destination(*written, peaks, peaks_stride, length, count * several)
+    if scale is not None:
+        data, scale = data.view(format.dtype), scale.view(format.scale_dtype)
+    if layout == "columns":
+        data, scale = data.T, None if scale is None else scale.T
+    axis = 0 if layout == "columns" else -1
+    return Output(spec, destination, quantized(data, scale, global_scale, cast, shape, axis, ends))
+
+
+def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
+    """The fastest on an H100, of tiles from 16x256 to 128x128 that hold whole blocks."""
+    if any(spec and spec.lines == 128 for spec in (rows, columns)):
+        return Tile(128, 128, 8, 8)
+    if columns and columns.span == 128:
+        return Tile(128, 128, 8, 16) if rows else Tile(128, 64, 8, 8)
+    return Tile(64, 128, 4, 16)
+
+
+def _run(
+    x: Tensor,
+    shape: tuple[int, int, int],
+    strides: tuple[int, ...],
+    plan: Plan | None,
+    tiles: Tensor | None,
+    tokens: Tensor | None,
+    seed: Tensor | None,
+    *outputs: Output,
+) -> None:
+    """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
+    stack, height, width = shape
+    listed, few = None if plan is None else plan.tiles, False
+    # Where rows are few, the plan's tiles name the groups worth casting, at most an eighth of them twice.
+    if plan is not None and 8 * len(plan.tiles) <= 9 * stack:
+        few, stack = True, len(plan.tiles) if plan.tokens is None else min(len(plan.tiles), len(plan.tokens))
+    for measure in (True, False):
+        rows, columns = (out if out.spec and (out.spec.peaks or not measure) else Output() for out in outputs)
+        if not (rows.spec or columns.spec):
+            continue
+        noisy = not measure and any(out.spec and out.spec.stochastic for out in outputs)
+        tile = choose_tile(rows.spec, columns.spec)
+        # A gather reads each token several times. In a band of 128 columns, all tokens stay in L2.
+        band = max(1, cdiv(width if tokens is None else min(width, 128), tile.columns))
+        grid = stack * cdiv(height, tile.rows) * band, cdiv(width, band * tile.columns)
+        read = x, strides, listed, tiles, tokens, seed if noisy else None
+        sizes, specs = (height, width, band, int(few)), (rows.spec, columns.spec, measure, tile)
+        arguments = *read, rows.destination, columns.destination, *sizes, *specs
+        launch(cast_tiles, grid, x.device, *arguments, num_warps=tile.warps)

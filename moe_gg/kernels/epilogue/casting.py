@@ -1,0 +1,102 @@
+"""The activation and its derivative, cast as they are computed.
+
+Their twin is `finish_torch` followed by `cast_rows_torch`.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import FORMATS
+from moe_gg.kernels.cast.kernel import Tile, cast_columns, cast_lines, load_tile, locate
+from moe_gg.kernels.cast.launcher import allocate_grouped
+from moe_gg.kernels.cast.rounding import rounded, widen
+from moe_gg.kernels.epilogue import tiles
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.plan import Plan
+from moe_gg.recipe import Cast
+from moe_gg.runtime import tl, triton
+from moe_gg.runtime.launch import cdiv, launch
+from moe_gg.runtime.target import Target
+
+_FORWARD_TILE = Tile(32, 128, 2, 16)
+_BACKWARD_TILE = Tile(128, 128, 8, 8)
+_FP8 = Cast(FORMATS["fp8"])
+
+
+@triton.jit
+def _load_h(h_ptr, row, end, column, width, ACT: tl.constexpr, TILE: tl.constexpr):
+    strides = (width * (1 + ACT.gated), 1)
+    gate = widen(load_tile(h_ptr, strides, None, row, end, column, width, TILE))
+    if ACT.gated:
+        return gate, widen(load_tile(h_ptr + width, strides, None, row, end, column, width, TILE))
+    else:
+        return gate, gate
+
+
+@triton.jit
+def _activate_cast(h_ptr, end_ptr, out, width, ACT: tl.constexpr, SPEC: tl.constexpr, TILE: tl.constexpr):
+    across = tl.cdiv(width, TILE.columns)
+    row, column = tl.program_id(0) // across * TILE.rows, tl.program_id(0) % across * TILE.columns
+    end = tl.load(end_ptr)
+    gate, up = _load_h(h_ptr, row, end, column, width, ACT, TILE)
+    a = rounded(tiles.activation_value(gate, up, ACT), h_ptr.dtype.element_ty)
+    cast_lines(a, out, None, 0, row, end, column, SPEC)
+
+
+def activate(h: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """The rows of the activation of a contiguous h."""
+    activation, casts, tile = epilogue.activation, epilogue.casts, _FORWARD_TILE
+    assert activation is not None
+    R, F = h.shape[0], h.shape[1] // (1 + activation.gated)
+    spec, destination, a = allocate_grouped(h, (R, F), plan, casts.a, -1, casts.decoded)
+    arguments = h, plan.ends[-1], destination, F, activation, spec, tile
+    grid = (cdiv(R, tile.rows) * cdiv(F, tile.columns),)
+    launch(_activate_cast, grid, h.device, *arguments, num_warps=tile.warps)
+    return Outputs(h if epilogue.keep else None, a)
+
+
+@triton.jit
+def _activate_backward_cast(
+    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: tl.constexpr,
+    DH_ROWS: tl.constexpr, DH_COLUMNS: tl.constexpr, A_COLUMNS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    width, across = io.width, tl.cdiv(io.width, TILE.columns)
+    position, block = tl.program_id(0) // across * TILE.rows, tl.program_id(0) % across
+    column = block * TILE.columns
+    group, row, end = locate(tiles_ptr, position)
+    if end > 0:
+        dtype: tl.constexpr = io.h.dtype.element_ty
+        da = widen(load_tile(da_ptr, (width, 1), None, row, end, column, width, TILE))
+        gate, up = _load_h(io.h, row, end, column, width, ACT, TILE)
+        place = group, row + tl.arange(0, TILE.rows), end, column + tl.arange(0, TILE.columns), block
+        a, d_gate, d_up = tiles.differentiate(da, gate, up, place, io, ACT)
+        tiles.store_gradients(a, d_gate, d_up, place, io, ACT)
+        cast_columns(rounded(a, dtype), a_columns, None, group, column, width, position, A_COLUMNS, TILE)
+        for half in tl.static_range(1 + ACT.gated):
+            dh, first = rounded(d_up if half else d_gate, dtype), half * width + column
+            cast_lines(dh, dh_rows, None, group, row, end, first, DH_ROWS)
+            cast_columns(dh, dh_columns, None, group, first, (half + 1) * width, position, DH_COLUMNS, TILE)
+
+
+def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """From one read of contiguous da and h: dh if kept, its two casts, that of p * a, and the parts of dp."""
+    (R, F), tile, (_, _, activation, keep, casts, h, p) = da.shape, _BACKWARD_TILE, epilogue
+    assert activation is not None and h is not None
+    io = tiles.Buffers(F, torch.empty_like(h) if keep else None, h=h)
+    io = tiles.with_router_weights(io, p, plan, tile.columns)
+    dh_rows, dh_columns, a = outputs = (
+        allocate_grouped(h, (R, h.shape[1]), plan, casts.dh_rows, -1),
+        allocate_grouped(h, (R, h.shape[1]), plan, casts.dh_columns, 0),
+        allocate_grouped(h, (R, F), plan, casts.a, 0),
+    )
+    grid = (plan.tiles.shape[0] * cdiv(F, tile.columns),)
+    arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
+    usual = activation.gated and casts.dh_rows == casts.dh_columns == casts.a == _FP8
+    if target.gluon and usual and all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h)):
+        from moe_gg.kernels.epilogue import sm90
+
+        launch(sm90.activate_backward_cast, grid, h.device, *arguments, num_warps=sm90.WARPS)
+    else:
+        specs = [out.spec for out in outputs]
+        launch(_activate_backward_cast, grid, h.device, *arguments, *specs, tile, num_warps=tile.warps)
+    return Outputs(io.y, a.result, io.dp, (dh_rows.result, dh_columns.result))

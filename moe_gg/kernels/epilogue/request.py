@@ -1,0 +1,51 @@
+"""What a caller wants done with a product, and what it gets."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.activation import Activation
+from moe_gg.recipe import Cast
+
+
+class Casts(NamedTuple):
+    """Casts of the results. A step that can make them on its way does; the others are the caller's."""
+
+    a: Cast | None = None  # along its rows in forward, and along its columns in backward
+    dh_rows: Cast | None = None
+    dh_columns: Cast | None = None
+    decoded: bool = False
+
+
+class Epilogue(NamedTuple):
+    """With an activation, the product is h; or, given `h`, it is the activation's gradient da."""
+
+    dtype: torch.dtype
+    bias: Tensor | None = None  # [G, N]
+    activation: Activation | None = None
+    keep: bool = True  # whether h is wanted beside its activation, or dh beside its casts
+    casts: Casts = Casts()
+    h: Tensor | None = None
+    p: Tensor | None = None  # the router's weights, by slot
+
+    def before_activation(self) -> "Epilogue":
+        return Epilogue(self.dtype, self.bias)
+
+    def casts_by_tile(self, h_width: int) -> bool:
+        """Whether there are casts, they need nothing beyond a tile, and none holds gates and partners."""
+        casts, activation = [cast for cast in self.casts[:3] if cast], self.activation
+        if not casts or not activation or (activation.gated and (activation.interleaved or h_width % 256)):
+            return False
+        return all(cast.format.span in (32, 128) and not (cast.stochastic or cast.hadamard) for cast in casts)
+
+    def tile_cast(self, h_width: int) -> Cast | None:
+        """In forward, the activation's cast, if the product's own tiles could make it."""
+        return self.casts.a if self.h is None and self.casts_by_tile(h_width) else None
+
+
+class Outputs(NamedTuple):
+    y: Any  # the product, h or dh; None if it was not to be kept
+    a: Any = None  # the activation, in backward times p; it may have been cast
+    dp: Any = None  # partial sums, by row
+    dh_casts: tuple[Any, Any] | None = None  # along rows and along columns, if they were made

@@ -1,0 +1,258 @@
+"""How the scaled products read an operand: its pointers and strides, and its tiles, decoded or not.
+
+In here an operand is a matrix [outer, k] per group, where k is the contracted axis.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Format, Quantized
+from moe_gg.kernels.language import INTERPRETED
+from moe_gg.runtime import tl, triton
+
+STEP = 128  # fp32 scales that cover at least this much of k multiply sums, not elements
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What a kernel is specialised on for one operand."""
+
+    element: str = "plain"  # or a key of formats.ELEMENTS
+    packing: int = 1
+    crosswise: bool = False  # stored, and packed, along the outer axis
+    scale: str = "none"  # "fp32", "e8m0" or "e4m3"
+    scale_outer: int = 0  # the extent of a scale's block; 0 stands for the whole axis
+    scale_k: int = 0
+    scaled_at: str = "never"  # a scale multiplies each "element", each "step"'s sum, or the "end" result
+    has_factor: bool = False
+    aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
+    mask_outer: bool = True  # whether a tile can cross the end of that axis
+    mask_k: bool = True
+    in_words: bool = False  # whether to fetch packed elements 32 bits at a time
+
+
+class Pointers(NamedTuple):
+    """What a kernel is given for one operand. Triton takes no None in a tuple: `data` fills empty places."""
+
+    data: Tensor
+    group_stride: int
+    outer_stride: int
+    k_stride: int
+    scale: Tensor
+    scale_group_stride: int
+    scale_outer_stride: int
+    scale_k_stride: int
+    factor: Tensor  # the global scale
+    factor_stride: int
+
+
+class Window(NamedTuple):
+    """The part of an operand that a program multiplies."""
+
+    group: int  # int64
+    outer: int
+    outer_end: int
+    k: int
+    k_end: int
+
+
+_SCALES = {torch.float32: "fp32", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3fn: "e4m3"}
+
+
+def coding(format: Format | None, crosswise: bool, has_factor: bool) -> Coding:
+    if format is None:
+        return Coding(has_factor=has_factor)
+    kind = _SCALES[format.scale_dtype]
+    outer, k = format.lines, format.span
+    if crosswise:
+        outer, k = k, 0 if format.block == "tensor" else outer
+    at = "element" if kind != "fp32" or k % STEP else "step" if k else "end"
+    return Coding(format.element, format.packing, crosswise, kind, outer, k, at, has_factor)
+
+
+def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers:
+    """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. fp8 needs `has_fp8`, or is bytes."""
+    if isinstance(t, Tensor):
+        return Pointers(t, *_strides(t, columns), t, 0, 0, 0, t, 0)
+    data, scale, factor, scale_strides = t.data, t.scale, t.global_scale, (0, 0, 0)
+    if scale is not None:
+        if data.stride(t.axis) != 1:  # never from a cast. Triton cannot compile some such layouts.
+            data = data.contiguous() if t.axis == -1 else data.mT.contiguous().mT
+        per_group = columns and not t.format.span  # then the scales are [G, outer]
+        scale_strides = (scale.stride(0), scale.stride(1), 0) if per_group else _strides(scale, columns)
+        if not has_fp8:
+            data = data.view(torch.uint8)
+        if scale.dtype == torch.float8_e8m0fnu or (scale.dtype == torch.float8_e4m3fn and not has_fp8):
+            scale = scale.view(torch.uint8)
+    factors = (data, 0) if factor is None else (factor, factor.stride(0) if factor.shape[0] > 1 else 0)
+    return Pointers(
+        data, *_strides(data, columns), data if scale is None else scale, *scale_strides, *factors
+    )
+
+
+def in_words(t: Tensor) -> bool:
+    """Whether the last axis is bytes that make aligned words: only so does Triton move fp4 at full width."""
+    *strides, last = t.stride()
+    return t.dtype == torch.uint8 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
+
+
+def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
+    *group, outer, k = t.stride()[::-1] if columns else t.stride()
+    return group[0] if group else 0, outer, k
+
+
+@triton.jit
+def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
+    """Bytes are decoded from their bits, where Triton has no E4M3 or, in the interpreter, loses NaN."""
+    if raw.dtype != tl.uint8:
+        return (raw.to(tl.float16) if E5M2 else raw).to(DTYPE)  # straight to bf16, E5M2 loses Inf and NaN
+    elif E5M2:
+        return (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32).to(DTYPE)
+    else:
+        code = raw.to(tl.uint16)
+        bits = tl.where(code & 0x7F == 0x7F, 0x7E00, ((code & 0x80) << 8) | ((code & 0x7F) << 7))
+        return (bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0).to(DTYPE)
+
+
+@triton.jit
+def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
+    if C.scale == "fp32":
+        return raw
+    elif C.scale == "e4m3":
+        return _widen_fp8(raw, False, DTYPE)
+    else:
+        bits = tl.maximum(raw.to(tl.uint32) << 7, 0x40)  # code 0 is 2^-127
+        if DTYPE == tl.bfloat16:
+            scales = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        else:
+            scales = (bits << 16).to(tl.float32, bitcast=True)
+        return tl.fma(scales, tl.zeros_like(scales), scales)  # code 255 is NaN, not Inf
+
+
+# Two multiplications move a byte's magnitudes and signs to their places in a pair of bf16 values, which
+# are then 2^-126 of the E2M1 ones, subnormals included. Ampere has only fma for bf16; adding -0 is exact.
+_SCALED_E2M1_PAIR = tl.constexpr("""{
+    .reg .b32 pair, signs, bias, zero, scales;
+    mul.lo.u32 pair, $1, 0x00040040;
+    mul.lo.u32 signs, $1, 0x01001000;
+    and.b32 pair, pair, 0x01C001C0;
+    lop3.b32 pair, signs, 0x80008000, pair, 0xEA;
+    mov.b32 bias, 0x7E807E80;
+    mov.b32 zero, 0x80008000;
+    mov.b32 scales, {$2, $2};
+    fma.rn.bf16x2 pair, pair, bias, zero;
+    fma.rn.bf16x2 $0, pair, scales, zero;
+}""")
+
+
+@triton.jit
+def _scale_e2m1(raw, scales):
+    """Bytes [L, R] times a scale for each, as [L, 2R] in the scales' dtype."""
+    code = raw.to(tl.uint32)
+    if scales.dtype == tl.bfloat16:
+        bits = scales.to(tl.uint16, bitcast=True)
+        pair = tl.inline_asm_elementwise(_SCALED_E2M1_PAIR, "=r,r,h", [code, bits], tl.uint32, True, 1)
+        values = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    else:
+        code = tl.join(code, code >> 4)
+        values = (((code & 7) << 22) | ((code & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
+        values *= scales[:, :, None]
+    return values.reshape(raw.shape[0], 2 * raw.shape[1])
+
+
+@triton.jit
+def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCALES: tl.constexpr):
+    """The stored elements, or scales, that cover a tile [OUTER, K], or if crosswise [K, OUTER]."""
+    if SCALES:
+        base, strides = op.scale + w.group * op.scale_group_stride, (op.scale_outer_stride, op.scale_k_stride)
+    else:
+        base, strides = op.data + w.group * op.group_stride, (op.outer_stride, op.k_stride)
+    SHARING: tl.constexpr = (C.scale_k if C.crosswise else C.scale_outer) if SCALES else 1
+    PER: tl.constexpr = (C.scale_outer if C.crosswise else C.scale_k) if SCALES else C.packing
+    LINES: tl.constexpr = K if C.crosswise else OUTER
+    RUN: tl.constexpr = OUTER if C.crosswise else K
+    if C.crosswise:
+        box, strides = (w.k + k, w.k_end, w.outer, w.outer_end), (strides[1], strides[0])
+    else:
+        box = w.outer, w.outer_end, w.k + k, w.k_end
+
+    lines, inside = box[0] + tl.arange(0, LINES)[:, None], tl.full([1, 1], True, tl.int1)
+    offsets = (lines // SHARING).to(tl.int64) * strides[0]
+    if C.mask_k if C.crosswise else C.mask_outer:
+        inside &= lines < box[1]
+    WORDS: tl.constexpr = C.in_words and not SCALES
+    ITEM: tl.constexpr = 4 * PER if WORDS else PER
+    pointers = base + offsets
+    if PER != 0:
+        items = box[2] // ITEM + tl.arange(0, (RUN + ITEM - 1) // ITEM)[None, :]
+        if WORDS:
+            pointers = pointers.to(tl.pointer_type(tl.uint32)) + items
+        else:
+            pointers += items.to(tl.int64) * strides[1]
+        if C.mask_outer if C.crosswise else C.mask_k:
+            inside &= items < (box[3] + ITEM - 1) // ITEM
+    loaded = tl.load(pointers, inside, 0.0)
+    return _bytes(loaded) if WORDS else loaded
+
+
+@triton.jit
+def _bytes(words):
+    """Words [L, R] as their bytes [L, 4R]. They stay in 32 bits, which saves a mask."""
+    index = tl.arange(0, 4)[None, None, :]
+    if INTERPRETED:
+        parts = (words[:, :, None] >> 8 * index) & 0xFF
+    else:
+        arguments = words[:, :, None], 0x4440 + index
+        parts = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", arguments, tl.uint32, True, 1)
+    return parts.reshape(words.shape[0], 4 * words.shape[1])
+
+
+@triton.jit
+def stored_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr):
+    """The elements of the tile that starts `k` positions into the window `w`, as they are stored."""
+    return _stored(op, w, k, C, OUTER, K, False)
+
+
+@triton.jit
+def stored_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr):
+    """That tile's block scales, as they are stored but with a row for each line."""
+    return _stored(op, w, k, C, OUTER, K, True)
+
+
+@triton.jit
+def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
+    """That tile's values, [OUTER, K]. Scales that multiply sums are left out."""
+    raw = stored_tile(op, w, k, C, OUTER, K)
+    if C.element == "plain":
+        values = raw.to(DTYPE)
+    elif C.scaled_at != "element":
+        values = _widen_fp8(raw, C.element == "e5m2", DTYPE)
+    else:
+        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
+        scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
+        scales = scales.reshape(raw.shape)
+        if C.element == "e2m1":
+            values = _scale_e2m1(raw, scales)
+        else:
+            values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+    return values.T if C.crosswise else values
+
+
+@triton.jit
+def sum_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr):
+    """The fp32 scales of that tile's sums: [OUTER], or [1] where one block holds the whole tile."""
+    scale = op.scale + w.group * op.scale_group_stride
+    if C.scale_k != 0:
+        scale += tl.cast((w.k + k) // C.scale_k, tl.int64) * op.scale_k_stride
+    if C.scale_outer == 0:
+        return tl.load(scale)[None]
+    elif C.aligned and C.scale_outer >= OUTER:
+        return tl.load(scale + (w.outer // C.scale_outer).to(tl.int64) * op.scale_outer_stride)[None]
+    else:
+        lines = w.outer + tl.arange(0, OUTER)
+        scale += (lines // C.scale_outer).to(tl.int64) * op.scale_outer_stride
+        return tl.load(scale, lines < w.outer_end, 0.0) if C.mask_outer else tl.load(scale)

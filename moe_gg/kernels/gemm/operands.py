@@ -1,0 +1,100 @@
+"""What a product multiplies, and what the choice of its kernel may know of that."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Format, Quantized
+
+
+class Operand(NamedTuple):
+    """A cast is either stored, with its scales, or decoded: plain values that a factor multiplies."""
+
+    values: Tensor | Quantized
+    tokens: Tensor | None = None  # if given, row i is `values[tokens[i]]`
+
+    @property
+    def data(self) -> Tensor:
+        return self.values.data if isinstance(self.values, Quantized) else self.values
+
+    @property
+    def is_stored(self) -> bool:
+        return isinstance(self.values, Quantized) and self.values.scale is not None
+
+    @property
+    def height(self) -> int:
+        return self.values.shape[0] if self.tokens is None else self.tokens.shape[0]
+
+
+def factor_of(*operands: Operand) -> Tensor | None:
+    """The product of their global scales, if either has one."""
+    casts = [each.values for each in operands if isinstance(each.values, Quantized)]
+    factors = [cast.global_scale for cast in casts if cast.global_scale is not None]
+    return factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
+
+
+class Kind(NamedTuple):
+    """An operand, less its sizes."""
+
+    dtype: torch.dtype
+    format: Format | None = None  # if it is stored
+    crosswise: bool = False  # whether its blocks lie across the contraction
+    transformed: bool = False
+    aligned: bool = True  # whether TMA and 16-byte copies can move it
+
+
+class Problem(NamedTuple):
+    """Rows times weights or, if `contraction`, two operands contracted over each group's rows."""
+
+    contraction: bool
+    left: Kind
+    right: Kind
+    dtype: torch.dtype  # that sums are rounded to
+    cast: Format | None = None  # of the activation, where a tile can make it
+
+
+def is_transposed(w: Tensor) -> bool:
+    """Whether a stack of weights is the `.mT` view of one that is contiguous along its lines."""
+    return w.ndim == 3 and w.stride(1) == 1 and w.stride(2) != 1
+
+
+def _fits_tma(t: Tensor) -> bool:
+    """Contiguous along the last axis, with the start and every other stride a multiple of 16 bytes."""
+    *outer, inner = t.stride()
+    return inner == 1 and (t.data_ptr() | math.gcd(*outer) * t.itemsize) % 16 == 0 and all((*outer, *t.shape))
+
+
+def describe(operand: Operand, contraction: bool, right: bool) -> Kind:
+    q, t = operand.values, operand.data
+    if not isinstance(q, Quantized) or q.scale is None:
+        lines = t.mT if is_transposed(t) else t
+        widths = lines.shape[-1], lines.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
+        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(lines))
+    parts = [t.mT, *[q.scale] * bool(q.format.span)] if contraction else [t]
+    aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - contraction))
+    return Kind(t.dtype, q.format, not contraction and q.axis != -1, bool(q.hadamard), aligned)
+
+
+class Route(enum.Enum):
+    """How a product's operands reach the tensor cores."""
+
+    FP8 = "fp8 tensor cores"
+    BLOCK_SCALED = "block-scaled tensor cores"
+    DECODED = "decoded to bf16"
+    TWIN = "decoded operands"
+
+    @property
+    def native(self) -> bool:
+        return self in (Route.FP8, Route.BLOCK_SCALED)
+
+
+def route(left: Format | None, right: Format | None, capability: int) -> Route:
+    """How kernels multiply operands with blocks along the contraction. A format of None is a plain tensor."""
+    if left is None or right is None or left.scale_dtype != right.scale_dtype:
+        return Route.DECODED
+    if left.scale_dtype == torch.float32:
+        return Route.FP8 if capability >= 89 else Route.DECODED
+    return Route.BLOCK_SCALED if capability // 10 == 10 else Route.DECODED

@@ -1,0 +1,115 @@
+"""The two products of plain operands in portable Triton, for any GPU and strides."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.epilogue.tiles import tile_work
+from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.language import contract, narrow, tile_coordinates
+from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.runtime import tl, triton
+from moe_gg.runtime.launch import cdiv, launch, power_of_two
+from moe_gg.runtime.target import Target
+
+
+class Tiles(NamedTuple):
+    """A tile is TILE_ROWS by `n`, and takes `k` of the contraction a step."""
+
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool = False) -> Tiles:
+    if itemsize == 4:  # no tensor cores
+        return Tiles(64, 16, 8, 3)
+    widest = 256 if target.capability >= 90 and not heavy_epilogue else 128
+    n, k = min(max(power_of_two(width), 32), widest), 64
+    return Tiles(n, k, 8, min(4, (target.shared_memory - 1024) // ((TILE_ROWS + n) * k * itemsize)))
+
+
+@triton.jit(do_not_specialize=["row_tiles"])
+def _rows_kernel(
+    a_ptr, a_strides, tokens_ptr, w_ptr, w_strides, scale_ptr, tiles_ptr, row_tiles, K, io,
+    EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    HALF: tl.constexpr = BLOCK_N // 2
+    m, n = tile_coordinates(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles)
+    group, first, end = (
+        tl.load(tiles_ptr + 4 * m),
+        tl.load(tiles_ptr + 4 * m + 1),
+        tl.load(tiles_ptr + 4 * m + 2),
+    )
+    if first >= end:
+        return
+    rows = first + tl.arange(0, BLOCK_M)
+    sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
+    i = tl.arange(0, BLOCK_N)[None, :]
+    if not PAIRED:
+        lines, real = n * BLOCK_N + i, n * BLOCK_N + i < io.width
+    elif ACT.interleaved:
+        lines, real = n * BLOCK_N + i, n * BLOCK_N + i < 2 * io.width
+    else:
+        lines, real = n * HALF + i % HALF + i // HALF * io.width, n * HALF + i % HALF < io.width
+    a_ptrs = a_ptr + sources[:, None].to(tl.int64) * a_strides[0]
+    w_ptrs = w_ptr + group.to(tl.int64) * w_strides[0] + lines.to(tl.int64) * w_strides[1]
+    acc = contract(a_ptrs, w_ptrs, rows[:, None] < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
+    if scale_ptr is not None:
+        acc *= tl.load(scale_ptr + group)
+
+    j = tl.arange(0, HALF)
+    if PAIRED and ACT.interleaved:
+        left, right = acc.reshape(BLOCK_M, HALF, 2).split()
+    else:
+        left, right = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
+    if PAIRED:
+        EPILOGUE(left, right, (group, rows, end, n * HALF + j, n), io, ACT)
+    else:  # in two halves, to spare registers
+        EPILOGUE(left, None, (group, rows, end, 2 * n * HALF + j, 2 * n), io, ACT)
+        EPILOGUE(right, None, (group, rows, end, (2 * n + 1) * HALF + j, 2 * n + 1), io, ACT)
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    x, (_, N, K), row_tiles = a.data, w.data.shape, plan.tiles.shape[0]
+    tiles = choose_tiles(N, x.itemsize, target, heavy_epilogue=epilogue.h is not None)
+    work = tile_work(x, a.height, N, plan, epilogue, tiles.n // 2)
+    operands = x, x.stride(), a.tokens, w.data, w.data.stride(), factor_of(a, w), plan.tiles, row_tiles, K
+    arguments = *operands, work.io, work.function, work.activation, work.paired, TILE_ROWS, tiles.n, tiles.k
+    grid = (row_tiles * cdiv(N, tiles.n),)
+    launch(_rows_kernel, grid, x.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    return work.outputs
+
+
+@triton.jit
+def _contraction_kernel(
+    dy_ptr, dy_strides, x_ptr, x_strides, scale_ptr, groups_ptr, dw_ptr, N, K,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    row_tiles, column_tiles = tl.cdiv(N, BLOCK_M), tl.cdiv(K, BLOCK_N)
+    group = tl.program_id(0) // (row_tiles * column_tiles)
+    m, n = tile_coordinates(tl.program_id(0) % (row_tiles * column_tiles), row_tiles, column_tiles)
+    first, end = tl.load(groups_ptr + 4 * group), tl.load(groups_ptr + 4 * group + 1)
+    rows, columns = m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    dy_ptrs = dy_ptr + first.to(tl.int64) * dy_strides[0] + rows.to(tl.int64) * dy_strides[1]
+    x_ptrs = x_ptr + first.to(tl.int64) * x_strides[0] + columns.to(tl.int64) * x_strides[1]
+    acc = contract(dy_ptrs, x_ptrs, rows < N, columns < K, dy_strides[0], x_strides[0], end - first, BLOCK_K)
+    if scale_ptr is not None:
+        acc *= tl.load(scale_ptr + group)
+    dw_ptrs = dw_ptr + (group.to(tl.int64) * N + rows) * K + columns
+    tl.store(dw_ptrs, narrow(acc, dw_ptr.dtype.element_ty), (rows < N) & (columns < K))
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+    left, right = dy.data, x.data
+    G, N, K = plan.groups.shape[0], left.shape[1], right.shape[1]
+    dw, tiles = right.new_empty(G, N, K, dtype=dtype), choose_tiles(K, right.itemsize, target)
+    operands = left, left.stride(), right, right.stride(), factor_of(dy, x)
+    arguments = *operands, plan.groups, dw, N, K, TILE_ROWS, tiles.n, tiles.k
+    grid = (G * cdiv(N, TILE_ROWS) * cdiv(K, tiles.n),)
+    launch(_contraction_kernel, grid, dw.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    return dw

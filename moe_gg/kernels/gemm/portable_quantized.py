@@ -1,0 +1,262 @@
+"""Grouped products that read quantised operands as they are stored: ragged rows, and a ragged contraction."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Format, Quantized
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm import decode
+from moe_gg.kernels.gemm.decode import (
+    STEP,
+    Coding,
+    Window,
+    decoded_tile,
+    stored_scales,
+    stored_tile,
+    sum_scales,
+)
+from moe_gg.kernels.gemm.operands import Operand, Route, route
+from moe_gg.kernels.language import narrow, tile_coordinates
+from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.runtime import tl, triton
+from moe_gg.runtime.launch import cdiv, launch
+from moe_gg.runtime.target import Target
+
+_TILE, _STEP = tl.constexpr(TILE_ROWS), tl.constexpr(STEP)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile of few rows is computed at half the height and twice the step, up to `levels - 1` times over."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    levels: int = 1
+
+
+def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: bool, target: Target) -> Tiling:
+    """`wide` says that operands are multiplied as fp32. No token count enters, so none recompiles."""
+    if not target.capability:
+        return Tiling(128, 128, 128, 4, 1, 2)
+    if how is Route.FP8:
+        # On an H100 the small blocks, whose scaling overlaps each other's products, are 5 to 18% faster.
+        return Tiling(128, 128, 128, 8, 3) if target.capability // 10 == 10 else Tiling(64, 128, 128, 4, 3)
+    if how is Route.BLOCK_SCALED:
+        return Tiling(128, 128, 128, 4, 4)
+    if wide:
+        return Tiling(64, 64, 32, 4, 2)
+    if "step" in (left.scaled_at, right.scaled_at):  # two accumulators
+        return Tiling(64, 128, 64, 8, 3, 2 if left.element == "plain" else 1)
+    if wgrad or left.element != "plain":
+        return Tiling(128, 128, 64, 8, 3)
+    if target.capability != 90 or right.element != "e2m1":
+        return Tiling(128, 128, 64, 8, 3, 3)
+    # With MXFP4 at 32 rows an expert on an H100, a fourth stage helps, and crosswise so do fewer warps.
+    return Tiling(128, 128, 64, 4, 3, 3) if right.crosswise else Tiling(128, 128, 64, 8, 4, 3)
+
+
+@dataclass(frozen=True)
+class _Method:
+    """How a kernel multiplies: the route's name, and the dtype and precision of decoded operands."""
+
+    route: str
+    dtype: Any
+    precision: str
+    stages: int
+    drain: bool  # whether each step waits for its product
+
+
+@triton.jit
+def _contract(
+    a, aw, b, bw, length, A: tl.constexpr, B: tl.constexpr, HOW: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    """[M, N] fp32 sums over `length` positions of two windows, in steps of K, with all scales applied."""
+    acc = tl.zeros([M, N], tl.float32)
+    # The fp8 accumulator keeps about 14 bits. Scaling each step's sum adds it in fp32 at no extra cost.
+    A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
+    for k in tl.range(0, length, K, num_stages=HOW.stages):  # set here, stages prefetch the scales too
+        if HOW.route == "DECODED":
+            left, right = (
+                decoded_tile(a, aw, k, A, M, K, HOW.dtype),
+                decoded_tile(b, bw, k, B, N, K, HOW.dtype),
+            )
+        else:
+            left, right = stored_tile(a, aw, k, A, M, K), stored_tile(b, bw, k, B, N, K)
+        if HOW.route == "BLOCK_SCALED":
+            a_scales, b_scales = stored_scales(a, aw, k, A, M, K), stored_scales(b, bw, k, B, N, K)
+            acc = tl.dot_scaled(
+                left, a_scales, tl.constexpr(A.element), right.T, b_scales, tl.constexpr(B.element), acc
+            )
+        elif A_AT == "step" or B.scaled_at == "step":
+            one = tl.full([1], 1.0, tl.float32)
+            a_scales = sum_scales(a, aw, k, A, M) if A_AT == "step" else one
+            b_scales = sum_scales(b, bw, k, B, N) if B.scaled_at == "step" else one
+            sums = tl.dot(left, right.T, input_precision=HOW.precision)
+            if a_scales.shape[0] == 1 or b_scales.shape[0] == 1:
+                acc += sums * (a_scales[:, None] * b_scales[None, :])
+            else:
+                acc += sums * a_scales[:, None] * b_scales[None, :]
+        else:
+            acc = tl.dot(left, right.T, acc, input_precision=HOW.precision)
+            if HOW.drain:
+                # Hopper reads decoded values from their registers while the product is in flight, and the
+                # compiler lets the next step overwrite them. Any use of the sums makes it wait first.
+                acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
+    if A_AT == "end":
+        acc *= sum_scales(a, aw, 0, A, M)[:, None]
+    if B.scaled_at == "end":
+        acc *= sum_scales(b, bw, 0, B, N)[None, :]
+    if A.has_factor:
+        acc *= tl.load(a.factor + aw.group * a.factor_stride)
+    if B.has_factor:
+        acc *= tl.load(b.factor + bw.group * b.factor_stride)
+    return acc
+
+
+@triton.jit
+def _rows_tile(
+    x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    if HOW.route == "DECODED":
+        # Hopper takes only its left operand from registers, so decoded weights go on that side.
+        acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K).T
+    else:
+        acc = _contract(x, xw, w, ww, xw.k_end, X, W, HOW, M, N, K)
+    rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, columns < ww.outer_end).to(tl.float32)
+    inside = (rows < xw.outer_end) & (columns < ww.outer_end)
+    tl.store(
+        out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside
+    )
+
+
+@triton.jit
+def _scaled_rows(
+    x, w, bias_ptr, bias_stride, out_ptr, tiles_ptr, N: tl.constexpr, K: tl.constexpr, X: tl.constexpr,
+    W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = _TILE // T.m
+    COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
+    part, column = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
+    tile = tiles_ptr + 4 * (part // PARTS)
+    group, row, row_end = (
+        tl.load(tile).to(tl.int64),
+        tl.load(tile + 1) + part % PARTS * T.m,
+        tl.load(tile + 2),
+    )
+    xw, ww = Window(group, row, row_end, 0, K), Window(group, column * T.n, N, 0, K)
+    height = tl.minimum(row_end - row, T.m)
+    for level in tl.static_range(tl.constexpr(T.levels)):
+        if (height <= T.m >> level) & (height > (T.m >> (level + 1) if level + 1 < T.levels else 0)):
+            _rows_tile(
+                x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X, W, HOW, T.m >> level, T.n,
+                min(T.k << level, _STEP),
+            )  # fmt: skip
+
+
+@triton.jit
+def _columns_window(bounds, group, outer, outer_end, C: tl.constexpr):
+    """Plain rows lie where the plan says. A cast pads each group to whole tiles, so it needs no mask."""
+    if C.mask_k:
+        return Window(group, outer, outer_end, tl.load(bounds), tl.load(bounds + 1))
+    else:
+        return Window(group, outer, outer_end, tl.load(bounds + 2) * _TILE, tl.load(bounds + 3) * _TILE)
+
+
+@triton.jit
+def _scaled_wgrad(
+    dy, x, out_ptr, groups_ptr, N: tl.constexpr, K: tl.constexpr, DY: tl.constexpr, X: tl.constexpr,
+    HOW: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = (N + T.m - 1) // T.m
+    COLUMNS: tl.constexpr = (K + T.n - 1) // T.n
+    group = (tl.program_id(0) // (ROWS * COLUMNS)).to(tl.int64)
+    row, column = tile_coordinates(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
+    bounds = groups_ptr + 4 * group
+    length = (tl.load(bounds + 3) - tl.load(bounds + 2)) * _TILE
+    dyw, xw = (
+        _columns_window(bounds, group, row * T.m, N, DY),
+        _columns_window(bounds, group, column * T.n, K, X),
+    )
+    acc = _contract(dy, dyw, x, xw, length, DY, X, HOW, T.m, T.n, T.k)
+    acc = tl.where(length > 0, acc, 0.0)  # whatever an empty group's scales hold
+    rows, columns = row * T.m + tl.arange(0, T.m)[:, None], column * T.n + tl.arange(0, T.n)[None, :]
+    out_ptr += (group * N + rows) * K + columns
+    tl.store(out_ptr, narrow(acc, out_ptr.dtype.element_ty), (rows < N) & (columns < K))
+
+
+class _Storage(NamedTuple):
+    """All that specialising a kernel takes from an operand."""
+
+    format: Format | None  # None if the data is plain or decoded
+    dtype: torch.dtype
+    axis: int | None  # None for a plain tensor
+    has_factor: bool
+
+
+def _storage(t: Tensor | Quantized) -> _Storage:
+    if isinstance(t, Tensor):
+        return _Storage(None, t.dtype, None, False)
+    return _Storage(None if t.scale is None else t.format, t.data.dtype, t.axis, t.global_scale is not None)
+
+
+@functools.cache
+def _specialise(
+    left: _Storage, right: _Storage, N: int, K: int, wgrad: bool, target: Target, words: bool = False
+) -> tuple[Coding, Coding, _Method, Tiling]:
+    crosswise = not wgrad and right.axis != -1
+    A, B = (
+        decode.coding(left.format, False, left.has_factor),
+        decode.coding(right.format, crosswise, right.has_factor),
+    )
+    how = route(left.format, None if crosswise else right.format, target.capability)
+    plain = {kind.dtype for kind in (left, right) if kind.format is None}
+    # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 product.
+    wide = bool(plain - {torch.bfloat16}) or not target.capability
+    precision = "ieee" if torch.float32 in plain else "tf32"
+    T = choose_tiles(how, A, B, wgrad, wide, target)
+    dtype = tl.float32 if wide else tl.bfloat16
+    method = _Method(how.name, dtype, precision, T.stages, drain=target.capability == 90)
+    if wgrad:
+        A = replace(A, mask_outer=N % T.m != 0, mask_k=left.axis is None)
+        B = replace(B, mask_outer=K % T.n != 0, mask_k=right.axis is None)
+    else:
+        A = replace(A, aligned=False, mask_k=K % STEP != 0)
+        words = words and how is Route.DECODED and not crosswise and B.packing == 2
+        B = replace(B, mask_outer=N % T.n != 0, mask_k=A.mask_k, in_words=words)
+    return A, B, method, T
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """The weight's blocks may lie along either axis. One [N, K] serves all groups."""
+    x, weight, bias = a.values, w.values, epilogue.bias
+    M, N, K = x.shape[0], weight.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length
+    words = isinstance(weight, Quantized) and decode.in_words(weight.data)
+    *_, T = fixed = _specialise(_storage(x), _storage(weight), N, K, False, target, words)
+    pointers = [decode.pointers(t, columns=False, has_fp8=target.capability >= 89) for t in (x, weight)]
+    out = a.data.new_empty((M, N), dtype=epilogue.dtype)
+    grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
+    biases = (None, 0) if bias is None else (bias.contiguous(), N)
+    args = *pointers, *biases, out, plan.tiles, N, K, *fixed
+    launch(_scaled_rows, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
+    return Outputs(out)
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+    G, N, K = plan.groups.shape[0], dy.values.shape[1], x.values.shape[1]
+    *_, T = fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target)
+    pointers = [decode.pointers(t.values, columns=True, has_fp8=target.capability >= 89) for t in (dy, x)]
+    out = x.data.new_empty((G, N, K), dtype=dtype)
+    grid, args = (G * cdiv(N, T.m) * cdiv(K, T.n),), (*pointers, out, plan.groups, N, K, *fixed)
+    launch(_scaled_wgrad, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
+    return out

@@ -1,0 +1,55 @@
+"""The two ways into a grouped product. Rows that belong to no group are neither read nor written."""
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Quantized
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm.operands import Operand, Problem, describe
+from moe_gg.kernels.gemm.select import TWIN, Choice, select
+from moe_gg.kernels.permute import gather_rows, gather_rows_torch
+from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups, plan_groups_torch
+from moe_gg.runtime.launch import label
+from moe_gg.runtime.target import Target
+
+
+def _readable(operand: Operand, choice: Choice, plan: Plan, target: Target) -> Operand:
+    if operand.tokens is None or choice.gathers:
+        return operand
+    return Operand(target.pick(gather_rows, gather_rows_torch)(operand.data, operand.tokens, plan))
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """`a[rows of g] @ w[g].T`, through the epilogue. `w` is [G, N, K] with any strides."""
+    choice = TWIN
+    if target.kernels:
+        kinds, cast = (
+            (describe(a, False, False), describe(w, False, True)),
+            epilogue.tile_cast(w.values.shape[-2]),
+        )
+        choice = select(Problem(False, *kinds, epilogue.dtype, cast.format if cast else None), target)
+    a, fused = _readable(a, choice, plan, target), epilogue if choice.fuses else epilogue.before_activation()
+    label(product=choice.name)
+    out = choice.launchers.rows(a, w, plan, fused, target)
+    label()
+    del a
+    return out if choice.fuses else finish(out.y, plan, epilogue, target)
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, target: Target, *, dtype: torch.dtype) -> Tensor:
+    """`dy[rows of g].T @ x[rows of g]`, [G, N, K]; zero for an empty group. Casts are of grouped columns.
+
+    As under autocast, a `dtype` wider than plain operands may hold values rounded to theirs.
+    """
+    stored, choice = dy.is_stored or x.is_stored, TWIN
+    if target.kernels:
+        kinds = describe(dy, True, False), describe(x, True, True)
+        choice = select(Problem(True, *kinds, dtype if stored else x.data.dtype), target)
+    if isinstance(dy.values, Quantized) and not stored:  # decoded columns are padded to whole tiles
+        plan = target.pick(plan_groups, plan_groups_torch)(plan.end_tiles * TILE_ROWS, dy.data.shape[0])
+    dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
+    label(product=choice.name)
+    dw = choice.launchers.contraction(dy, x, plan, dtype, target)
+    label()
+    return dw

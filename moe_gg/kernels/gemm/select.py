@@ -1,0 +1,109 @@
+"""Who computes a product: the first kernel that supports it. What that cannot fuse runs before or after it.
+
+The other choices that hang on this one are here too: whether casts are decoded, and when rows are gathered.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_gg.formats import FORMATS
+from moe_gg.kernels.gemm import portable, portable_quantized, twin
+from moe_gg.kernels.gemm.operands import Kind, Operand, Problem, Route, describe, route
+from moe_gg.recipe import PRESETS, Product
+from moe_gg.runtime.target import Target
+
+# A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
+# share of the product. On an H100 they meet between 2048 and 4096.
+COPY_FROM_WIDTH = 3072
+# In fp8, gathering slows the product by about a sixth, and saves a cast of K copies of each token. On an
+# H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
+GATHER_CASTS_BELOW = 2048
+
+
+class Choice(NamedTuple):
+    name: str  # what `explain` and the benchmark print
+    launchers: Any  # a module with `rows` and `contraction`
+    route: Route | None = None  # of stored operands
+    gathers: bool = False  # whether it reads rows through an index
+    fuses: bool = False  # whether it runs the activation or its derivative
+
+
+TWIN = Choice("torch operations", twin, Route.TWIN)
+
+
+def _route(problem: Problem, target: Target) -> Route:
+    right = None if problem.right.crosswise else problem.right.format
+    return route(problem.left.format, right, target.capability)
+
+
+def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
+    """The formats of the three fp8 recipes: weights' blocks are square, if there are any."""
+    left, right = problem.left.format, problem.right.format
+    if not (left and right and _fits_sm90(problem, target) and _route(problem, target) is Route.FP8):
+        return None
+    tiled = problem.contraction or right.lines == right.span or not right.span
+    if not tiled or left.span != right.span or left.lines > 1 or problem.left.transformed:
+        return None
+    from moe_gg.kernels.gemm.sm90 import fp8
+
+    return Choice("Gluon kernels", fp8, Route.FP8, not problem.contraction, problem.cast == FORMATS["fp8"])
+
+
+def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
+    if not (problem.left.format or problem.right.format):
+        return None
+    return Choice("Triton kernels", portable_quantized, _route(problem, target))
+
+
+def _sm90_bf16(problem: Problem, target: Target) -> Choice | None:
+    if not (_fits_sm90(problem, target) and problem.left.dtype == problem.dtype):
+        return None
+    from moe_gg.kernels.gemm.sm90 import bf16
+
+    return Choice("Gluon kernels", bf16, gathers=True, fuses=True)
+
+
+def _portable(problem: Problem, target: Target) -> Choice:
+    """Triton pipelines an indexed load in the contraction's loop badly: a copy first is faster."""
+    return Choice("Triton kernels", portable, gathers=not problem.contraction, fuses=True)
+
+
+def _fits_sm90(problem: Problem, target: Target) -> bool:
+    return target.gluon and problem.dtype.itemsize == 2 and problem.left.aligned and problem.right.aligned
+
+
+_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portable_quantized, _sm90_bf16]
+
+
+@functools.cache
+def select(problem: Problem, target: Target) -> Choice:
+    if not target.kernels:
+        return TWIN
+    return next(filter(None, (kernel(problem, target) for kernel in _KERNELS)), _portable(problem, target))
+
+
+def decodes(product: Product, target: Target) -> bool:
+    """Whether the casts write bf16, which holds MX and NVFP4 values exactly, for the bf16 kernels."""
+    left, right = product.left.format, product.right.format
+    if torch.float32 in (left.scale_dtype, right.scale_dtype):
+        return False
+    return not (target.kernels and route(left, right, target.capability).native)
+
+
+def copies_first(product: Product | None, h_width: int) -> bool:
+    """Whether to copy the tokens into expert order. Casts gather as they read, and so do narrow products."""
+    return product is None and h_width >= COPY_FROM_WIDTH
+
+
+def casts_tokens(
+    product: Product, x: Operand, w: Operand, h_width: int, dtype: torch.dtype, target: Target
+) -> bool:
+    """Whether to cast each token once and let the product gather them, and not each of its K rows."""
+    if not target.gluon or h_width >= GATHER_CASTS_BELOW or product != PRESETS["fp8"].forward:
+        return False
+    (T, D), format = x.values.shape, product.left.format
+    cast = Kind(format.dtype, format, aligned=D % 16 == 0)
+    return x.height > T and select(Problem(False, cast, describe(w, False, True), dtype), target).gathers

@@ -1,0 +1,229 @@
+"""The two products for 16-bit operands on Hopper, with the interface of `gemm/portable.py`.
+
+A persistent block works on 128x256 tiles, with its warps in three roles. Loaders fill a ring of stages by TMA
+or, to gather rows, by cp.async. Two warp groups multiply, 64 rows each, and leave the result in shared
+memory. Finishers run the epilogue from there (`bf16_epilogue.py`), while the others are already on the next
+tile; they also keep the schedule.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.epilogue.tiles import Buffers, tile_work
+from moe_gg.kernels.gemm.operands import Operand, factor_of, is_transposed
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finish_gradient
+from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
+from moe_gg.kernels.gemm.sm90.multicast import Ring
+from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
+from moe_gg.kernels.gemm.sm90.schedule import (
+    contraction_schedule,
+    first_tokens,
+    mailbox,
+    receive,
+    rows_schedule,
+    run_scheduler,
+)
+from moe_gg.kernels.plan import Plan
+from moe_gg.runtime.target import Target
+
+_K = gl.constexpr(64)
+# Two warps finish a tile of the backward epilogue in the time that an H100 takes to contract about this much.
+_HIDES_BACKWARD = 5120
+
+
+@gluon.jit
+def _box(b, job, k, column):
+    """Where a step finds its part of b: grouped rows, transposed weights, or weights."""
+    if len(b.block_type.shape) == 4:
+        return pipeline.ragged(k, job.stop, column)
+    elif b.block_type.shape[1] == _K:
+        return job.group, k, column
+    else:
+        return job.group, column, k
+
+
+@gluon.jit
+def _load(ring, mail, pair, a, source, b, width, APART: gl.constexpr):
+    """Past a group's end real rows repeat, since masks would triple the instructions.
+
+    Their products are dropped, or meet the zeros that TMA gives the other operand.
+    """
+    RAGGED: gl.constexpr = len(b.block_type.shape) == 4
+    KERNEL: gl.constexpr = "_contraction_kernel" if RAGGED else "_rows_kernel"
+    TOKENS: gl.constexpr = copy_layout(0, b.dtype, gl.num_warps())
+    link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
+    job = receive(mail, turn)
+    while job.group >= 0:
+        left, right = pipeline.half_columns(job.n, width, APART)
+        if a is None:
+            tokens = first_tokens(mail, turn).slice(0, ring.a.shape[1]).load(TOKENS)
+        for k in range(job.start, job.stop, _K):
+            if a is None and RAGGED:  # asked for before this step's gather, or they would wait behind it
+                i = gl.arange(0, _K, TOKENS)
+                upcoming = gl.load(source.tokens + k + _K + i, i < job.stop - k - _K, job.last_token)
+            landed = ring.full.index(stage)
+            mbarrier.wait(ring.free.index(stage), phase)
+            mbarrier.expect(landed, 2 * _K * (2 * HALF + (0 if a is None else ROWS)))
+            first, second = _box(b, job, k, left), _box(b, job, k, right)
+            multicast.load_halves(ring, link, 1 if RAGGED else job.shared, stage, b, first, second, KERNEL)
+            if a is not None:
+                at = pipeline.ragged(k, job.stop, job.row) if RAGGED else (job.row, k)
+                pipeline.load_box(a, at, landed, ring.a.index(stage))
+            else:
+                gather(source, tokens, job.row if RAGGED else k, ring.a.index(stage))
+                async_copy.mbarrier_arrive(landed, increment_count=False)
+                if RAGGED:
+                    tokens = upcoming
+            stage, phase = pipeline.advance(stage, phase)
+        turn += 1
+        job = receive(mail, turn)
+    multicast.outlast(ring, link, stage, phase)
+
+
+@gluon.jit
+def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.constexpr):
+    """A warp group's 64 rows of a tile, by instructions N wide. A stage with _K rows is transposed.
+
+    Each step is awaited, to free its stage at once. The other group keeps the tensor cores busy meanwhile.
+    As in Triton's own pipelines, what cp.async has written needs no proxy fence once it has landed.
+    """
+    B_TRANSPOSED: gl.constexpr = ring.b.shape[1] == _K
+    b_stages = pipeline.view(
+        ring.b, ring.b.dtype, [STAGES, _K, 256] if B_TRANSPOSED else [STAGES, 256, _K], SMEM_16BIT
+    )
+    acc = gl.zeros([64, 2 * HALF], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
+    pipeline.sync_threads()  # or Triton puts this barrier inside the loop
+    for _ in range(steps):
+        multicast.wait_full(ring, link, stage, phase)
+        a, b = ring.a.index(stage), b_stages.index(stage)
+        a = a.slice(64 * GROUP, 64, 1).permute((1, 0)) if a.shape[0] == _K else a.slice(64 * GROUP, 64)
+        pipeline.take_turn(GROUP)
+        running = hopper.warpgroup_mma(a, b if B_TRANSPOSED else b.permute((1, 0)), acc, is_async=True)
+        pipeline.pass_turn(GROUP)
+        acc = hopper.warpgroup_mma_wait(0, (running,))
+        multicast.release(ring, link, stage)
+        stage, phase = pipeline.advance(stage, phase)
+    return acc, stage, phase
+
+
+@gluon.jit
+def _multiply(
+    ring, staging, mail, pair, scale, bias, width, GROUP: gl.constexpr,
+    N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+):  # fmt: skip
+    staged, ready, drained = staging
+    link, stage, phase, drained_phase, turn = multicast.meet(pair), 0, 0, 1, 0
+    if GROUP == SECOND:
+        pipeline.pass_turn(GROUP)
+    job = receive(mail, turn)
+    while job.group >= 0:
+        steps = gl.cdiv(job.stop - job.start, _K)
+        if job.row + 64 * GROUP < job.end:
+            value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N)
+            if scale is not None:
+                value *= gl.load(scale + job.group, steps > 0, 0.0)
+            mbarrier.wait(drained.index(GROUP), drained_phase)
+            if staged.shape[1] == 2 * HALF:
+                staged.index(GROUP).store(value.to(staged.dtype).permute(1, 0))
+            else:
+                INTERLEAVED: gl.constexpr = PAIRED and ACT.interleaved
+                parts = value.reshape(64, HALF, 2).split() if INTERLEAVED else pipeline.halves(value)
+                for i in gl.static_range(2):
+                    half = pipeline.add_bias(parts[i], bias, job.group, job.n, width, i, PAIRED, ACT)
+                    staged.index(2 * GROUP + i).store(half.to(staged.dtype))
+            pipeline.sync_threads()
+            mbarrier.arrive(ready.index(GROUP))
+            drained_phase ^= 1
+        else:
+            stage, phase = multicast.pass_by(ring, link, stage, phase, steps, GROUP, 1)
+        turn += 1
+        job = receive(mail, turn)
+    if GROUP == FIRST:
+        pipeline.take_turn(GROUP)
+
+
+@gluon.jit
+def _allocate(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr, TRANSPOSE: gl.constexpr):
+    """A stage is full after the TMA and the copies of each of COPIERS threads."""
+    B_ROWS: gl.constexpr = b.block_type.shape[len(b.block_type.shape) - 2]
+    a_stages = gl.allocate_shared_memory(b.dtype, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
+    b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)
+    staged = gl.allocate_shared_memory(
+        b.dtype, [2, 2 * HALF, 64] if TRANSPOSE else [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+    )
+    full, free, spare = multicast.ring_barriers(pair, 1 + COPIERS)
+    staging = staged, pipeline.barriers(2, 1), pipeline.barriers(2, 1)
+    return Ring(a_stages, b_stages, full, free), staging, mailbox(4, COPIERS > 0), spare
+
+
+@gluon.jit(do_not_specialize=["pair"])
+def _rows_kernel(
+    w, a, source, schedule, scale, bias, io, EPILOGUE: gl.constexpr, ACT: gl.constexpr, PAIRED: gl.constexpr,
+    WARPS: gl.constexpr, pair,
+):  # fmt: skip
+    GATHERED: gl.constexpr = a is None
+    APART: gl.constexpr = PAIRED and not ACT.interleaved
+    N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
+    ring, staging, mail, spare = _allocate(w, pair, ROWS, 32 * WARPS if GATHERED else 0, False)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, staging, mail, pair, scale, bias, io.width, FIRST, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, bias, io.width, SECOND, N, PAIRED, ACT)),
+            (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
+                             (staging, io, EPILOGUE, PAIRED, ACT))),
+            (_load, (ring, mail, pair, a, source, w, io.width, APART)),
+        ],
+        [4, WARPS, WARPS],
+        [168, 168, 168] if WARPS == 2 else [160, 144, 48],
+    )  # fmt: skip
+    pipeline.keep_alive(spare)
+
+
+@gluon.jit(do_not_specialize=["pair"])
+def _contraction_kernel(b, a, source, schedule, scale, io, height, TRANSPOSE: gl.constexpr, pair):
+    GATHERED: gl.constexpr = a is None
+    ring, staging, mail, spare = _allocate(b, pair, _K, 64 if GATHERED else 0, TRANSPOSE)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, staging, mail, pair, scale, None, 0, FIRST, 256, False, None)),
+            (_multiply, (ring, staging, mail, pair, scale, None, 0, SECOND, 256, False, None)),
+            (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish_gradient),
+                             (staging, io, height, TRANSPOSE))),
+            (_load, (ring, mail, pair, a, source, b, 0, False)),
+        ],
+        [4, 2, 2],
+        [168, 168, 168],
+    )  # fmt: skip
+    pipeline.keep_alive(spare)
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    x, weight, (_, N, K) = a.data, w.data, w.data.shape
+    work = tile_work(x, a.height, N, plan, epilogue, HALF.value)
+    warps = 4 if epilogue.h is not None and K < _HIDES_BACKWARD else 2
+    schedule, tiles = rows_schedule(plan, N, K, a.tokens)
+    b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
+    operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
+    finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
+    arguments = *operands, schedule, factor_of(a, w), *finishing
+    multicast.launch_persistent(_rows_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
+    return work.outputs
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+    N, K, swapped = dy.data.shape[1], x.data.shape[1], x.tokens is not None
+    dw = x.data.new_empty(plan.groups.shape[0], N, K, dtype=dtype)
+    # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
+    a, b = (x, dy) if swapped else (dy, x)
+    schedule, tiles = contraction_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
+    boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
+    operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
+    arguments = *operands, schedule, factor_of(dy, x), Buffers(K, dw), N, swapped
+    multicast.launch_persistent(_contraction_kernel, tiles, target, arguments, maxnreg=168)
+    return dw

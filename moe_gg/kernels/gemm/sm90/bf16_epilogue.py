@@ -1,0 +1,118 @@
+"""The warps that take a tile from shared memory through its epilogue, a chunk of rows at a time."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from moe_gg.kernels.epilogue.tiles import gate_offsets, load_p, store
+from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, sync_threads, view
+
+
+@gluon.constexpr_function
+def _layout(run, warps):
+    """Eight lanes to a row: whole cache lines, and the fewest shuffles for a row's sum."""
+    return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
+    """A chunk's gates, their partners and p. Values are paired in int32s, to halve the registers."""
+    rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, _layout(4, gl.num_warps())))[:, None]
+    columns = (
+        block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
+    )
+    width = io.width // 16 * 8
+    offsets, gap = gate_offsets(rows, columns, width, ACT)
+    pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)
+    gate = gl.load(pointers, mask, 0)
+    return gate, gl.load(pointers + gap, mask, 0) if ACT.gated else gate, load_p(row + i, end, io)
+
+
+@gluon.jit
+def _unpack(pairs, like, dtype: gl.constexpr):
+    if dtype == gl.bfloat16:
+        low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
+    else:
+        low, high = (
+            pairs.to(gl.int16).to(dtype, bitcast=True),
+            (pairs >> 16).to(gl.int16).to(dtype, bitcast=True),
+        )
+    return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
+    """The first row and the block of columns of a tile's chunks, in the order in which they are staged."""
+    DOWN: gl.constexpr = 64 // CHUNK
+    if PAIRED:
+        return row + step * CHUNK, n
+    else:
+        return row + step // (2 * DOWN) * 64 + step % DOWN * CHUNK, 2 * n + step // DOWN % 2
+
+
+@gluon.jit
+def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
+    """`staging` holds the left and right halves of each multiplying group's part of the tile.
+
+    `phases` has a bit for each part's barrier.
+    """
+    staged, ready, drained = staging
+    AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
+    CHUNK: gl.constexpr = (8 if io.h is None else 4) * gl.num_warps()
+    DOWN: gl.constexpr = 64 // CHUNK
+    STEPS: gl.constexpr = DOWN if PAIRED else 2 * DOWN
+    LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
+    chunks = view(staged, staged.dtype, [4 * DOWN, CHUNK, HALF], staged.layout)
+    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))
+    row, end, n = job.row, gl.minimum(job.end, job.row + ROWS), job.n
+    if AHEAD:
+        ahead = _load_ahead(io, row, end, 2 * n, i, ACT)
+    for part in range(gl.cdiv(end - row, 64)):
+        mbarrier.wait(ready.index(part), phases >> part & 1)
+        for chunk in range(STEPS):
+            if AHEAD:
+                gate, up, p = ahead
+                first, block = _chunk_place(part * STEPS + chunk + 1, row, n, CHUNK, PAIRED)
+                ahead = _load_ahead(io, first, end, block, i, ACT)
+                sync_threads()  # keeps ptxas from moving those loads down to their use
+            first, block = _chunk_place(part * STEPS + chunk, row, n, CHUNK, PAIRED)
+            place = job.group, first + i, end, block * HALF + j, block
+            value = chunks.index(2 * DOWN * part + chunk).load(LAYOUT).to(gl.float32)
+            if AHEAD:
+                loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
+                EPILOGUE(value, loaded, place, io, ACT)
+            elif PAIRED:
+                partners = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
+                EPILOGUE(value, partners, place, io, ACT)
+            else:
+                EPILOGUE(value, None, place, io, ACT)
+        sync_threads()
+        mbarrier.arrive(drained.index(part))
+        phases ^= 1 << part
+    return phases
+
+
+@gluon.jit
+def finish_gradient(job, phases, staging, io, height, TRANSPOSED: gl.constexpr):
+    """Store weight gradients, `height` rows a group. Tiles are staged as for `finish`, or transposed."""
+    staged, ready, drained = staging
+    COLUMNS: gl.constexpr = staged.shape[2]
+    CHUNK: gl.constexpr = 2048 // COLUMNS
+    LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
+    chunks = view(staged, staged.dtype, [16, CHUNK, COLUMNS], staged.layout)
+    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    top = job.group * height
+    for part in range(gl.minimum(gl.cdiv(job.end - job.row, 64), 2)):
+        mbarrier.wait(ready.index(part), phases >> part & 1)
+        for chunk in range(8):
+            if TRANSPOSED:
+                first, column = 2 * job.n * HALF + chunk * CHUNK, job.row + 64 * part
+            else:
+                first, block = _chunk_place(8 * part + chunk, job.row, job.n, CHUNK, False)
+                column = block * HALF
+            place = job.group, top + first + i, top + height, gl.multiple_of(column, 64) + j, 0
+            store(chunks.index(8 * part + chunk).load(LAYOUT).to(gl.float32), None, place, io, None)
+        sync_threads()
+        mbarrier.arrive(drained.index(part))
+        phases ^= 1 << part
+    return phases

@@ -1,0 +1,166 @@
+"""Grouped fp8 products with fp32 scales on Hopper: ragged rows, with or without the activation, and wgrad.
+
+Two warps load and two warp groups multiply (`fp8_loop.py`), each half of a 128x256 tile. Two accumulators
+leave no registers for finishers, so each group runs its own epilogue, and has one warp that stores the
+result (`fp8_epilogue.py`). The first of those also keeps the schedule.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moe_gg.kernels.cast.launcher import allocate_grouped
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, new_outbox, store
+from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, line_scales, load
+from moe_gg.kernels.gemm.sm90.gather import source_of
+from moe_gg.kernels.gemm.sm90.multicast import Ring
+from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_8BIT, STAGES, VECTOR
+from moe_gg.kernels.gemm.sm90.schedule import (
+    contraction_schedule,
+    follow,
+    mailbox,
+    receive,
+    rows_schedule,
+    run_scheduler,
+)
+from moe_gg.kernels.plan import Plan
+from moe_gg.runtime.target import Target
+
+
+@gluon.jit
+def _column_scales(scales, job, WHICH: gl.constexpr, width, PAIRED: gl.constexpr):
+    columns = pipeline.half_columns(job.n, width, PAIRED)[WHICH] + gl.arange(0, HALF, gl.SliceLayout(0, MMA))
+    return gl.load(line_scales(scales, job.group, columns, width), job.stop > job.start, 0.0)[None, :]
+
+
+@gluon.jit
+def _multiply(
+    ring, scale_stages, outbox, mail, pair, b_scales, out_scales, bias, width, GROUP: gl.constexpr,
+    B_SCALES: gl.constexpr, KEEP: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+):  # fmt: skip
+    link, stage, phase, turn, count = multicast.meet(pair), 0, 0, 0, 0
+    if GROUP == SECOND:
+        pipeline.pass_turn(GROUP)
+    job = receive(mail, turn)
+    while job.group >= 0:
+        row, steps = job.row + (0 if B_SCALES == "column" else 64 * GROUP), gl.cdiv(job.stop - job.start, K)
+        if row < job.end:
+            left, right, stage, phase = contract(
+                ring, scale_stages, link, stage, phase, steps, GROUP, B_SCALES
+            )
+            if B_SCALES == "end":
+                left *= _column_scales(b_scales, job, 0, width, PAIRED)
+                right *= _column_scales(b_scales, job, 1, width, PAIRED)
+            count = finish(left, right, job, row, outbox, count, out_scales, bias, width, KEEP, PAIRED, ACT)
+        else:
+            stage, phase = multicast.pass_by(ring, link, stage, phase, steps, GROUP, 2)
+        turn += 1
+        job = receive(mail, turn)
+    if GROUP == FIRST:
+        pipeline.take_turn(GROUP)
+
+
+@gluon.jit
+def _run(
+    a, source, b, y, out, schedule, a_scales, b_scales, out_scales, bias, width, pair,
+    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
+):  # fmt: skip
+    PAIRED: gl.constexpr = ACT is not None and ACT.gated
+    STACKED: gl.constexpr = B_SCALES == "column"
+    KEEP: gl.constexpr = y is not None
+    A_DTYPE: gl.constexpr = b.dtype if a is None else a.dtype
+    a_stages = gl.allocate_shared_memory(A_DTYPE, [STAGES, ROWS, K], SMEM_8BIT)
+    b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, HALF, K], SMEM_8BIT)
+    scale_stages = (
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], VECTOR),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * HALF if STACKED else 2], VECTOR),
+    )
+    full, free, spare = multicast.ring_barriers(pair, 1 if STACKED else 65)  # TMA, and the loaders' cp.async
+    ring, mail = Ring(a_stages, b_stages, full, free), mailbox(5, a is None)
+    upper, lower = new_outbox(DTYPE), new_outbox(DTYPE)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, out_scales, bias, width,
+                         FIRST, B_SCALES, KEEP, PAIRED, ACT)),
+            (_multiply, (ring, scale_stages, lower, mail, pair, b_scales, out_scales, bias, width,
+                         SECOND, B_SCALES, KEEP, PAIRED, ACT)),
+            (load, (ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, width,
+                    B_SCALES, PAIRED)),
+            (run_scheduler, (schedule, mail, pair, True, gl.constexpr(store),
+                             (upper, schedule.height, y, out, width, FIRST, STACKED, PAIRED))),
+            (follow, (mail, pair, gl.constexpr(store),
+                      (lower, schedule.height, y, out, width, SECOND, STACKED, PAIRED))),
+        ],
+        [4, 2, 1, 1],
+        [240, 24, 24, 24] if STACKED else [232, 40, 40, 40],
+    )  # fmt: skip
+    pipeline.keep_alive(spare)
+
+
+@gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride", "pair"])
+def _fp8_rows_kernel(
+    b, a, source, y, out, schedule, a_scale, a_line_stride, a_block_stride, b_scales, out_scale,
+    out_block_stride, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr, pair,
+):  # fmt: skip
+    _run(
+        a, source, b, y, out, schedule, Scales(a_scale, 0, a_line_stride, a_block_stride), b_scales,
+        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, B_SCALES, DTYPE, ACT,
+    )  # fmt: skip
+
+
+@gluon.jit(do_not_specialize=["pair"])
+def _fp8_wgrad_kernel(b, a, y, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, pair):
+    _run(a, None, b, y, None, schedule, a_scales, b_scales, None, None, width, pair, B_SCALES, y.dtype, None)
+
+
+_OUT_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """An activation comes in the `fp8` format. Gathered rows have w's element type."""
+    x: Any = a.values
+    weight: Any = w.values
+    (dtype, bias, activation, keep, casts, _, _), M, (_, N, K) = epilogue, a.height, weight.shape
+    width, blockwise = N // 2 if activation and activation.gated else N, bool(x.format.span)
+    out: Any = allocate_grouped(x.data, (M, width), plan, casts.a, -1).result
+    y = x.data.new_empty(M, N, dtype=dtype) if keep or out is None else None
+    schedule, tiles = rows_schedule(plan, N, K, a.tokens)
+    boxes = pipeline.describe(x.data, 128, 128) if a.tokens is None else None
+    operands = pipeline.describe(weight.data, 128, 128), boxes, source_of(x.data, a.tokens)
+    results = (
+        None if y is None else pipeline.describe_ragged(y, 64, 64),
+        out and pipeline.describe_ragged(out.data, 64, 128),
+    )
+    scales = (
+        *(x.scale, x.scale.stride(0), x.scale.stride(1) if blockwise else 0),
+        Scales(weight.scale, *weight.scale.stride()),
+        *((out.scale, out.scale.stride(1)) if out else (x.scale, 0)),
+    )
+    bias = None if bias is None else bias.contiguous()
+    finishing = bias, width, "tile" if blockwise else "end", _OUT_DTYPES[dtype], activation
+    arguments = *operands, *results, schedule, *scales, *finishing
+    multicast.launch_persistent(_fp8_rows_kernel, tiles, target, arguments, maxnreg=168)
+    return Outputs(y, out)
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+    left: Any = dy.values
+    right: Any = x.values
+    blockwise, N, K = bool(right.format.span), left.shape[1], right.shape[1]
+    dw = right.data.new_empty(len(plan.groups), N, K, dtype=dtype)
+    schedule, tiles = contraction_schedule(plan, N, K, None)
+    scales = [
+        pipeline.describe(t, 1, box, swizzled=False) if blockwise else Scales(t, t.stride(0), t.stride(1), 0)
+        for t, box in ((left.scale, 128), (right.scale, 256))
+    ]
+    operands = [pipeline.describe(t.data.mT, 128, 128) for t in (right, left)]
+    results = pipeline.describe_ragged(dw.view(-1, K), 64, 64)
+    arguments = *operands, results, schedule, *scales, K, "column" if blockwise else "end"
+    multicast.launch_persistent(_fp8_wgrad_kernel, tiles, target, arguments, maxnreg=168)
+    return dw

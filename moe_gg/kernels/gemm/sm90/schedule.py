@@ -1,0 +1,210 @@
+"""Which tile a persistent block does next. One role decides, ahead of time, and tells the others by mailbox.
+
+The loaders cannot: their reads would queue behind their own gathers, and leave the ring empty at each tile.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from moe_gg.kernels.gemm.sm90 import multicast
+from moe_gg.kernels.gemm.sm90.pipeline import ROWS, VECTOR, barriers, by_thread, sync_threads, threads
+from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.runtime.launch import cdiv
+
+_SLOTS, _LEAD = gl.constexpr(4), gl.constexpr(2)  # jobs in the mailbox, and how far ahead they are posted
+_TALLEST_BAND = gl.constexpr(22)
+
+
+class Schedule(NamedTuple):
+    """Tiles follow the plan's rows, with contractions of one `length`; or each group has `height` rows."""
+
+    groups: Tensor
+    tiles: Tensor
+    num_groups: int
+    column_tiles: int
+    length: int | None
+    height: int | None
+    tokens: Tensor | None = None  # if an operand is gathered
+
+
+class Job(NamedTuple):
+    group: Any  # negative after the last tile
+    row: Any
+    end: Any  # of the group's rows
+    n: Any  # the tile's number across
+    start: Any  # of the contraction
+    stop: Any
+    shared: Any  # whether the other block of a pair has the same group and n
+    last_token: Any  # of a gathered contraction
+
+
+_FIELDS = gl.constexpr(len(Job._fields))
+
+
+class TileCount(NamedTuple):
+    most: int
+    in_pairs: bool  # whether neighbouring blocks can share an operand
+
+
+def rows_schedule(plan: Plan, width: int, length: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
+    across = cdiv(width, 256)
+    schedule = Schedule(plan.groups, plan.tiles, plan.groups.shape[0], across, length, None, tokens)
+    return schedule, TileCount(plan.tiles.shape[0] * across, True)
+
+
+def contraction_schedule(plan: Plan, height: int, width: int, tokens: Any) -> tuple[Schedule, TileCount]:
+    """A pair's contractions must be equally long, so no pair may straddle two groups."""
+    G, down, across = plan.groups.shape[0], cdiv(height, TILE_ROWS), cdiv(width, 256)
+    schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens)
+    return schedule, TileCount(G * down * across, down % 2 == 0)
+
+
+@gluon.jit
+def _survey(schedule):
+    """The number of tiles, and the group to begin with: the longest, which must not be left for last."""
+    if schedule.height is None:
+        return gl.load(schedule.groups + 4 * schedule.num_groups - 1) * schedule.column_tiles, gl.to_tensor(0)
+    else:
+        best = threads().to(gl.int64) * 0
+        for first in range(0, schedule.num_groups, best.shape[0]):
+            g = gl.minimum(first + threads(), schedule.num_groups - 1)
+            size = gl.load(schedule.groups + 4 * g + 1) - gl.load(schedule.groups + 4 * g)
+            best = gl.maximum(best, size.to(gl.int64) << 32 | g)
+        count = schedule.num_groups * gl.cdiv(schedule.height, ROWS) * schedule.column_tiles
+        return gl.to_tensor(count), gl.max(best, 0).to(gl.int32)
+
+
+@gluon.jit
+def _in_bands(tile, row_tiles, column_tiles):
+    """Walk a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2."""
+    band = 2 * gl.cdiv(row_tiles, 2 * gl.cdiv(row_tiles, _TALLEST_BAND))
+    first = tile // (band * column_tiles) * band
+    height, within = gl.minimum(row_tiles - first, band), tile - first * column_tiles
+    return (first + within % height) * ROWS, within // height
+
+
+@gluon.jit
+def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
+    """A job's first six fields. With PADDED, a group's contraction runs over its whole row tiles."""
+    across = schedule.column_tiles
+    if schedule.height is None:
+        group = gl.load(schedule.tiles + 4 * (tile // across))
+        bounds = schedule.groups + 4 * group
+        first = gl.load(bounds + 2)
+        row, n = _in_bands(tile - first * across, gl.load(bounds + 3) - first, across)
+        return group, gl.load(bounds) + row, gl.load(bounds + 1), n, 0, schedule.length
+    else:
+        down = gl.cdiv(schedule.height, ROWS)
+        group = (first_group + tile // (down * across)) % schedule.num_groups
+        row, n = _in_bands(tile % (down * across), down, across)
+        bounds, unit = schedule.groups + 4 * group + 2 * PADDED, ROWS if PADDED else 1
+        return group, row, schedule.height, n, gl.load(bounds) * unit, gl.load(bounds + 1) * unit
+
+
+@gluon.jit
+def _next_tile(schedule, link, tile, count, turn):
+    """Ragged contractions differ in cost, so each tile, or pair of tiles, draws a ticket for the next.
+
+    The counter is a spare field of the plan, and the last draw resets it.
+    """
+    if schedule.height is None:
+        return tile + gl.num_programs(0)
+    else:
+        zeros, rank = 0 * threads(), tile % 2 if len(link) else 0
+        draws = (threads() == 0) & (rank == 0)
+        ticket = gl.atomic_add(schedule.tiles + 3 + zeros, zeros + 1, draws, sem="relaxed")
+        drawn = gl.max(gl.where(draws, ticket, 0), 0)
+        if len(link):
+            drawn = 2 * (drawn + multicast.exchange(link, turn, drawn)) + rank
+        gl.store(schedule.tiles + 3, 0, drawn == count - 1)
+        return gl.num_programs(0) + drawn
+
+
+@gluon.jit
+def mailbox(READERS: gl.constexpr, GATHERED: gl.constexpr):
+    """Jobs, their barriers, and the first tokens that each gathers."""
+    jobs = gl.allocate_shared_memory(gl.int32, [_SLOTS * _FIELDS, 1], VECTOR)
+    tokens = gl.allocate_shared_memory(gl.int32, [2 * _SLOTS, ROWS if GATHERED else 1], VECTOR)
+    return jobs, barriers(_SLOTS, 1), barriers(_SLOTS, READERS), tokens
+
+
+@gluon.jit
+def first_tokens(mail, turn):
+    """These have twice the slots, so that they stay while the loader is at their job."""
+    return mail[3].index(turn % (2 * _SLOTS))
+
+
+@gluon.jit
+def _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED: gl.constexpr):
+    group, row, end, n, start, stop = _locate(schedule, gl.minimum(tile, count - 1), first_group, PADDED)
+    shared, last = 1, 0
+    if len(link) > 0 and schedule.height is None:  # one tile too many is the last one again, with no rows
+        other = _locate(schedule, gl.minimum(tile ^ 1, count - 1), first_group, PADDED)
+        shared, row = ((other[0] == group) & (other[3] == n)).to(gl.int32), gl.where(tile < count, row, end)
+    if schedule.tokens is not None:
+        first, limit = (row, end) if schedule.height is None else (start, stop)
+        if schedule.height is not None:
+            last = gl.load(schedule.tokens + stop - 1, stop > start, 0)
+        rows = first + gl.arange(0, ROWS, by_thread(gl.num_warps()))
+        first_tokens(mail, turn).store(gl.load(schedule.tokens + rows, rows < limit, last))
+    _write(mail, turn, (group, row, end, n, start, stop, shared, last))
+
+
+@gluon.jit
+def _write(mail, turn, fields):
+    for i in gl.static_range(len(fields)):
+        value = gl.full([1], fields[i], gl.int32, by_thread(gl.num_warps()))
+        mail[0].index(turn % _SLOTS * _FIELDS + i).store(value)
+
+
+@gluon.jit
+def receive(mail, turn):
+    jobs, posted, read, _ = mail
+    mbarrier.wait(posted.index(turn % _SLOTS), turn // _SLOTS & 1)
+    fields = ()
+    for i in gl.static_range(_FIELDS):
+        fields += (gl.max(jobs.index(turn % _SLOTS * _FIELDS + i).load(by_thread(gl.num_warps())), 0),)
+    sync_threads()
+    mbarrier.arrive(read.index(turn % _SLOTS))
+    return Job(*fields)
+
+
+@gluon.jit
+def follow(mail, pair, WORK: gl.constexpr, arguments):
+    """Call `state = WORK(job, state, *arguments)` for each of this block's jobs."""
+    multicast.meet(pair)
+    turn, state = 0, 0
+    job = receive(mail, turn)
+    while job.group >= 0:
+        state = WORK(job, state, *arguments)
+        turn += 1
+        job = receive(mail, turn)
+
+
+@gluon.jit
+def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr, arguments):
+    """`follow`, for the role that also posts the jobs. The blocks of a pair take neighbouring tiles."""
+    link = multicast.meet(pair)
+    count, first_group = _survey(schedule)
+    tile, turn, state, group = gl.program_id(0), 0, 0, 0
+    while group >= 0:
+        mbarrier.wait(mail[2].index(turn % _SLOTS), turn // _SLOTS & 1 ^ 1)
+        wanted = (tile & -2 if len(link) else tile) < count
+        if wanted:
+            _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED)
+        else:
+            _write(mail, turn, (-1,))
+        sync_threads()
+        mbarrier.arrive(mail[1].index(turn % _SLOTS))
+        if wanted:
+            tile = _next_tile(schedule, link, tile, count, turn)
+        if turn >= _LEAD:
+            job = receive(mail, turn - _LEAD)
+            group = job.group
+            if group >= 0:
+                state = WORK(job, state, *arguments)
+        turn += 1

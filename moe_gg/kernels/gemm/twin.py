@@ -1,0 +1,134 @@
+"""The two products in plain torch: its grouped product in bf16, and a registered loop for other dtypes."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_gg.formats import Quantized, pieces, stored_values
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.language import wide
+from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
+from moe_gg.runtime.op import Op
+from moe_gg.runtime.target import Target
+from moe_gg.runtime.torch_private import grouped_mm
+
+_MOST_GROUPS = 1023  # the CUDA kernel's limit
+
+
+@torch.library.custom_op("moe_gg::looped_mm", mutates_args=())
+def _looped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """`grouped_mm(a, b, ends)` for any dtype. It reads `ends` on the host."""
+    out, stops = _looped_mm_result(a, b, ends).zero_(), ends.tolist()
+    for g, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+        if b.ndim == 3:
+            torch.mm(a[start:stop], b[g], out=out[start:stop])
+        else:
+            torch.mm(a[:, start:stop], b[start:stop], out=out[g])
+    return out
+
+
+@_looped_mm.register_fake
+def _looped_mm_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return (
+        a.new_empty(a.shape[0], b.shape[2])
+        if b.ndim == 3
+        else a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
+    )
+
+
+def _widening_mm(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
+    """`_rows_product` for a weight that is narrower than `a`, and is never whole in a's dtype."""
+    out = a.new_empty(a.shape[0], w.shape[-2])
+    for cut in pieces(w.shape, -2, 2):  # even, since the axis may be packed
+        piece = w[..., cut, :] if isinstance(w, Tensor) else stored_values(w, cut)
+        out[:, cut] = _looped_mm(a, piece.to(a.dtype).expand(ends.shape[0], -1, -1).mT, ends)
+    return out
+
+
+# An op when compiled, because pieces of symbolic size take minutes to trace.
+_WIDENING = Op(_widening_mm, fake=lambda a, w, ends: a.new_empty(a.shape[0], w.shape[-2]))
+
+
+def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
+    return a.dtype == torch.bfloat16 and a.numel() > 0 and b.numel() > 0 and ends.shape[0] <= _MOST_GROUPS
+
+
+def _aligned(t: Tensor, *padding: int) -> Tensor:
+    """`t` padded from its last axis back, dense, and starting on 16 bytes, as `grouped_mm` needs."""
+    if any(padding):
+        return F.pad(t, [n for amount in padding for n in (0, amount)]).contiguous()
+    if not torch.compiler.is_compiling() and t.storage_offset() % 8:
+        return t.clone(memory_format=torch.contiguous_format)
+    return t if t.ndim == 3 and t.mT.is_contiguous() else t.contiguous()
+
+
+def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
+    """`a[rows of g] @ w[g].T`, less any global scale of w. Later rows hold anything."""
+    if isinstance(w, Quantized) or w.dtype != a.dtype or w.ndim == 2:
+        return (_WIDENING.registered if torch.compiler.is_compiling() else _widening_mm)(a, w, ends)
+    if not _is_native(a, w, ends):
+        return _looped_mm(a, w.mT, ends)
+    N, K = w.shape[1:]
+    return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, ends)[:, :N]
+
+
+def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """`dy[rows of g].T @ x[rows of g]`. An empty group's result holds anything."""
+    if not _is_native(dy, x, ends):
+        return _looped_mm(dy.T, x, ends)
+    N, K = dy.shape[1], x.shape[1]
+    return grouped_mm(_aligned(dy, -N % 8).T, _aligned(x, -K % 8), ends)[:, :N, :K]
+
+
+def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
+    """bf16 where it holds both operands exactly. An fp8 element times an fp32 scale is not such a value."""
+    dtypes = [out_dtype, *(t.values.scale.dtype if t.is_stored else t.data.dtype for t in operands)]  # type: ignore[union-attr]
+    if torch.float64 in dtypes:
+        return torch.float64
+    return torch.float32 if torch.float32 in dtypes or torch.float16 in dtypes else torch.bfloat16
+
+
+def _unscaled(w: Quantized) -> Quantized:
+    """A weight whose values are its stored ones: still transformed, and without `global_scale`."""
+    shape = (*w.shape[:-1], w.length) if w.hadamard else w.shape
+    return replace(w, global_scale=None, hadamard=None, shape=shape)
+
+
+def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    x, weight, bias, G = a.data, w.values if w.is_stored else w.data, epilogue.bias, plan.groups.shape[0]
+    if a.is_stored or w.is_stored:
+        dtype = _exact_dtype(epilogue.dtype, a, w)
+        x = (stored_values(a.values) if isinstance(a.values, Quantized) else x).to(dtype)
+        if dtype == torch.bfloat16:
+            weight = (weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)).expand(
+                G, -1, -1
+            )
+    x, factor = x if x.dtype == epilogue.dtype else wide(x), factor_of(a, w)  # or the sums would be rounded
+    if bias is not None and factor is None and x.element_size() == 2 and isinstance(weight, Tensor):
+        # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
+        x, weight, bias = (
+            F.pad(x, (0, 1), value=1),
+            torch.cat([weight, bias[..., None].to(weight.dtype)], 2),
+            None,
+        )
+    y = _rows_product(x, weight, plan.ends.contiguous())
+    if factor is not None:
+        y = y * factor.expand(G)[row_groups(plan, y.shape[0])[0], None]
+    if bias is not None:
+        y = y + bias[row_groups(plan, y.shape[0])[0]]
+    return Outputs(y.to(epilogue.dtype).contiguous())
+
+
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+    left, right = dy.data, x.data
+    if dy.is_stored or x.is_stored:
+        casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t, _ in (dy, x))
+        left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
+        plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
+    dw = _contraction_product(left, right, plan.ends.contiguous())
+    if (factor := factor_of(dy, x)) is not None:
+        dw = dw * factor[:, None, None]
+    return torch.where((plan.ends > plan.groups[:, 0])[:, None, None], dw, 0).to(dtype)

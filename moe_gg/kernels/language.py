@@ -1,0 +1,64 @@
+"""Functions that kernels of every kind call."""
+
+import torch
+
+from moe_gg.runtime import INTERPRETING, tl, triton
+
+INTERPRETED = tl.constexpr(INTERPRETING)
+# Launch options for a kernel that calls `require`: Triton otherwise drops assertions.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+
+
+@triton.jit
+def require(condition, MESSAGE: tl.constexpr):
+    """An assertion that the host hears of later. `tl.device_assert` would always pass when interpreted."""
+    assert condition, MESSAGE
+
+
+@triton.jit
+def dot(a, b, acc):
+    """acc + a @ b. fp32 operands are multiplied in fp32, never in TF32."""
+    if INTERPRETED:  # its bf16 arithmetic is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round fp32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """For the twins: x in the dtype that sums and activations are computed in."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+@triton.jit
+def tile_coordinates(tile, row_tiles, column_tiles):
+    """Walk bands of 8 row tiles, so that blocks that run together share operands in L2."""
+    first = tile // (8 * column_tiles) * 8
+    height = tl.minimum(row_tiles - first, 8)
+    within = tile % (8 * column_tiles)
+    return first + within % height, within // height
+
+
+@triton.jit
+def contract(a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K: tl.constexpr):
+    """The product of the lines that start at `a_ptrs` [m, 1] and `b_ptrs` [1, n], `length` elements each."""
+    k = tl.arange(0, BLOCK_K)
+    a_ptrs += k[None, :].to(tl.int64) * a_stride
+    b_ptrs += k[:, None].to(tl.int64) * b_stride
+    acc = tl.zeros([a_ptrs.shape[0], b_ptrs.shape[1]], tl.float32)
+    for done in range(0, length, BLOCK_K):
+        a = tl.load(a_ptrs, a_mask & (k[None, :] < length - done), 0.0)
+        b = tl.load(b_ptrs, b_mask & (k[:, None] < length - done), 0.0)
+        acc = dot(a, b, acc)
+        a_ptrs += tl.cast(a_stride, tl.int64) * BLOCK_K
+        b_ptrs += tl.cast(b_stride, tl.int64) * BLOCK_K
+    return acc

@@ -1,0 +1,1 @@
+"""The static, dynamic and jagged operators, which the layer never calls."""

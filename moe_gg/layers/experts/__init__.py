@@ -1,0 +1,1 @@
+"""The routed experts: their functions, autograd, and two passes."""

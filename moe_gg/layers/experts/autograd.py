@@ -1,0 +1,144 @@
+"""The one autograd Function behind every grouped product, recipe and backend."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.kernels.gemm.operands import is_transposed
+from moe_gg.kernels.plan import new_buffer
+from moe_gg.layers.experts import passes
+from moe_gg.layers.experts.held_casts import WeightCasts
+from moe_gg.layers.experts.passes import Inputs, Needs, Settings
+from moe_gg.layers.experts.projection import Projection, Wanted
+from moe_gg.runtime.op import Op
+from moe_gg.runtime.tensors import plain
+from moe_gg.runtime.torch_private import in_forward_mode
+
+_FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
+
+
+def _forward_layout(
+    settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool
+) -> list[Any]:
+    x, p, up, down, _ = inputs
+    out = x.new_empty(x.shape[0], (up if down is None else down).weight.shape[1], dtype=settings.out_dtype)
+    h = x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype) if down and keep else None
+    plan = new_buffer(routes, up.weight.shape[0], num_rows, None if p is None else p.numel())
+    return [out, h, plan] if keep else [out, h]
+
+
+def _backward_layout(
+    settings: Settings, inputs: Inputs, d_out: Tensor, needs: Needs, *saved: Any
+) -> list[Any]:
+    def like(t: Any, dtype: torch.dtype | None) -> Any:
+        return dtype and d_out.new_empty(t.shape, dtype=dtype)
+
+    gradients = [like(inputs.x, needs.x), like(inputs.p, needs.p)]
+    for each, wanted in (inputs.up, needs.up), (inputs.down or inputs.up, needs.down):
+        dw = like(each.weight if wanted.transposed else each.weight.mT, wanted.weight)
+        gradients += [dw.mT if wanted.weight and wanted.transposed else dw, like(each.bias, wanted.bias)]
+    return gradients
+
+
+FORWARD, _BACKWARD = Op(passes.forward, fake=_forward_layout), Op(passes.backward, fake=_backward_layout)
+
+
+class Call(NamedTuple):
+    """Checked arguments. `routes` holds expert ids [T, K] where there is a p, and otherwise groups' ends."""
+
+    settings: Settings
+    inputs: Inputs
+    routes: Tensor
+    num_rows: int
+    held: WeightCasts | None = None
+
+
+def _tensors(inputs: Inputs) -> list[Tensor | None]:
+    """What autograd is to see, in the order of the gradients. A quantised weight is frozen."""
+    x, p, up, down, _ = inputs
+    parts = x, p, up.weight, up.bias, *((None, None) if down is None else (down.weight, down.bias))
+    return [part if isinstance(part, Tensor) else None for part in parts]
+
+
+def _without_tensors(call: Call) -> Call:
+    """Those must be saved by autograd alone, or checkpointing and FSDP could not free them."""
+    up, down = (
+        each and Projection(each.name, None if isinstance(each.weight, Tensor) else each.weight)
+        for each in (call.inputs.up, call.inputs.down)
+    )
+    return Call(call.settings, Inputs(None, None, up, down), None, call.num_rows, call.held)  # type: ignore[arg-type]
+
+
+def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inputs:
+    """With each weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being held."""
+
+    def restored(projection: Projection, w: Tensor | None, bias: Tensor | None) -> Projection:
+        weight: Any = (
+            None if call.held is None else call.held.find(call.settings.recipe, product, projection.name, w)
+        )
+        if weight is None:
+            weight = projection.weight if w is None else w
+            weight = weight.mT if product == "dgrad" else weight
+        return Projection(projection.name, weight, bias)
+
+    x, p, w_up, b_up, w_down, b_down = tensors
+    up, down = call.inputs.up, call.inputs.down
+    return Inputs(x, p, restored(up, w_up, b_up), down and restored(down, w_down, b_down), seeds)
+
+
+def seeds_for(call: Call, device: torch.device) -> tuple[Any, Any]:
+    """Those of both passes. All are drawn now, since checkpointing repeats only forward's draws."""
+    if not call.settings.recipe.stochastic:
+        return None, None
+    drawn = torch.randint(2**62, (_FORWARD_SEEDS + _BACKWARD_SEEDS,), device=device)
+    return drawn[:_FORWARD_SEEDS], drawn[_FORWARD_SEEDS:]
+
+
+class _Experts(torch.autograd.Function):
+    """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, keep: bool, routes: Tensor, *tensors: Any) -> Tensor:
+        seeds, later_seeds = seeds_for(call, routes.device)
+        inputs, backend = _inputs(call, tensors, seeds, "forward"), call.settings.backend
+        out, *kept = FORWARD(backend, call.settings, inputs, routes, call.num_rows, keep)
+        ctx.save_for_backward(*tensors, later_seeds, *kept)
+        ctx.call = call
+        # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased.
+        return out.clone() if backend != "triton" and torch.compiler.is_compiling() else out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        d_out, call = plain("the result's gradient", d_out), ctx.call
+        saved = [plain("a tensor saved for backward", t) for t in ctx.saved_tensors]
+        tensors, seeds, kept = saved[:6], saved[6], saved[7:]
+        dx, dp, dw_up, db_up, dw_down, db_down = (
+            t.dtype if needed else None for t, needed in zip(tensors, ctx.needs_input_grad[3:], strict=True)
+        )
+        up, down = (w is not None and is_transposed(w) for w in tensors[2::2])
+        needs = Needs(dx, dp, Wanted(dw_up, db_up, up), Wanted(dw_down, db_down, down))
+        inputs = _inputs(call, tensors, seeds, "dgrad")
+        return None, None, None, *_BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, *kept)
+
+
+def refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError("moe_gg has no second derivatives: create_graph=True needs moe_gg.reference")
+
+
+def is_differentiated() -> bool:
+    """Forward mode counts, so that the Function gets to refuse it."""
+    return torch.is_grad_enabled() or in_forward_mode()
+
+
+def apply(call: Call) -> Tensor:
+    settings, tensors = call.settings, _tensors(call.inputs)
+    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if call.held is not None:
+        call.held.fill(settings, {"up": tensors[2], "down": tensors[4]}, keep)
+    if is_differentiated():
+        return _Experts.apply(_without_tensors(call), keep, call.routes, *tensors)
+    inputs = _inputs(call, tensors, seeds_for(call, call.routes.device)[0], "forward")
+    return FORWARD(settings.backend, settings, inputs, call.routes, call.num_rows, False)[0]

@@ -1,0 +1,113 @@
+"""Casting each weight once for several micro-batches."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from moe_gg.formats import Quantized
+from moe_gg.kernels.cast.launcher import cast_weight
+from moe_gg.kernels.cast.twin import cast_weight_torch
+from moe_gg.kernels.gemm.select import decodes
+from moe_gg.layers.experts.passes import Settings
+from moe_gg.recipe import Recipe
+from moe_gg.runtime.target import target_of
+from moe_gg.runtime.torch_private import children, is_under_fsdp, version_of
+
+
+class _Held(NamedTuple):
+    cast: Quantized
+    source: Any  # its weight's `_stamp`
+
+
+def _stamp(w: Tensor) -> Any:
+    """Equal only for the same view of the same memory, not written since. A trace cannot ask."""
+    if torch.compiler.is_compiling():
+        return None
+    return weakref.ref(w.untyped_storage()), w.storage_offset(), w.shape, w.stride(), version_of(w)
+
+
+class WeightCasts:
+    """One module's cast weights, while `reuse_weight_casts` is open."""
+
+    def __init__(self) -> None:
+        self.held: dict[tuple[str, str, str], _Held] = {}
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the module is outside the scope, where nothing would ever drop these casts."""
+        return type(None), ()
+
+    def find(self, recipe: Recipe, product: str, which: str, w: Tensor | None) -> Quantized | None:
+        held = self.held.get((recipe.spec, product, which))
+        if held is None or w is None:
+            return None
+        return held.cast if torch.compiler.is_compiling() or held.source == _stamp(w) else None
+
+    def fill(self, settings: Settings, weights: dict[str, Tensor | None], training: bool) -> None:
+        """Cast what is not yet held. A stochastic cast is never held: its noise must be new each time."""
+        recipe, backend = settings.recipe, settings.backend
+        make = cast_weight if backend == "triton" and not torch.compiler.is_compiling() else cast_weight_torch
+        for name, product in ("forward", recipe.forward), ("dgrad", recipe.dgrad if training else None):
+            for which, w in weights.items():
+                if (
+                    product is None
+                    or w is None
+                    or product.right.stochastic
+                    or self.find(recipe, name, which, w)
+                ):
+                    continue
+                source = w.detach() if name == "forward" else w.detach().mT
+                cast = make(source, product.right, decoded=_decodes(recipe.spec, name, w.device, backend))
+                self.held[recipe.spec, name, which] = _Held(cast, _stamp(w))
+
+
+@torch.compiler.assume_constant_result
+def _decodes(spec: str, product: str, device: torch.device, backend: str) -> bool:
+    return decodes(getattr(Recipe.from_spec(spec), product), target_of(device, backend))
+
+
+def _computed_on_each_call(model: nn.Module) -> set[nn.Module]:
+    """Modules under an adapter or a parametrization, whose weights change with no optimizer step."""
+    adapted = {children(module).get("base_layer") for module in model.modules()}
+    return {
+        module for module in model.modules() if module in adapted or "parametrizations" in children(module)
+    }
+
+
+@contextlib.contextmanager
+def reuse_weight_casts(model: nn.Module) -> Iterator[None]:
+    """Inside, each expert weight is cast once, and again only after it has changed.
+
+    Open it around the micro-batches of an optimizer step. The casts are freed by a step, and on leaving.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    owners: dict[str, Any] = {name: m for name, m in model.named_modules() if hasattr(m, "weight_casts")}
+    if not owners:
+        raise ValueError(f"{type(model).__name__} has no moe_gg experts: build it with MoE, or swap it first")
+    for name, module in owners.items():
+        if is_under_fsdp(module):
+            raise ValueError(
+                f"reuse_weight_casts would keep whole copies of the weights of {name or 'the model'}, "
+                "which FSDP shards; train without it"
+            )
+    computed = _computed_on_each_call(model)
+    opened = {m: WeightCasts() for m in owners.values() if m.weight_casts is None and m not in computed}
+
+    def drop(*_: object) -> None:  # a fused optimizer leaves a tensor's version alone
+        for casts in opened.values():
+            casts.held.clear()
+
+    for module, casts in opened.items():
+        module.weight_casts = casts
+    try:
+        with register_optimizer_step_post_hook(drop):
+            yield
+    finally:
+        drop()
+        for module in opened:
+            module.weight_casts = None

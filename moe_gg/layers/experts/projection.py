@@ -1,0 +1,150 @@
+"""A projection's three products under a recipe: what is cast for each, and when."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg.activation import Activation
+from moe_gg.formats import Quantized
+from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
+from moe_gg.kernels.cast.twin import along_last_axis, cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.epilogue.request import Casts, Epilogue, Outputs
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.gemm.products import contraction, rows
+from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes
+from moe_gg.kernels.permute import gather_rows, gather_rows_torch
+from moe_gg.kernels.plan import Plan
+from moe_gg.recipe import Cast, Product, Recipe
+from moe_gg.runtime.crossing import crosses
+from moe_gg.runtime.launch import label
+from moe_gg.runtime.target import Target
+
+
+@crosses
+class Projection(NamedTuple):
+    """`x @ weight[g].T + bias[g]`. In backward the weight is transposed, as dgrad multiplies by it."""
+
+    name: str
+    weight: Any  # [G, N, K]: a tensor, or a Quantized that stands for its values
+    bias: Tensor | None = None
+
+
+@crosses
+class Wanted(NamedTuple):
+    """The dtypes of a projection's gradients, or None for those that are not wanted."""
+
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    transposed: bool = False  # whether the weight was passed as an `.mT` view, as its gradient then is
+
+
+class Run(NamedTuple):
+    """What every step of one pass shares."""
+
+    plan: Plan
+    target: Target
+    recipe: Recipe
+    dtype: torch.dtype  # of activations, and of products that the recipe does not cast
+    h_width: int  # what the up projection gives
+    seeds: list[Tensor]  # one for each stochastic cast
+
+    def seed(self, *casts: Cast | None) -> Tensor | None:
+        return self.seeds.pop() if any(cast is not None and cast.stochastic for cast in casts) else None
+
+
+def by_expert(t: Tensor, product: Product | None, run: Run) -> Operand:
+    """The rows of t in the plan's order, to be multiplied in `product`."""
+    t, tokens = t.to(run.dtype), run.plan.tokens
+    if t.stride(1) != 1 or t.stride(0) == 0:
+        t = t.clone(memory_format=torch.contiguous_format)
+    if tokens is not None and copies_first(product, run.h_width):
+        return Operand(run.target.pick(gather_rows, gather_rows_torch)(t, tokens, run.plan))
+    return Operand(t, tokens)
+
+
+def weight_for(projection: Projection, product: Product | None, run: Run) -> Operand:
+    w = projection.weight
+    if product is None:
+        return Operand(w if isinstance(w, Quantized) else w.to(run.dtype))
+    if isinstance(w, Quantized):
+        # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
+        fits = w.axis == -1 or (w.format.lines > 1 and w.format.packing == 1 and not w.hadamard)
+        if fits and w.format == product.right.format and w.hadamard == product.right.hadamard:
+            return Operand(along_last_axis(w))
+        w = w.dequantize(torch.bfloat16)
+    options: Any = {
+        "plan": run.plan,
+        "seed": run.seed(product.right),
+        "decoded": decodes(product, run.target),
+    }
+    return Operand(run.target.pick(cast_weight, cast_weight_torch)(w, product.right, **options))
+
+
+def cast(
+    x: Operand, product: Product | None, run: Run, *, side: str | None = None, meets: Operand | None = None
+) -> list[Operand]:
+    """x as the rows of `product`, and as the "left" or "right" `side` of wgrad: from one read, if it can be.
+
+    Given the weight that it `meets`, each token may be cast only once.
+    """
+    wgrad, both = run.recipe.wgrad if side else None, [x, x]
+    if isinstance(x.values, Quantized):
+        return both
+    if product and meets and casts_tokens(product, x, meets, run.h_width, run.dtype, run.target):
+        q: Any = cast_weight(x.data[None], product.left)
+        both[0], product = (
+            Operand(replace(q, data=q.data[0], scale=q.scale[0], shape=q.shape[1:]), x.tokens),
+            None,
+        )
+    by_rows, by_columns = product.left if product else None, getattr(wgrad, side) if wgrad and side else None
+    decoded = [decodes(each, run.target) for each in (product, wgrad) if each]
+    reads = [(by_rows, None), (None, by_columns)] if any(decoded) != all(decoded) else [(by_rows, by_columns)]
+    for casts, decode in zip(reads, decoded, strict=False):
+        made = run.target.pick(cast_rows, cast_rows_torch)(
+            x.data, run.plan, *casts, gather=x.tokens is not None, seed=run.seed(*casts), decoded=decode
+        )
+        both = [old if new is None else Operand(new) for old, new in zip(both, made, strict=True)]
+    return both
+
+
+def project(x: Tensor | Operand, projection: Projection, run: Run, epilogue: Epilogue) -> Outputs:
+    """The forward product of the caller's rows. An activation comes back cast for the next one."""
+    label(projection.name)
+    product = run.recipe.forward
+    w = weight_for(projection, product, run)
+    a = cast(x if isinstance(x, Operand) else by_expert(x, product, run), product, run, meets=w)[0]
+    casts = Casts(product.left, decoded=decodes(product, run.target)) if product else Casts()
+    out = rows(a, w, run.plan, epilogue._replace(bias=projection.bias, casts=casts), run.target)
+    return out if out.a is None else out._replace(a=cast(Operand(out.a), product, run)[0])
+
+
+def derivative(
+    activation: Activation, h: Tensor, p: Tensor | None, up: Wanted, down: Wanted, run: Run
+) -> Epilogue:
+    """From da to dh and p * a, with the casts of them that the products still to come will read."""
+    dgrad, wgrad, casts = run.recipe.dgrad, run.recipe.wgrad, Casts()
+    if dgrad and wgrad and not (decodes(dgrad, run.target) or decodes(wgrad, run.target)):
+        casts = Casts(wgrad.right if down.weight else None, dgrad.left, wgrad.left if up.weight else None)
+    return Epilogue(run.dtype, None, activation, up.bias is not None, casts, h, p)
+
+
+def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, run: Run) -> Tensor:
+    assert wanted.weight is not None
+    left, right = (x, dy) if wanted.transposed else (dy, x)
+    dtype = run.dtype if left.is_stored else wanted.weight  # as under autocast, a wider one is rounded first
+    dw = contraction(left, right, run.plan, run.target, dtype=dtype).to(wanted.weight)
+    return dw.mT if wanted.transposed else dw
+
+
+def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Tensor | None:
+    """A bias is a weight whose input is always 1, here times the router's weight."""
+    if wanted.bias is None:
+        return None
+    if p is None or run.plan.slots is None:
+        column = dy.data.new_ones(dy.height, 1, dtype=run.dtype)
+    else:
+        gather = run.target.pick(gather_rows, gather_rows_torch)
+        column = gather(p.reshape(-1, 1).to(run.dtype), run.plan.slots, run.plan)
+    return contraction(dy, Operand(column), run.plan, run.target, dtype=wanted.bias)[..., 0]

@@ -1,0 +1,1 @@
+"""What a training loop calls, and what checks that it does."""

@@ -1,0 +1,27 @@
+"""How a kernel gets called. Without Triton the kernels' files still import, with stand-ins from here."""
+
+from typing import TYPE_CHECKING, Any
+
+
+class _Missing:
+    """Stands for `triton` and `triton.language`: any attribute is itself, any decorator the identity."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self
+
+    def __call__(self, value: Any = None, **options: Any) -> Any:
+        return self if value is None else value
+
+
+if TYPE_CHECKING:
+    triton: Any
+    tl: Any
+else:
+    try:
+        import triton
+        import triton.language as tl
+    except ImportError:
+        triton = tl = _Missing()
+
+HAS_TRITON = not isinstance(triton, _Missing)
+INTERPRETING = HAS_TRITON and bool(triton.knobs.runtime.interpret)

@@ -1,0 +1,123 @@
+"""The one way to call into the kernels: as a twin, through Inductor, as a registered op, or directly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gg.runtime import tape
+from moe_gg.runtime.crossing import Flat, flatten, unflatten
+from moe_gg.runtime.launch import listener
+from moe_gg.runtime.tensors import PLAIN, is_tracing
+from moe_gg.runtime.torch_private import with_recompiles
+
+Function = Callable[..., Any]
+_SCHEMA = "(str text, Tensor[] tensors, SymInt[]? integers, float[]? floats{}) -> Tensor{}"
+
+
+class Op:
+    """`kernel(*args)`, or `twin(*args)`, which defaults to the same function.
+
+    Arguments are tensors, numbers, strings, recipes and such, in tuples and in records that `crosses` marks.
+    The result is one tensor if the kernel is annotated so, and otherwise a list of tensors and Nones.
+
+    fake: gives the result's layout. Without it nothing is registered, and a trace follows the twin.
+    updates: the place of an argument that the kernel writes to.
+    gradients: from `args`, the results' gradients and which tensors need one, to those tensors' gradients.
+    """
+
+    def __init__(
+        self,
+        kernel: Function,
+        twin: Function | None = None,
+        *,
+        fake: Function | None = None,
+        updates: int | None = None,
+        gradients: Function | None = None,
+    ) -> None:
+        self.kernel, self.twin, self.updates, self.gradients = kernel, twin or kernel, updates, gradients
+        self._single = kernel.__annotations__.get("return") is Tensor
+        self._compiled: Function | None = None
+        self._op = None if fake is None else self._register(fake)
+
+    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
+        """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
+        if backend != "triton":
+            return (self._by_inductor() if backend == "inductor" else self.twin)(*args)
+        if not dispatched and (self.gradients or is_tracing()):
+            return self.registered(*args)
+        if listener.on_launch is not None:  # part of a call that is being recorded
+            return self.kernel(*args)
+        kind: list[Any] = [self.kernel]
+        inputs: list[Tensor] = []
+        tape.collect(args, kind, inputs)
+        if type(inputs[0]) not in PLAIN and not dispatched:
+            return self.registered(*args)
+        device = inputs[0].device
+        if device.index is not None and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(backend, *args, dispatched=True)
+        addresses = [t.data_ptr() for t in inputs]
+        if (found := tape.find(kind, inputs, addresses, device)) is None:
+            return self.kernel(*args)
+        if found.recorded:
+            return found.play(addresses, device)
+        with found:
+            results = self.kernel(*args)
+        found.finish(results)
+        return results
+
+    def _by_inductor(self) -> Function:
+        if torch.compiler.is_compiling():
+            return self.twin
+        if self._compiled is None:  # every layer shares it, and under fullgraph the usual limit is an error
+            self._compiled = with_recompiles(torch.compile(self.twin, fullgraph=True), 256)
+        return self._compiled
+
+    def registered(self, *args: Any) -> Any:
+        """The kernel through the dispatcher, where a trace sees it as one op."""
+        if self._op is None:
+            return self.twin(*args)
+        flat, at = Flat([], [], [], []), self.updates
+        flatten(args if at is None else args[:at] + args[at + 1 :], flat)
+        updated = () if at is None else (args[at],)
+        results = self._op(
+            "\n".join(flat.lines), flat.tensors, flat.integers or None, flat.floats or None, *updated
+        )
+        return results if self._single else [None if t.dtype == torch.bool else t for t in results]
+
+    def _register(self, fake: Function) -> Any:
+        def flat(function: Function) -> Function:
+            def call(text: str, tensors: list[Tensor], integers: Any, floats: Any, *updated: Any) -> Any:
+                args = [*unflatten(text, tensors, integers, floats)]
+                args[self.updates or 0 : self.updates or 0] = updated
+                results = function(*args)
+                if self._single:
+                    return results
+                return [tensors[0].new_empty(0, dtype=torch.bool) if t is None else t for t in results]
+
+            return call
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.save_for_backward(*inputs[1])
+            ctx.text, ctx.numbers = inputs[0], inputs[2:]
+
+        def backward(ctx: Any, d_results: Any) -> tuple[Any, ...]:
+            assert self.gradients is not None
+            args = unflatten(ctx.text, ctx.saved_tensors, *ctx.numbers)
+            return None, [*self.gradients(args, d_results, ctx.needs_input_grad[1])], None, None
+
+        op = torch.library.custom_op(
+            f"moe_gg::{self.kernel.__name__.lstrip('_')}",
+            flat(lambda *args: self("triton", *args, dispatched=True)),
+            mutates_args=() if self.updates is None else ("updated",),
+            schema=_SCHEMA.format(
+                "" if self.updates is None else ", Tensor(a!)? updated", "[]" * (not self._single)
+            ),
+            tags=[torch.Tag.needs_exact_strides],
+        )
+        op.register_fake(flat(fake))
+        if self.gradients:
+            op.register_autograd(backward, setup_context=save)
+        return op

@@ -1,0 +1,225 @@
+"""A tape repeats a launcher without the Python that chose its kernels.
+
+What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
+their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow
+host that Python would take longer than the kernels do. A call that runs any torch kernel is not played,
+though the `Op`s inside it may be.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Quantized
+from moe_gg.runtime.launch import cdiv, listener
+from moe_gg.runtime.target import target_of
+from moe_gg.runtime.torch_private import DispatchMode, raw_stream
+from moe_gg.runtime.triton_private import binder, changed_descriptor
+
+Tensors = Sequence[Tensor | None]
+_Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a kernel argument
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+_MOST_TAPES = 256
+_SMALL = 2**20  # temporaries of fewer bytes share one allocation
+
+
+class _Address(int):
+    data_ptr = int.__int__
+
+
+@dataclass(eq=False)
+class _Launch:
+    bind: Callable[[int, tuple[Any, ...]], Callable[[], None]]
+    arguments: _Builder
+    buffers: list[int]  # those that the arguments lie in
+    allocate: list[Any]  # the number, shape, strides and dtype of each buffer that it is the first to need
+    release: list[int] = field(default_factory=list)  # buffers that nothing later reads
+
+    def __post_init__(self) -> None:
+        self.select = itemgetter(*self.buffers, self.buffers[0])  # one twice, so as always to give a tuple
+
+
+@functools.lru_cache(2**14)
+def _bound(launch: _Launch, addresses: tuple[int, ...], stream: int) -> Callable[[], None]:
+    """Torch's allocator hands out the same addresses step after step, so most launches are found here."""
+    return launch.bind(stream, launch.arguments(dict(zip(launch.buffers, addresses, strict=False))))
+
+
+def _tuple_builder(value: tuple[Any, ...], builders: dict[int, _Builder]) -> _Builder:
+    constants = [None if i in builders else part for i, part in enumerate(value)]
+
+    def build(addresses: dict[int, int]) -> tuple[Any, ...]:
+        parts = constants.copy()
+        for i, builder in builders.items():
+            parts[i] = builder(addresses)
+        return tuple(parts)
+
+    return build
+
+
+class Tape(DispatchMode):
+    """Buffers are numbered: the inputs, then what the call allocates."""
+
+    def __init__(self, key: Hashable, inputs: Tensors) -> None:
+        super().__init__()
+        self.recorded, self.complete, self._key = False, True, key
+        self._launches: list[_Launch] = []
+        self._results: list[tuple[int, Any] | None] = []  # a buffer, and how to view it if not as it is
+        self._extents = [_extent(t) for t in inputs]
+        self._num_inputs = len(inputs)
+        self._layouts: dict[int, tuple[Any, Any, torch.dtype]] = {}  # of the allocated buffers
+        self._pending: list[Any] = []
+        self._by_storage: dict[int, int] = {}
+        self._last_use: dict[int, int] = {}
+        self._arena: dict[int, int] = {}  # where each small temporary starts in their one allocation
+        self._arena_bytes = 0
+
+    def __enter__(self) -> Any:
+        listener.on_launch = self.on_launch
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        listener.on_launch = None
+        super().__exit__(*exception)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket.__name__ in _ALLOCATIONS:
+            buffer = self._by_storage[result.data_ptr()] = len(self._extents)
+            self._extents.append(_extent(result))
+            self._layouts[buffer] = result.shape, result.stride(), result.dtype
+            self._pending.append((buffer, *self._layouts[buffer]))
+        else:  # in inference mode even a `to` that copies counts as a view
+            self.complete &= op.is_view and _shares_storage(result, args[0])
+        return result
+
+    def _locate(self, t: Tensor) -> tuple[int, int]:
+        """The buffer that t lies in, and how many bytes in."""
+        own = self._by_storage.get(t.untyped_storage().data_ptr())
+        inputs = [i for i in range(self._num_inputs) if t.data_ptr() in self._extents[i]]
+        found = inputs if own is None else [own]
+        if len(found) != 1 or t.numel() == 0:  # inputs that overlap now need not do so next time
+            self.complete = False
+            return 0, 0
+        self._last_use[found[0]] = len(self._launches)
+        return found[0], t.data_ptr() - self._extents[found[0]].start
+
+    def _builder(self, value: Any) -> _Builder | None:
+        """None for a constant. No builder holds a tensor."""
+        if isinstance(value, Tensor):
+            buffer, offset = self._locate(value)
+            return lambda addresses: addresses[buffer] + offset
+        if isinstance(getattr(value, "base", None), Tensor):
+            blank, (buffer, offset) = changed_descriptor(value, base=None), self._locate(value.base)
+            return lambda addresses: changed_descriptor(blank, base=_Address(addresses[buffer] + offset))
+        if isinstance(value, tuple):
+            builders = {i: builder for i, builder in enumerate(map(self._builder, value)) if builder}
+            return _tuple_builder(value, builders) if builders else None
+        return None
+
+    def on_launch(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+        builder = self._builder(arguments)
+        buffers = [buffer for buffer, last in self._last_use.items() if last == len(self._launches)]
+        self.complete &= compiled is not None and builder is not None
+        if self.complete and builder is not None:
+            self._launches.append(_Launch(binder(compiled, grid), builder, buffers, self._pending))
+            self._pending = []
+
+    def finish(self, results: Tensors | Tensor) -> None:
+        self._single = isinstance(results, Tensor)
+        results = [results] if isinstance(results, Tensor) else results
+        self.complete &= not self._pending
+        self._results = [None if t is None else self._result(t) for t in results]
+        for buffer in self._layouts.keys() & self._last_use.keys():
+            last, size = self._last_use[buffer], len(self._extents[buffer])
+            if last < len(self._launches) and size < _SMALL:
+                self._arena[buffer] = self._arena_bytes
+                self._arena_bytes += cdiv(size, 512) * 512
+            elif last < len(self._launches):
+                self._launches[last].release.append(buffer)
+        for launch in self._launches:
+            launch.allocate = [each for each in launch.allocate if each[0] not in self._arena]
+        self.recorded, tapes[self._key] = True, self
+
+    def _result(self, t: Tensor) -> tuple[int, Any]:
+        buffer, layout = self._locate(t)[0], (t.shape, t.stride(), t.dtype)
+        self.complete &= buffer in self._layouts and self._layouts[buffer][2].itemsize == t.itemsize
+        return buffer, None if self._layouts.get(buffer) == layout else (*layout, t.storage_offset())
+
+    def play(self, addresses: list[int], device: torch.device) -> Any:
+        stream, buffers = raw_stream(device), {}
+        addresses += [0] * len(self._layouts)
+        if self._arena:
+            arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
+            start = arena.data_ptr()
+            for buffer, offset in self._arena.items():
+                addresses[buffer] = start + offset
+        for launch in self._launches:
+            for buffer, shape, strides, dtype in launch.allocate:
+                buffers[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                addresses[buffer] = buffers[buffer].data_ptr()
+            _bound(launch, launch.select(addresses), stream)()
+            for buffer in launch.release:
+                del buffers[buffer]
+        results = [result and _view(buffers[result[0]], result[1]) for result in self._results]
+        return results[0] if self._single else results
+
+
+def _view(buffer: Tensor, how: Any) -> Tensor:
+    if how is None:
+        return buffer
+    shape, strides, dtype, offset = how
+    return (buffer if buffer.dtype == dtype else buffer.view(dtype)).as_strided(shape, strides, offset)
+
+
+def _shares_storage(views: Tensor | Sequence[Tensor], source: Tensor) -> bool:
+    views = [views] if isinstance(views, Tensor) else views
+    return all(view.untyped_storage().data_ptr() == source.untyped_storage().data_ptr() for view in views)
+
+
+def _extent(t: Tensor | None) -> range:
+    if t is None or t.numel() == 0:
+        return range(0)
+    last = sum((n - 1) * stride for n, stride in zip(t.shape, t.stride(), strict=True))
+    return range(t.data_ptr(), t.data_ptr() + (last + 1) * t.itemsize)
+
+
+tapes: dict[Hashable, Tape | None] = {}  # None after the first call of a kind
+
+
+def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
+    """Add the tensors among the values to `inputs`, and all else that a call may depend on to `kind`."""
+    for value in values:
+        if isinstance(value, Tensor):
+            inputs.append(value)
+            kind.append((value.shape, value.stride(), value.dtype, value.get_device()))
+        elif isinstance(value, tuple):
+            collect(value, kind, inputs)
+        elif type(value) is Quantized:
+            kind.append((value.format.spec, value.axis, value.hadamard, value.hadamard_seed, value.shape))
+            collect((value.data, value.scale, value.global_scale, value.ends is None), kind, inputs)
+        else:
+            kind.append(value)
+
+
+def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: torch.device) -> Tape | None:
+    """A tape to play or, for the second call of a kind, to record. None if the call is just to be made."""
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    key = device, target_of(device), autocast, *kind, *[address % 16 for address in addresses]
+    try:
+        tape = tapes.get(key)
+    except TypeError:  # an argument of the wrong type, which the function will name
+        return None
+    if tape is not None:
+        return tape if tape.complete else None
+    if key in tapes:
+        return Tape(key, inputs)
+    if len(tapes) >= _MOST_TAPES:
+        tapes.clear()
+    tapes[key] = None
+    return None

@@ -1,0 +1,77 @@
+"""What computes: the Triton kernels on some GPU, their torch twins, or the twins compiled by Inductor."""
+
+import functools
+import os
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from moe_gg.runtime import HAS_TRITON, INTERPRETING, triton_private
+
+KERNEL_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (*KERNEL_FLOATS, torch.float64)  # that some backend computes in
+BACKENDS = ("auto", "triton", "torch", "inductor")
+_Step = TypeVar("_Step")
+
+
+class Target(NamedTuple):
+    """All that a choice of kernels or tiles may know of the machine. The defaults are the interpreter's."""
+
+    capability: int = 0  # 90 for sm_90
+    sms: int = 4
+    shared_memory: int = 99 * 1024  # bytes that one block may use
+    gluon: bool = False  # whether Hopper's own kernels run
+    kernels: bool = True  # or else the twins do
+
+    def pick(self, kernel: _Step, twin: _Step) -> _Step:
+        return kernel if self.kernels else twin
+
+
+TWINS = Target(kernels=False)
+
+
+def target_of(device: torch.device, backend: str = "triton") -> Target:
+    """For a resolved backend. MOE_GG_GLUON=0 asks for the portable kernels on Hopper too."""
+    return _kernels_on(device, os.environ.get("MOE_GG_GLUON") != "0") if backend == "triton" else TWINS
+
+
+@functools.cache
+def _kernels_on(device: torch.device, gluon: bool) -> Target:
+    if device.type != "cuda" or INTERPRETING or torch.version.hip:
+        return Target()
+    gpu: Any = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    gluon = gluon and capability == 90 and triton_private.has_gluon()
+    return Target(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gluon)
+
+
+def checked_backend(backend: str) -> str:
+    if (name := backend.lower() if isinstance(backend, str) else backend) not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    return name
+
+
+def resolve_backend(backend: str, like: torch.Tensor) -> str:
+    """The backend that computes on tensors of this device and dtype."""
+    name = checked_backend(backend)
+    if name in ("torch", "inductor"):
+        return name
+    obstacle = _triton_obstacle(like.device, like.dtype)
+    if name == "auto":
+        return "triton" if like.is_cuda and obstacle is None else "torch"
+    if obstacle is not None:
+        raise RuntimeError(f'backend="triton" cannot run: {obstacle}. Use backend="torch" or "auto".')
+    return name
+
+
+@torch.compiler.assume_constant_result
+def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if dtype == torch.float64:
+        return "the kernels do not compute in float64"
+    if INTERPRETING:
+        return None
+    if not (capability := _kernels_on(device, False).capability):
+        return f"tensors on {device} need an NVIDIA GPU, or TRITON_INTERPRET=1 before moe_gg is imported"
+    return "the kernels need an Ampere GPU or a later one" if capability < 80 else None

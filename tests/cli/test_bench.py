@@ -1,0 +1,115 @@
+import json
+
+import pytest
+import torch
+
+from moe_gg.cli import main
+from moe_gg.cli.bench import layers, operators
+from moe_gg.cli.bench.floors import launches, name_steps
+from moe_gg.cli.bench.timing import Ceilings, judge
+from moe_gg.cli.shapes import SHAPES, Shape
+from moe_gg.layers.moe import Experts
+
+TINY = "96,64,32,8,2"
+
+
+def bench(tmp_path, arguments, status=0, shapes=(TINY,)):
+    path = tmp_path / "results.json"
+    assert main(["bench", *shapes, "--seconds", "0", "--json", str(path), *arguments.split()]) == status
+    return json.loads(path.read_text())["results"]
+
+
+def test_layer_beside_the_baseline_and_the_loop(tmp_path, capsys):
+    rows = bench(tmp_path, "--recipe bf16 fp8 --routing skewed --accumulate 2 --kernels")
+    baseline, loop, bf16, fp8 = rows
+    assert [row["contender"].split()[0] for row in rows] == ["baseline", "loop", "bf16", "fp8"]
+    for row in rows:
+        assert row["ratio"] == pytest.approx(baseline["ms"] / row["ms"])
+        assert row["tflops"] == pytest.approx(18 * 96 * 2 * 64 * 32 / row["ms"] / 1e9)
+    assert loop["error"] < 0.01 and 0 < bf16["error"] < 0.02 < fp8["error"]
+    assert sum(kernel["ms"] for kernel in bf16["kernels"]) > 0
+    assert f"{fp8['ms']:.3f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", [lambda out: 0 * out, lambda out: out.roll(1, 0), lambda out: out / 0])
+def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch, fault):
+    forward = Experts.forward
+    monkeypatch.setattr(Experts, "forward", lambda *args: fault(forward(*args)))
+    (row,) = bench(tmp_path, "--recipe nvfp4 --against", status=1)
+    assert "is off by" in row["failed"] and "ms" not in row
+
+
+def test_nan_is_the_worst_error():
+    assert judge({"a": 0.0, "b": float("nan"), "c": 0.001}, 0.01)["failed"].startswith("b ")
+
+
+def test_skewed_routing_reaches_the_experts(device):
+    inputs = layers.make_inputs(Shape(96, 16, 8, 8, 6), torch.device(device), "skewed")
+    counts = inputs.forced_ids.flatten().bincount(minlength=8)
+    assert counts[0] == 96 * 6 // 4 and (counts > 0).tolist() == [True] * 6 + [False] * 2
+    for make in layers.ours, layers.loop:
+        _, _, dw_router, dw_up, _ = layers.step(make(inputs), inputs)
+        assert dw_router.any() and torch.equal(dw_up.flatten(1).any(1), counts > 0)
+
+
+@pytest.mark.parametrize("name", operators.OPERATORS)
+def test_operators(tmp_path, name):
+    rows = bench(tmp_path, f"--operators {name}", shapes=[TINY] if operators.OPERATORS[name][1] else [])
+    assert len(rows) == 1 + (name == "mxfp4_weights" and torch.cuda.is_available())
+    for row in rows:
+        assert row["error"] < 0.01 and row["ratio"] == pytest.approx(row["against_ms"] / row["ms"])
+
+
+def test_floors_are_given_only_to_kernels_that_are_recognised():
+    trace = [("top_k", 0.1)] + [("cutlass GroupProblemShape", 1.0)] * 6
+    ceilings = Ceilings(600, 1200, 3)
+    kernels = name_steps(trace, [], SHAPES["mixtral"], 8, ceilings, False)
+    assert kernels[0].floor_ms is None and kernels[1].step == "up: torch"
+    assert sum(kernel.floor_ms for kernel in kernels[1:]) == pytest.approx(SHAPES["mixtral"].flops / 600e9)
+    weight_bytes = 128 * 1536 * 2048 * 2
+    assert name_steps(trace, [], SHAPES["small"], 128, ceilings, False)[1].floor_ms == pytest.approx(
+        weight_bytes / 3e9, 0.02
+    )
+    assert not any(
+        kernel.step for kernel in name_steps(trace[:-1], [], SHAPES["mixtral"], 8, ceilings, False)
+    )
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, device):
+    inputs = layers.make_inputs(Shape(8, 128, 128, 2, 1), torch.device(device))
+    contender = layers.ours(inputs, recipe, "triton")
+    ours = launches(lambda: layers.step(contender, inputs))
+    trace = [("a torch kernel", 1.0), *((launch.name, 1.0) for launch in ours)]
+    other, *kernels = name_steps(trace, ours, inputs.shape, 2, Ceilings(600, 1200, 3), recipe == "fp8")
+    named = [kernel.step.split(": ") for kernel in kernels]
+    products = ["up", "down", "down dgrad", "down wgrad", "up dgrad", "up wgrad"]
+    assert [step for step, *chosen in named if chosen] == products and ["combine"] in named
+    assert other.floor_ms is None and all(kernel.floor_ms for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("8,12,8,2,1", "widths that 8 divides"),
+        ("--recipe fp6", "fp6"),
+        ("--accumulate 0", "--accumulate"),
+        ("--seconds inf", "--seconds"),
+        ("--json missing/results.json", "existing directory"),
+        ("--recipe fp8 --operators", "do not apply"),
+        ("--against loop --operators", "do not apply"),
+        ("qwen3 --operators static", "a shape does not apply to static"),
+        ("--recipe fp6 --recipe fp8", "fp6"),
+        ("16777216,16777216,8,2,1", "out of memory"),
+    ],
+)
+def test_bad_options_are_refused_before_any_timing(capsys, arguments, message):
+    assert main(["bench", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["qwen4", "1,2,3", "8,8,8,2,3", "0,8,8,2,1", f"{10**30},8,8,2,1"])
+def test_bad_shapes(capsys, shape):
+    with pytest.raises(SystemExit):
+        main(["bench", shape])
+    assert repr(shape) in capsys.readouterr().err

@@ -1,0 +1,209 @@
+"""The Triton casts give the bits of their twins."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import relative_error
+
+from moe_gg import Activation
+from moe_gg.formats import FORMATS, Format, stored_values
+from moe_gg.kernels.cast import launcher as casts
+from moe_gg.kernels.cast import twin
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
+from moe_gg.recipe import PRESETS, Cast
+from moe_gg.runtime.target import TWINS, target_of
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+
+LINE_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.lines == 1} | {
+    "e5m2_tensor": Cast(Format("e5m2", "tensor")),
+    "fp8_pow2_stochastic": Cast(Format("e4m3", 128, "pow2"), "stochastic"),
+    "mxfp8_floor": Cast(Format("e4m3", 32, "floor")),
+    "mxfp4_training": PRESETS["mxfp4"].wgrad.left,
+    "nvfp4_training": PRESETS["nvfp4"].wgrad.left,
+}
+CASTS = LINE_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.lines > 1}
+
+
+def varied(*shape, device, dtype=torch.bfloat16):
+    """Rows and columns of different sizes, so that a scale in the wrong place shows."""
+    sizes = 2 ** (2 * torch.randn(*shape[:-1], 1)) * 2 ** torch.randn(shape[-1])
+    return (torch.randn(shape) * sizes).to(device, dtype)
+
+
+def assert_same(got, want, plan=None, inexact=False):
+    """Compares all that is defined: the rows that have a group, or the tiles in use."""
+    assert (got.format, got.shape, got.axis, got.length) == (want.format, want.shape, want.axis, want.length)
+    for name in ("data", "scale", "global_scale"):
+        a, b = getattr(got, name), getattr(want, name)
+        assert (a is None) == (b is None)
+        if a is None:
+            continue
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if plan is not None and name != "global_scale":
+            if got.axis == -1:
+                a, b = (t[: plan.groups[-1, 1]] for t in (a, b))
+            elif name == "data" or got.format.span:
+                a, b = (t[: len(t) // len(plan.tiles) * plan.groups[-1, 3]] for t in (a, b))
+        if inexact and name == "data":  # by value: a clamped gradient is a zero of either sign
+            a, b = a.float(), b.float()
+        if a.element_size() == 1:
+            a, b = a.view(torch.uint8), b.view(torch.uint8)
+        # A last bit of a sigmoid, or of a Hadamard sum, now and then decides a rounding.
+        assert (a != b).sum() <= (1 + 5e-3 * a.numel() if inexact or got.hadamard else 0), name
+    got, want = got.dequantize(), want.dequantize()
+    assert torch.equal(got, want) or relative_error(got, want) < 0.01
+
+
+def check_rows(x, plan, rows, columns, **options):
+    options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=x.device)
+    got, want = (f(x, plan, rows, columns, **options) for f in (casts.cast_rows, twin.cast_rows_torch))
+    for cast, a, b in zip((rows, columns), got, want, strict=True):
+        assert (a is None) == (b is None) == (cast is None)
+        if cast is not None:
+            assert_same(a, b, plan)
+
+
+def check_weight(w, cast, **options):
+    options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=w.device)
+    assert_same(casts.cast_weight(w, cast, **options), twin.cast_weight_torch(w, cast, **options))
+
+
+@pytest.mark.parametrize("name", LINE_CASTS)
+def test_grouped_rows_along_both_axes(name, device):
+    x = varied(190, 171, device=device)
+    x[177:] = torch.nan
+    plan = plan_groups_torch(torch.tensor([133, 133, 134, 177], device=device), len(x))
+    check_rows(x, plan, LINE_CASTS[name], LINE_CASTS[name])
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "mxfp8", "mxfp4", "nvfp4"])
+def test_gathered_gradients_of_each_recipe(name, decoded, device):
+    plan = plan_routes_torch(torch.randint(-1, 3, (70, 2), device=device), 3)
+    rows, columns = PRESETS[name].dgrad.left, PRESETS[name].wgrad.left
+    check_rows(varied(70, 144, device=device), plan, rows, columns, gather=True, decoded=decoded)
+
+
+@pytest.mark.parametrize(("rows", "gather"), [(None, True), ("fp8", True), ("fp8", False)])
+def test_fp8_in_whole_blocks(rows, gather, device):
+    plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
+    x = varied(210 if gather else 420, 256, device=device)
+    check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", CASTS)
+def test_weights(name, transposed, device):
+    w = varied(2, 150, 139, device=device)
+    check_weight(w.mT if transposed else w, CASTS[name])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_square_blocks_of_aligned_fp32_weights(transposed, device):
+    w = varied(2, 128, 128, device=device).float()
+    check_weight(w.mT if transposed else w, CASTS["nvfp4_16x16"])
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+@pytest.mark.parametrize("largest", [1.0, 2.0**-108, 2.0**-115])
+def test_subnormal_nvfp4_scales(largest, decoded, device):
+    sizes = largest * 2.0 ** -torch.arange(0, 24, 0.5, device=device)[:, None]
+    check_weight(torch.randn(1, 48, 64, device=device) * sizes, CASTS["nvfp4"], decoded=decoded)
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by lines", "by experts"])
+@pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensorwise", "nvfp4_16x16", "nvfp4_training"])
+def test_a_weight_that_the_twin_casts_in_pieces(name, shape, device):
+    check_weight(varied(*shape, device=device), CASTS[name])
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4_training", "nvfp4_16x16"])
+def test_decoded_weights_are_the_packed_ones_decoded(name, device):
+    w, seed = varied(2, 40, 75, device=device).mT, torch.tensor([7], device=device)
+    check_weight(w, CASTS[name], decoded=True)
+    packed, decoded = (casts.cast_weight(w, CASTS[name], seed=seed, decoded=d) for d in (False, True))
+    assert torch.equal(stored_values(packed), decoded.data.float())
+
+
+@pytest.mark.parametrize("name", ["fp8", "e5m2_tensor", "mxfp8", "mxfp8_floor", "mxfp4", "nvfp4"])
+def test_every_finite_bf16_value(name, device):
+    values = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
+    values = torch.where(values.isfinite(), values, 0)
+    check_weight(values.view(4, 32, 512), CASTS[name])
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 15, 33, 127, 128, 129]), min_size=1, max_size=3),
+    spare=st.integers(0, 3),
+    width=st.integers(1, 140),
+    layout=st.sampled_from(["contiguous", "transposed", "sliced", "broadcast"]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    rows=st.sampled_from([None, *LINE_CASTS]),
+    columns=st.sampled_from([None, *LINE_CASTS]),
+)
+def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns, device):
+    torch.manual_seed(0)
+    x = varied(sum(sizes) + spare, 2 * width, device=device, dtype=dtype)
+    x = {
+        "contiguous": x[:, :width].contiguous(),
+        "transposed": x[:, :width].T.contiguous().T,
+        "sliced": x[:, 1::2],
+        "broadcast": x[:, :1].expand(-1, width),
+    }[layout]
+    plan = plan_groups_torch(torch.tensor(sizes, device=device).cumsum(0), len(x))
+    check_rows(x, plan, LINE_CASTS.get(rows), LINE_CASTS.get(columns))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("ids", [[7, 2], [0, 0, 2], [1] * 130 + [6]], ids=["a token", "few", "two tiles"])
+def test_given_a_plan_only_experts_with_rows_are_cast(ids, routed, transposed, device, dirty_memory):
+    w, ids = varied(8, 128, 128, device=device), torch.tensor(ids, device=device)
+    w, sizes = w.mT if transposed else w, ids.bincount(minlength=8)
+    plan = plan_routes_torch(ids[None], 8) if routed else plan_groups_torch(sizes.cumsum(0), len(ids))
+    some, whole = (casts.cast_weight(w, CASTS["fp8"], plan=p).dequantize() for p in (plan, None))
+    assert torch.equal(some[sizes > 0], whole[sizes > 0]) and whole.any() and some[sizes == 0].isnan().all()
+
+
+def test_stochastic_rounding_without_a_seed_is_an_error(device):
+    for cast_weight in casts.cast_weight, twin.cast_weight_torch:
+        with pytest.raises(ValueError, match="needs a seed"):
+            cast_weight(torch.ones(1, 4, 32, device=device), CASTS["mxfp4_training"])
+
+
+@pytest.mark.parametrize(
+    ("activation", "width", "name", "weighted", "decoded"),
+    [
+        (Activation(), 256, "fp8", True, False),
+        (Activation("gelu"), 128, "fp8", False, False),
+        (Activation("relu2", gated=False), 139, "fp8", False, False),
+        (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True),
+    ],
+)
+def test_casts_fused_with_the_activation(activation, width, name, weighted, decoded, device):
+    cast, plan = CASTS[name], plan_routes_torch(torch.randint(-1, 2, (220, 2), device=device), 3)
+    end, p = plan.groups[-1, 1], torch.rand(220, 2, device=device) if weighted else None
+    h = torch.randn(440, width * (1 + activation.gated), device=device, dtype=torch.bfloat16)
+    da = varied(440, width, device=device)
+    h[end:], da[end:] = torch.nan, torch.nan
+    forward = Epilogue(h.dtype, None, activation, casts=Casts(cast, decoded=decoded))
+    backward = Epilogue(h.dtype, None, activation, not weighted, Casts(cast, cast, cast), h, p)
+
+    def cast_both(x, decoded=False):
+        return twin.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
+
+    a_rows = finish(h, plan, forward, target_of(h.device)).a
+    assert_same(a_rows, cast_both(finish(h, plan, forward, TWINS).a, decoded)[0], plan, inexact=True)
+    dh, a, dp, _ = finish(da, plan, backward, TWINS)
+    kept, a_columns, dp_parts, dh_casts = finish(da, plan, backward, target_of(h.device))
+    for ours, wanted in zip([*dh_casts, a_columns], [*cast_both(dh), cast_both(a)[1]], strict=True):
+        assert_same(ours, wanted, plan, inexact=True)
+    if weighted:
+        assert kept is None and relative_error(dp_parts[:end].sum(1), dp[:end, 0]) < 1e-5
+    else:
+        assert dp_parts is None and relative_error(kept[:end], dh[:end]) < 1e-3

@@ -1,0 +1,57 @@
+"""The Gluon kernels. This fails under a Triton release that they are not enabled for."""
+
+from dataclasses import replace
+
+import torch
+from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, contract, layer_products, multiply, target
+
+from moe_gg import Activation, Recipe
+from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.gemm.products import rows
+from moe_gg.runtime.triton_private import KNOWN_INTERNALS
+
+BF16 = torch.bfloat16
+SPECIALISED = "multicast::cluster" if KNOWN_INTERNALS else "setmaxnreg"
+
+
+def case_bf16(capability):
+    for _ in layer_products(gluon=True):
+        yield SPECIALISED
+    x, h, deep = torch.empty(T, D, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16), 8192
+    contract(x, h)
+    yield SPECIALISED
+    contract(h, h)
+    yield "m64n256k16.f32.bf16.bf16"
+    contract(h[:, :128], h)  # too short for a pair of blocks
+    yield "setmaxnreg"
+    multiply(h.new_empty(T * K, deep), h.new_empty(E, deep, F).mT, activation=SWIGLU, h=h, p=P)
+    yield SPECIALISED
+    clamped = Activation(limit=7.0, alpha=1.702, offset=1.0, interleaved=True)
+    w_up, bias = torch.empty(E, D, 2 * F).half().mT, torch.empty(E, 2 * F).half()
+    multiply(x.half(), w_up, tokens=PLAN.tokens, activation=clamped, bias=bias)
+    yield "m64n256k16.f32.f16.f16"
+
+
+def case_fp8(capability):
+    x, w = torch.ones(T * K, D), torch.ones(E, 2 * F, D)
+    for name, left in ("fp8_tensorwise", "e5m2"), ("fp8", "e4m3"):
+        recipe = Recipe.load(name)
+        x_q, columns = cast_rows_torch(x, PLAN, recipe.dgrad.left, recipe.wgrad.right)
+        w_q = Operand(cast_weight_torch(w, recipe.dgrad.right))
+        rows(Operand(x_q), w_q, PLAN, Epilogue(BF16), target())
+        yield f"m64n128k32.f32.{left}.e4m3"
+        contract(columns, columns)
+        yield "m64n128k32.f32.e4m3.e4m3"
+    cast = recipe.dgrad.left
+    activating = Epilogue(BF16, activation=SWIGLU, casts=Casts(cast))
+    rows(Operand(x_q), w_q, PLAN, activating, target())
+    yield "cvt.rn.satfinite.e4m3x2"
+    tokens_q = replace(x_q, data=x_q.data[:T], scale=x_q.scale[:T].contiguous(), shape=(T, D))
+    rows(Operand(tokens_q, PLAN.tokens), w_q, PLAN, activating, target())
+    yield "cp.async.cg"
+    da, h = torch.empty(T * K, F, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16)
+    finish(da, PLAN, Epilogue(BF16, None, SWIGLU, False, Casts(cast, cast, cast), h, P), target())
+    yield "cp.async"

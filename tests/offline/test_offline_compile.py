@@ -1,0 +1,39 @@
+"""Every kernel compiles for the GPUs that it serves, under the installed Triton and under later ones."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+OFFLINE = Path(__file__).parent
+CASES = sorted(path.stem for path in OFFLINE.glob("cases_*.py"))
+
+
+def compile_cases(cases, capability, **environment):
+    command = [sys.executable, OFFLINE / "compile_kernels.py", cases, str(capability)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("cases", "capability"),
+    [(cases, sm) for cases in CASES for sm in (80, 90, 100) if sm == 90 or cases != "cases_sm90"],
+)
+def test_installed_triton(cases, capability):
+    compile_cases(cases, capability)
+
+
+@pytest.mark.parametrize(
+    ("release", "cases"),
+    [("3.7", "cases_sm90"), ("3.8", "cases_sm90"), *(("newest", cases) for cases in CASES)],
+)
+def test_other_tritons(release, cases):
+    if "MOE_GG_TRITONS" not in os.environ:
+        pytest.skip("set MOE_GG_TRITONS to a folder of Triton releases, as .ci/run does")
+    folder = Path(os.environ["MOE_GG_TRITONS"], release)
+    (installed,) = folder.glob("triton-*.dist-info")
+    version = installed.stem.removeprefix("triton-")
+    assert f"Triton {version}" in compile_cases(cases, 90, PYTHONPATH=str(folder))
