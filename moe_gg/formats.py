@@ -164,6 +164,11 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.element_size() == 1 and x.is_floating_point() else x
 
 
+def is_transposed(w: Tensor) -> bool:
+    """Whether a stack of weights is the `.mT` view of one that is contiguous along its lines."""
+    return w.ndim == 3 and w.stride(1) == 1 and w.stride(2) != 1
+
+
 def round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 
@@ -298,13 +303,10 @@ class Quantized:
         """A view with the last two axes swapped. Blocks keep their elements, so `axis` changes."""
         if self.ends is not None:
             raise ValueError("a grouped quantised tensor cannot be transposed: its groups run along the rows")
-        return replace(
-            self,
-            data=self.data.mT,
-            scale=None if self.scale is None else self.scale.mT,
-            shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
-            axis=-1 if self.axis != -1 else 0 if self.ndim == 2 else -2,
-        )
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        scale = None if self.scale is None else self.scale.mT
+        axis = -1 if self.axis != -1 else 0 if self.ndim == 2 else -2
+        return replace(self, data=self.data.mT, scale=scale, shape=shape, axis=axis)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values in their original shape, with any transform undone. Rows of no group are zero."""

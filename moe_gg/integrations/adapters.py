@@ -14,17 +14,10 @@ from torch import Tensor, nn
 from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.integrations.running import checked, follow_gate, product, run_experts
+from moe_gg.integrations.swapping import sites
 from moe_gg.integrations.swapping.gates import ANY_WIDTH, Finding, examine
 from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
-from moe_gg.integrations.swapping.sites import (
-    WRAPPERS,
-    Site,
-    foreign_forward,
-    is_hooked,
-    origin,
-    stored,
-    whole_shape,
-)
+from moe_gg.integrations.swapping.sites import WRAPPERS, Site, foreign_forward, origin, stored
 from moe_gg.layers.moe import Experts, SharedExpert
 from moe_gg.runtime.torch_private import assert_async, children, own_parameters, untraced
 
@@ -37,7 +30,7 @@ def _gate(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
 
 
 def _examine_gated(axis: int, experts: Any) -> Finding:
-    shape = whole_shape(stored(experts, "gate_up_proj"))
+    shape = sites.whole_shape(stored(experts, "gate_up_proj"))
     return examine(experts, partial(_gate, experts.act_fn), shape[axis] if shape else ANY_WIDTH, True)
 
 
@@ -65,7 +58,7 @@ def _customised(module: nn.Module, called_differently: bool) -> str | None:
     name = type(module).__name__
     if not _has_stock_forward(module):
         return f"{name} has a forward from {origin(type(module).forward)}, which moe_gg would bypass"
-    if called_differently and is_hooked(module):
+    if called_differently and sites.is_hooked(module):
         zero3 = any(hasattr(weight, "ds_shape") for weight in module.parameters())
         return None if zero3 else f"{name} has hooks, which would see other arguments and results on moe_gg"
     return None
@@ -193,7 +186,7 @@ def _num_plain_experts(experts: Any) -> int | None:
     )
     if biased or len(inspect.signature(type(experts).forward).parameters) != 4:
         return None
-    up, down = whole_shape(w_up), whole_shape(w_down)
+    up, down = sites.whole_shape(w_up), sites.whole_shape(w_down)
     if up is None or down is None:
         return getattr(experts, "num_experts", 4)
     return down[0] if len(down) == 3 and up == (down[0], 2 * down[2], down[1]) else None

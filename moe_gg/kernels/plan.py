@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     tiles: Tensor  # [max_tiles, 4]: group, first row, the group's end row, spare; 0 if unused
     tokens: Tensor | None = None  # [M]: the token of each row
     slots: Tensor | None = None  # [M]: the slot of each row
-    rows: Tensor | None = None  # [T * K]: the row of each slot, or -1 if it is skipped
+    rows: Any = None  # [T * K]: the row of each slot, or -1 if it is skipped
 
     @property
     def ends(self) -> Tensor:

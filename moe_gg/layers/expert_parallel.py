@@ -4,7 +4,6 @@ P ranks, L = E / P experts on each, S rows that this rank sends (one for each to
 """
 
 import gc
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -125,9 +124,7 @@ class _Spread(torch.autograd.Function):
     """Tokens to the rows that are sent. Indexing's own gradient would add with atomics, in no fixed order."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x_TD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Callable[..., Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, x_TD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Any) -> Tensor:
         ctx.rows_TK, ctx.add = rows_TK, add
         return x_TD.index_select(0, tokens_S)
 
@@ -140,9 +137,7 @@ class _Collect(torch.autograd.Function):
     """The rows that came back, summed for each token."""
 
     @staticmethod
-    def forward(
-        ctx: Any, y_SD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Callable[..., Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, y_SD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Any) -> Tensor:
         ctx.tokens_S = tokens_S
         return add(y_SD, rows_TK)
 

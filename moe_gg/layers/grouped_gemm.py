@@ -9,15 +9,8 @@ from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.kernels.permute import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import plan_groups, plan_groups_torch
-from moe_gg.layers.checks import (
-    Weight,
-    check_storage,
-    compute_dtype,
-    expect,
-    expect_weight,
-    group_ends,
-    kind_of,
-)
+from moe_gg.layers import checks
+from moe_gg.layers.checks import Weight, check_storage, expect, expect_weight, group_ends
 from moe_gg.layers.experts.autograd import Call, apply
 from moe_gg.layers.experts.functions import RecipeLike
 from moe_gg.layers.experts.passes import Inputs, Settings
@@ -48,7 +41,7 @@ def grouped_gemm(
     Pass the groups' `sizes` [G] or their running sum `ends`. Later rows give 0. `bias` is [G, N] or [N].
     """
     x, w, bias = plain("x", x), plain("w", w), plain("bias", bias)
-    dtype = compute_dtype(x, {"w": w, "bias": bias})
+    dtype = checks.compute_dtype(x, {"w": w, "bias": bias})
     if out_dtype not in (None, dtype, torch.float32):
         raise TypeError(
             f"out_dtype must be None, torch.float32 or the dtype of the product ({dtype}); got {out_dtype}"
@@ -117,11 +110,7 @@ def scaled_grouped_gemm(
 
 
 def scaled_grouped_wgrad(
-    dy_q: Weight,
-    x_q: Weight,
-    *,
-    out_dtype: torch.dtype = torch.bfloat16,
-    backend: str = "auto",
+    dy_q: Weight, x_q: Weight, *, out_dtype: torch.dtype = torch.bfloat16, backend: str = "auto"
 ) -> Tensor:
     """Each group's rows of dy_q [M, N], transposed, times its rows of x_q [M, K]: [G, N, K].
 
@@ -150,7 +139,7 @@ def _check_operands(operands: dict[str, Weight], out_dtype: torch.dtype) -> None
             check_storage(name, t)
         elif not isinstance(t, Tensor) or t.dtype not in KERNEL_FLOATS:
             raise TypeError(
-                f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {kind_of(t)}"
+                f"{name} must come from quantize, or be a bf16, fp16 or fp32 tensor; got {checks.kind_of(t)}"
             )
         elif t.requires_grad and torch.is_grad_enabled():
             raise ValueError(

@@ -23,16 +23,9 @@ class _FeedForward(Drawn):
     weight_casts: WeightCasts | None = None
 
     def __init__(
-        self,
-        stack: tuple[int, ...],
-        dim: int,
-        hidden_dim: int,
-        activation: Activation,
-        bias: bool,
-        recipe: Recipe,
-        backend: str,
-        **factory: Any,
+        self, stack: tuple[int, ...], dim: int, hidden_dim: int, options: Any, **factory: Any
     ) -> None:
+        activation, bias, recipe, backend = options
         super().__init__()
         self.dim, self.hidden_dim = dim, hidden_dim
         self.activation, self.recipe, self.backend = activation, recipe, backend
@@ -130,11 +123,11 @@ class MoE(nn.Module):
         options = (Activation.load(activation), bias, Recipe.load(recipe), backend)
         self.router = Router(dim, num_experts, top_k, routing, backend=backend, device=device, dtype=dtype)
         dim, num_experts = self.router.dim, self.router.num_experts
-        self.experts = Experts((num_experts,), dim, hidden_dim, *options, device=device, dtype=dtype)
+        self.experts = Experts((num_experts,), dim, hidden_dim, options, device=device, dtype=dtype)
         self.shared: SharedExpert | None = None
         if shared_hidden_dim:
             shared_hidden_dim = checked_size("shared_hidden_dim", shared_hidden_dim)
-            self.shared = SharedExpert((), dim, shared_hidden_dim, *options, device=device, dtype=dtype)
+            self.shared = SharedExpert((), dim, shared_hidden_dim, options, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
         for part in self._parts(Drawn):

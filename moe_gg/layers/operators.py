@@ -138,12 +138,11 @@ def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor, *, backend: s
     return _DYNAMIC(resolve_backend(backend, x), x, w, valid_rows)
 
 
-_JAGGED_BACKWARD = Op(
-    jagged.jagged_backward,
-    fake=lambda _, v, a, offsets, dv, da: [
-        t.new_empty(t.shape) if on else None for t, on in ((v, dv), (a, da))
-    ],
-)
+def _jagged_layout(dout: Tensor, v: Tensor, a: Tensor, offsets: Tensor, *needs: bool) -> list[Tensor | None]:
+    return [t.new_empty(t.shape) if needed else None for t, needed in zip((v, a), needs, strict=True)]
+
+
+_JAGGED_BACKWARD = Op(jagged.jagged_backward, fake=_jagged_layout)
 _JAGGED = Op(
     jagged.jagged_product,
     jagged.jagged_product_torch,

@@ -114,14 +114,8 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x_TD: Tensor,
-        w_ED: Tensor,
-        router: Any,
-        mask_T: Any,
-        ids_TK: Any,
-        sequences: tuple[int, int],
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: Any
+    ) -> Any:
         ctx.config, ctx.rules, ctx.sequences = router.config, _rules(router, x_TD), sequences
         ctx.tally = router.tally if router.training else None
         routing, over_TK = _choose(router, ctx.rules, x_TD, w_ED, mask_T, ids_TK)

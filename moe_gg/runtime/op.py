@@ -108,15 +108,16 @@ class Op:
             args = unflatten(ctx.text, ctx.saved_tensors, *ctx.numbers)
             return None, [*self.gradients(args, d_results, ctx.needs_input_grad[1])], None, None
 
-        op = torch.library.custom_op(
+        name, updates = (
             f"moe_gg::{self.kernel.__name__.lstrip('_')}",
-            flat(lambda *args: self("triton", *args, dispatched=True)),
-            mutates_args=() if self.updates is None else ("updated",),
-            schema=_SCHEMA.format(
-                "" if self.updates is None else ", Tensor(a!)? updated", "[]" * (not self._single)
-            ),
-            tags=[torch.Tag.needs_exact_strides],
+            () if self.updates is None else ("updated",),
         )
+        schema = _SCHEMA.format(", Tensor(a!)? updated" * len(updates), "" if self._single else "[]")
+        direct, tags = (
+            flat(lambda *args: self("triton", *args, dispatched=True)),
+            [torch.Tag.needs_exact_strides],
+        )
+        op = torch.library.custom_op(name, direct, mutates_args=updates, schema=schema, tags=tags)
         op.register_fake(flat(fake))
         if self.gradients:
             op.register_autograd(backward, setup_context=save)

@@ -204,11 +204,7 @@ def run(args: argparse.Namespace) -> int:
     device = torch.device("cuda" if on_gpu else "cpu")
     _validate(args, device)
     report: Row = {"version": 1, "device": torch.cuda.get_device_name() if on_gpu else "CPU"}
-    report |= {
-        "torch": torch.__version__,
-        "triton": triton_private.VERSION,
-        "results": [],
-    }
+    report |= {"torch": torch.__version__, "triton": triton_private.VERSION, "results": []}
     print("{device}, torch {torch}, Triton {triton}".format(**report))
     ceilings = timing.measure_ceilings(device, args.seconds) if on_gpu and args.kernels else None
     if ceilings:

@@ -30,17 +30,9 @@ class Block(nn.Module):
         self.out = nn.Linear(model.dim, model.dim, bias=False)
         self.moe_norm = nn.RMSNorm(model.dim, eps=1e-6)
         stays_bf16 = index in model.bf16_layers or index - model.layers in model.bf16_layers
-        self.moe = MoE(
-            model.dim,
-            model.hidden_dim,
-            model.num_experts,
-            model.top_k,
-            activation=model.activation,
-            shared_hidden_dim=model.shared_hidden_dim,
-            routing=model.routing,
-            recipe="bf16" if stays_bf16 else config.precision,
-            backend=backend,
-        )
+        sizes = model.dim, model.hidden_dim, model.num_experts, model.top_k
+        options = {name: getattr(model, name) for name in ("activation", "shared_hidden_dim", "routing")}
+        self.moe = MoE(*sizes, **options, recipe="bf16" if stays_bf16 else config.precision, backend=backend)
 
     def forward(self, x_BSD: Tensor) -> Tensor:
         normed = self.attention_norm(x_BSD)

@@ -4,21 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_gg.kernels import plan
-from moe_gg.kernels.cast.rounding import (
-    amax,
-    bits_of,
-    code_of,
-    fp32_scales,
-    mix,
-    mx_scales,
-    nvfp4_global,
-    nvfp4_scales,
-    rounded,
-    sign_of,
-    snap,
-    uniform_noise,
-    widen,
-)
+from moe_gg.kernels.cast import rounding
 from moe_gg.kernels.language import dot, narrow
 from moe_gg.runtime import tl, triton
 
@@ -147,12 +133,12 @@ def _transform(x, SPEC: tl.constexpr):
         bits = i[:, None] & i[None, :]
         bits ^= bits >> 4
         bits ^= bits >> 2
-        flips = bits ^ (bits >> 1) ^ mix(i + SPEC.signs).to(tl.int32)[:, None]
+        flips = bits ^ (bits >> 1) ^ rounding.mix(i + SPEC.signs).to(tl.int32)[:, None]
         matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
-        runs = tl.reshape(narrow(widen(x), tl.bfloat16), x.numel // N, N)
+        runs = tl.reshape(narrow(rounding.widen(x), tl.bfloat16), x.numel // N, N)
         mixed = dot(runs, matrix, tl.zeros(runs.shape, tl.float32)) * N**-0.5
-        x = tl.reshape(rounded(mixed, tl.bfloat16), x.shape)
-    return widen(x)
+        x = tl.reshape(rounding.rounded(mixed, tl.bfloat16), x.shape)
+    return rounding.widen(x)
 
 
 @triton.jit
@@ -184,7 +170,7 @@ def _block_peaks(blocks, RUN: tl.constexpr):
     DOWN: tl.constexpr = blocks.shape[0]
     ACROSS: tl.constexpr = blocks.shape[1]
     runs = tl.permute(tl.reshape(blocks, DOWN // RUN, RUN, ACROSS, blocks.shape[2]), 2, 1, 0, 3)
-    peaks = amax(tl.reshape(runs, DOWN * ACROSS, blocks.shape[2]), 1)
+    peaks = rounding.amax(tl.reshape(runs, DOWN * ACROSS, blocks.shape[2]), 1)
     return tl.reshape(tl.permute(tl.reshape(peaks, ACROSS, RUN, DOWN // RUN), 2, 1, 0), DOWN, ACROSS)
 
 
@@ -204,9 +190,13 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.co
     if SPEC.peaks == "line":
         line = first_line + tl.arange(0, x.shape[0])
         peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
-        tl.atomic_max(peaks_ptr + line, bits_of(peak), line < end_line, sem="relaxed")
+        tl.atomic_max(peaks_ptr + line, rounding.bits_of(peak), line < end_line, sem="relaxed")
     else:
-        tl.atomic_max(peaks_ptr + tl.arange(0, 1), bits_of(amax(tl.reshape(x, 1, x.numel), 1)), sem="relaxed")
+        tl.atomic_max(
+            peaks_ptr + tl.arange(0, 1),
+            rounding.bits_of(rounding.amax(tl.reshape(x, 1, x.numel), 1)),
+            sem="relaxed",
+        )
 
 
 @triton.jit
@@ -226,19 +216,19 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
     if LINES > 1 and LINES < x.shape[0]:
         # One axis at a time: Triton 3.6 reduces wrongly unless the lanes along an axis are evenly spaced.
         squares = tl.reshape(blocks, blocks.shape[0], blocks.shape[1], LINES, SPAN)
-        peak = amax(amax(squares, 2 if RUN > 1 else 3), 2)
+        peak = rounding.amax(rounding.amax(squares, 2 if RUN > 1 else 3), 2)
     elif SPEC.span:
-        peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else amax(blocks, 2)
+        peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else rounding.amax(blocks, 2)
     else:
         peak = tl.broadcast_to(measured, blocks.shape[:2])
     if SPEC.rule == "nvfp4":
-        outer = nvfp4_global(measured)
+        outer = rounding.nvfp4_global(measured)
         tl.store(out.global_scale + group, outer)
-        encode, decode, scale = nvfp4_scales(peak, outer)
+        encode, decode, scale = rounding.nvfp4_scales(peak, outer)
     elif SPEC.mx_bias:
-        encode, decode, scale = mx_scales(peak, SPEC.mx_bias)
+        encode, decode, scale = rounding.mx_scales(peak, SPEC.mx_bias)
     else:
-        encode, decode = fp32_scales(peak, SPEC.largest, SPEC.rule == "pow2")
+        encode, decode = rounding.fp32_scales(peak, SPEC.largest, SPEC.rule == "pow2")
         scale = decode
     if SPEC.headroom:
         encode *= 0.75
@@ -247,16 +237,18 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
     position = first + tl.arange(0, x.shape[1])
     noise = None
     if SPEC.stochastic:
-        noise = uniform_noise(tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position)
+        noise = rounding.uniform_noise(
+            tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position
+        )
         noise = _to_blocks(noise, LINES, SPAN)
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
-        snapped = snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
+        snapped = rounding.snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
         if SPEC.decoded:
             values = narrow(snapped * decode[:, :, None], tl.bfloat16)
         else:
-            sign = sign_of(values, SPEC.bits)
-            values = sign | code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
+            sign = rounding.sign_of(values, SPEC.bits)
+            values = sign | rounding.code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
     if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
         tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])

@@ -5,12 +5,12 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gg.formats import ELEMENTS, Quantized, as_bytes, round_up, sign_offset
+from moe_gg.formats import ELEMENTS, Quantized, as_bytes, is_transposed, round_up, sign_offset
 from moe_gg.kernels.cast import twin
 from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, zero_from
 from moe_gg.kernels.cast.twin import quantized, require_seed
@@ -33,6 +33,14 @@ class Output(NamedTuple):
     result: Quantized | None = None
 
 
+class _Source(NamedTuple):
+    shape: tuple[int, int, int]
+    strides: tuple[int, ...]
+    plan: Plan | None = None  # says which of a stack's weights have rows
+    tiles: Tensor | None = None  # of grouped rows
+    tokens: Tensor | None = None
+
+
 def cast_rows(
     x: Tensor,
     plan: Plan,
@@ -50,7 +58,7 @@ def cast_rows(
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
     covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
-    _run(x, covered, (0, *x.stride()), None, plan.tiles, tokens, seed, by_rows, by_columns)
+    _run(x, _Source(covered, (0, *x.stride()), None, plan.tiles, tokens), seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
@@ -60,13 +68,13 @@ def cast_weight(
     """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
     require_seed(seed, cast)
     G, N, K = w.shape
-    transposed = w.stride(1) == 1 and w.stride(2) != 1
+    transposed = is_transposed(w)
     layout = "transposed weights" if transposed else "weights"
     out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
     if transposed:
-        _run(w, (G, K, N), w.mT.stride(), plan, None, None, seed, Output(), out)
+        _run(w, _Source((G, K, N), w.mT.stride(), plan), seed, Output(), out)
     else:
-        _run(w, (G, N, K), w.stride(), plan, None, None, seed, out, Output())
+        _run(w, _Source((G, N, K), w.stride(), plan), seed, out, Output())
     assert out.result is not None
     return out.result
 
@@ -120,13 +128,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
 
 
 def _allocate(
-    x: Tensor,
-    cast: Cast,
-    layout: str,
-    lines: tuple[int, int, int],
-    decoded: bool,
-    shape: tuple[int, ...],
-    ends: Tensor | None,
+    x: Tensor, cast: Cast, layout: str, lines: tuple[int, int, int], decoded: bool, shape: Any, ends: Any
 ) -> Output:
     """`lines` counts the groups, the lines (of each weight, in a stack) and the elements of a line."""
     groups, count, length = lines
@@ -188,18 +190,9 @@ def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
     return Tile(64, 128, 4, 16)
 
 
-def _run(
-    x: Tensor,
-    shape: tuple[int, int, int],
-    strides: tuple[int, ...],
-    plan: Plan | None,
-    tiles: Tensor | None,
-    tokens: Tensor | None,
-    seed: Tensor | None,
-    *outputs: Output,
-) -> None:
+def _run(x: Tensor, source: _Source, seed: Tensor | None, *outputs: Output) -> None:
     """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
-    stack, height, width = shape
+    (stack, height, width), strides, plan, tiles, tokens = source
     listed, few = None if plan is None else plan.tiles, False
     # Where rows are few, the plan's tiles name the groups worth casting, at most an eighth of them twice.
     if plan is not None and 8 * len(plan.tiles) <= 9 * stack:

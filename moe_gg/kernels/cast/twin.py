@@ -12,18 +12,8 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 
-from moe_gg.formats import (
-    ELEMENTS,
-    Element,
-    Format,
-    Quantized,
-    as_bytes,
-    convert_scale,
-    hadamard_matrix,
-    mix,
-    pieces,
-    round_up,
-)
+from moe_gg import formats
+from moe_gg.formats import ELEMENTS, Element, Format, Quantized, as_bytes, pieces, round_up
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, row_groups
 from moe_gg.recipe import Cast
 
@@ -89,15 +79,9 @@ def cast_weight_torch(
 
 
 def quantized(
-    data: Tensor,
-    scale: Tensor | None,
-    global_scale: Tensor | None,
-    cast: Cast,
-    shape: tuple[int, ...],
-    axis: int,
-    ends: Tensor | None,
+    data: Tensor, scale: Any, global_scale: Any, cast: Cast, shape: Any, axis: int, ends: Any
 ) -> Quantized:
-    scale = None if scale is None else convert_scale(scale, cast.format.scale_dtype)
+    scale = None if scale is None else formats.convert_scale(scale, cast.format.scale_dtype)
     return Quantized(data, scale, global_scale, cast.format, shape, axis, ends, cast.hadamard, cast.seed)
 
 
@@ -141,7 +125,7 @@ def _transform(lines: Tensor, cast: Cast) -> Tensor:
         return lines
     lines = F.pad(lines, (0, -lines.shape[-1] % size)).bfloat16().float()
     runs = lines.unflatten(-1, (lines.shape[-1] // size, size))
-    mixed = runs @ hadamard_matrix(size, cast.seed, lines.device) * size**-0.5
+    mixed = runs @ formats.hadamard_matrix(size, cast.seed, lines.device) * size**-0.5
     return mixed.flatten(-2).bfloat16().float()
 
 
@@ -223,7 +207,7 @@ def _noise(lines: Tensor, seed: Tensor | None, stream: int, line: Tensor | None 
 @torch.library.custom_op("moe_gg::mix", mutates_args=())
 def _mix(h: Tensor) -> Tensor:
     """An op, because Inductor takes minutes to inline hashes of hashes."""
-    return mix(h & 0xFFFFFFFF)
+    return formats.mix(h & 0xFFFFFFFF)
 
 
 _mix.register_fake(lambda h: torch.empty_like(h))

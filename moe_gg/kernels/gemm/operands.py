@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.formats import Format, Quantized
+from moe_gg.formats import Format, Quantized, is_transposed
 
 
 class Operand(NamedTuple):
@@ -54,11 +54,6 @@ class Problem(NamedTuple):
     right: Kind
     dtype: torch.dtype  # that sums are rounded to
     cast: Format | None = None  # of the activation, where a tile can make it
-
-
-def is_transposed(w: Tensor) -> bool:
-    """Whether a stack of weights is the `.mT` view of one that is contiguous along its lines."""
-    return w.ndim == 3 and w.stride(1) == 1 and w.stride(2) != 1
 
 
 def _fits_tma(t: Tensor) -> bool:

@@ -40,11 +40,8 @@ def _rows_kernel(
 ):  # fmt: skip
     HALF: tl.constexpr = BLOCK_N // 2
     m, n = tile_coordinates(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles)
-    group, first, end = (
-        tl.load(tiles_ptr + 4 * m),
-        tl.load(tiles_ptr + 4 * m + 1),
-        tl.load(tiles_ptr + 4 * m + 2),
-    )
+    tile = tiles_ptr + 4 * m
+    group, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if first >= end:
         return
     rows = first + tl.arange(0, BLOCK_M)

@@ -10,15 +10,7 @@ from torch import Tensor
 from moe_gg.formats import Format, Quantized
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm import decode
-from moe_gg.kernels.gemm.decode import (
-    STEP,
-    Coding,
-    Window,
-    decoded_tile,
-    stored_scales,
-    stored_tile,
-    sum_scales,
-)
+from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
 from moe_gg.kernels.language import narrow, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
@@ -84,14 +76,15 @@ def _contract(
     A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
     for k in tl.range(0, length, K, num_stages=HOW.stages):  # set here, stages prefetch the scales too
         if HOW.route == "DECODED":
-            left, right = (
-                decoded_tile(a, aw, k, A, M, K, HOW.dtype),
-                decoded_tile(b, bw, k, B, N, K, HOW.dtype),
-            )
+            left = decoded_tile(a, aw, k, A, M, K, HOW.dtype)
+            right = decoded_tile(b, bw, k, B, N, K, HOW.dtype)
         else:
             left, right = stored_tile(a, aw, k, A, M, K), stored_tile(b, bw, k, B, N, K)
         if HOW.route == "BLOCK_SCALED":
-            a_scales, b_scales = stored_scales(a, aw, k, A, M, K), stored_scales(b, bw, k, B, N, K)
+            a_scales, b_scales = (
+                decode.stored_scales(a, aw, k, A, M, K),
+                decode.stored_scales(b, bw, k, B, N, K),
+            )
             acc = tl.dot_scaled(
                 left, a_scales, tl.constexpr(A.element), right.T, b_scales, tl.constexpr(B.element), acc
             )
@@ -149,11 +142,8 @@ def _scaled_rows(
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
     part, column = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
     tile = tiles_ptr + 4 * (part // PARTS)
-    group, row, row_end = (
-        tl.load(tile).to(tl.int64),
-        tl.load(tile + 1) + part % PARTS * T.m,
-        tl.load(tile + 2),
-    )
+    group, row = tl.load(tile).to(tl.int64), tl.load(tile + 1) + part % PARTS * T.m
+    row_end = tl.load(tile + 2)
     xw, ww = Window(group, row, row_end, 0, K), Window(group, column * T.n, N, 0, K)
     height = tl.minimum(row_end - row, T.m)
     for level in tl.static_range(tl.constexpr(T.levels)):
@@ -184,10 +174,8 @@ def _scaled_wgrad(
     row, column = tile_coordinates(tl.program_id(0) % (ROWS * COLUMNS), ROWS, COLUMNS)
     bounds = groups_ptr + 4 * group
     length = (tl.load(bounds + 3) - tl.load(bounds + 2)) * _TILE
-    dyw, xw = (
-        _columns_window(bounds, group, row * T.m, N, DY),
-        _columns_window(bounds, group, column * T.n, K, X),
-    )
+    dyw = _columns_window(bounds, group, row * T.m, N, DY)
+    xw = _columns_window(bounds, group, column * T.n, K, X)
     acc = _contract(dy, dyw, x, xw, length, DY, X, HOW, T.m, T.n, T.k)
     acc = tl.where(length > 0, acc, 0.0)  # whatever an empty group's scales hold
     rows, columns = row * T.m + tl.arange(0, T.m)[:, None], column * T.n + tl.arange(0, T.n)[None, :]

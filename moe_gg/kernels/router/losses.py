@@ -10,14 +10,8 @@ import torch
 from torch import Tensor
 
 from moe_gg.kernels.language import narrow
-from moe_gg.kernels.router.scores import (
-    Routing,
-    log_score_slope,
-    log_score_slope_torch,
-    log_scores,
-    log_scores_torch,
-    softmax,
-)
+from moe_gg.kernels.router import scores
+from moe_gg.kernels.router.scores import Routing, log_scores, softmax
 from moe_gg.kernels.router.top_k import count_in_backward, slot_counts
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.crossing import crosses
@@ -91,7 +85,7 @@ def _losses_kernel(
     balance_parts, sequence_parts = tl.sum(probs * overall, 1)[:, None], tl.sum(probs * own, 1)[:, None]
     gradient = probs * (balance * (overall - balance_parts) + sequence * (own - sequence_parts))
     if SCORE != "softmax":
-        gradient *= log_score_slope(logits, SCORE)
+        gradient *= scores.log_score_slope(logits, SCORE)
 
     shift = tl.max(logits, 1)[:, None]
     powers = tl.exp(logits - shift)
@@ -155,12 +149,12 @@ def add_losses_torch(
     def slope(counts: Tensor, tokens: Tensor) -> Tensor:
         return E * counts.to(logits.dtype) / (counts.sum(-1, keepdim=True) * tokens).clamp(min=1)
 
-    probs = log_scores_torch(logits, score).softmax(-1).where(real, 0)
+    probs = scores.log_scores_torch(logits, score).softmax(-1).where(real, 0)
     overall, own = slope(counts.sum(0), tokens.sum()), slope(counts, tokens) / (tokens > 0).sum().clamp(min=1)
     balance_parts, sequence_parts = ((probs * each).sum(-1, keepdim=True) for each in (overall, own))
     gradient = probs * (balance * (overall - balance_parts) + sequence * (own - sequence_parts))
     if score != "softmax":
-        gradient = gradient * log_score_slope_torch(logits, score)
+        gradient = gradient * scores.log_score_slope_torch(logits, score)
 
     log_total = logits.logsumexp(-1, keepdim=True).where(real, 0)
     share = log_total / tokens.sum().clamp(min=1)

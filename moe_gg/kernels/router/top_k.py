@@ -9,16 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.kernels.language import narrow
-from moe_gg.kernels.router.scores import (
-    Routing,
-    Rule,
-    log_score_slope,
-    log_score_slope_torch,
-    log_scores,
-    log_scores_torch,
-    softmax,
-    softplus,
-)
+from moe_gg.kernels.router import scores
+from moe_gg.kernels.router.scores import Routing, Rule, log_scores, softmax, softplus
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
 
@@ -71,13 +63,13 @@ def _top_k_kernel(
         shift = tl.max(logits, 1)[:, None]
         powers = tl.exp(logits - shift)
         total = tl.sum(powers, 1)[:, None]
-        scores = powers / total
+        values = powers / total
     elif SCORE == "sigmoid":
-        scores = tl.sigmoid(logits)
+        values = tl.sigmoid(logits)
     else:
-        scores = tl.sqrt(softplus(logits))
+        values = tl.sqrt(softplus(logits))
 
-    keys = _ranked(scores + tl.load(bias_ptr + experts, experts < E, 0.0).to(tl.float32))
+    keys = _ranked(values + tl.load(bias_ptr + experts, experts < E, 0.0).to(tl.float32))
     keys = tl.where(experts < E, keys, float("-inf"))
     if TOP_GROUPS < GROUPS:
         keys = _keep_best_groups(keys, experts, E, GROUPS, TOP_GROUPS, GROUP_TOP)
@@ -124,7 +116,7 @@ def _top_k_backward_kernel(
         if SCORE == "softmax":
             dlog -= softmax(logits) * tl.sum(dchosen, 1)[:, None]
         else:
-            dlog *= log_score_slope(logits, SCORE)
+            dlog *= scores.log_score_slope(logits, SCORE)
     dlogits = narrow(dlog, dlogits_ptr.dtype.element_ty)
     tl.store(dlogits_ptr + tokens * E + experts, dlogits, (tokens < T) & (experts < E))
     if load_ptr is not None:
@@ -162,7 +154,7 @@ def top_k_backward(
 def slot_weights(logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
     """The weights of the given ids: 0 for an id outside [0, E)."""
     real = (ids >= 0) & (ids < logits.shape[1])
-    chosen = log_scores_torch(logits, rule.score).gather(1, ids.where(real, 0)).where(real, -torch.inf)
+    chosen = scores.log_scores_torch(logits, rule.score).gather(1, ids.where(real, 0)).where(real, -torch.inf)
     return ((chosen.softmax(-1) if rule.renormalize else chosen.exp()) * rule.scale).where(real, 0)
 
 
@@ -194,10 +186,10 @@ def _largest(keys: Tensor, k: int) -> Tensor:
 def top_k_torch(logits: Tensor, bias: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     k, score, _, _, groups, top_groups, group_top = rule
     if score == "sqrt_softplus":
-        scores = F.softplus(logits).sqrt()
+        values = F.softplus(logits).sqrt()
     else:
-        scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
-    keys = _ranked_torch(scores + bias)
+        values = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
+    keys = _ranked_torch(values + bias)
     if top_groups < groups:
         members = keys.unflatten(1, (groups, -1))
         group_keys = _ranked_torch(members.topk(group_top).values.sum(-1))
@@ -217,7 +209,7 @@ def top_k_backward_torch(
         dchosen = dchosen - weights * dchosen.sum(-1, keepdim=True) / scale
     dlog = torch.zeros_like(logits).scatter_add(1, ids.where(real, 0), dchosen.where(real, 0))
     if score != "softmax":
-        dlog = dlog * log_score_slope_torch(logits, score)
+        dlog = dlog * scores.log_score_slope_torch(logits, score)
     elif not renormalize:
         dlog = dlog - logits.softmax(-1) * dchosen.sum(-1, keepdim=True)
     if load is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.kernels.gemm.operands import is_transposed
+from moe_gg.formats import is_transposed
 from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import passes
 from moe_gg.layers.experts.held_casts import WeightCasts
@@ -18,9 +18,7 @@ from moe_gg.runtime.torch_private import in_forward_mode
 _FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
 
 
-def _forward_layout(
-    settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool
-) -> list[Any]:
+def _forward_layout(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> Any:
     x, p, up, down, _ = inputs
     out = x.new_empty(x.shape[0], (up if down is None else down).weight.shape[1], dtype=settings.out_dtype)
     h = x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype) if down and keep else None
@@ -28,9 +26,7 @@ def _forward_layout(
     return [out, h, plan] if keep else [out, h]
 
 
-def _backward_layout(
-    settings: Settings, inputs: Inputs, d_out: Tensor, needs: Needs, *saved: Any
-) -> list[Any]:
+def _backward_layout(settings: Settings, inputs: Inputs, d_out: Tensor, needs: Needs, *saved: Any) -> Any:
     def like(t: Any, dtype: torch.dtype | None) -> Any:
         return dtype and d_out.new_empty(t.shape, dtype=dtype)
 
@@ -74,9 +70,7 @@ def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inp
     """With each weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being held."""
 
     def restored(projection: Projection, w: Tensor | None, bias: Tensor | None) -> Projection:
-        weight: Any = (
-            None if call.held is None else call.held.find(call.settings.recipe, product, projection.name, w)
-        )
+        weight: Any = call.held and call.held.find(call.settings.recipe, product, projection.name, w)
         if weight is None:
             weight = projection.weight if w is None else w
             weight = weight.mT if product == "dgrad" else weight
@@ -87,7 +81,7 @@ def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inp
     return Inputs(x, p, restored(up, w_up, b_up), down and restored(down, w_down, b_down), seeds)
 
 
-def seeds_for(call: Call, device: torch.device) -> tuple[Any, Any]:
+def _seeds(call: Call, device: torch.device) -> tuple[Any, Any]:
     """Those of both passes. All are drawn now, since checkpointing repeats only forward's draws."""
     if not call.settings.recipe.stochastic:
         return None, None
@@ -100,7 +94,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, keep: bool, routes: Tensor, *tensors: Any) -> Tensor:
-        seeds, later_seeds = seeds_for(call, routes.device)
+        seeds, later_seeds = _seeds(call, routes.device)
         inputs, backend = _inputs(call, tensors, seeds, "forward"), call.settings.backend
         out, *kept = FORWARD(backend, call.settings, inputs, routes, call.num_rows, keep)
         ctx.save_for_backward(*tensors, later_seeds, *kept)
@@ -140,5 +134,5 @@ def apply(call: Call) -> Tensor:
         call.held.fill(settings, {"up": tensors[2], "down": tensors[4]}, keep)
     if is_differentiated():
         return _Experts.apply(_without_tensors(call), keep, call.routes, *tensors)
-    inputs = _inputs(call, tensors, seeds_for(call, call.routes.device)[0], "forward")
+    inputs = _inputs(call, tensors, _seeds(call, call.routes.device)[0], "forward")
     return FORWARD(settings.backend, settings, inputs, call.routes, call.num_rows, False)[0]

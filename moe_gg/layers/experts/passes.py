@@ -11,18 +11,8 @@ from moe_gg.kernels.epilogue.request import Epilogue
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.products import rows
 from moe_gg.kernels.plan import Plan, make_plan, restore_plan, save_plan
-from moe_gg.layers.experts.projection import (
-    Projection,
-    Run,
-    Wanted,
-    bias_gradient,
-    by_expert,
-    cast,
-    derivative,
-    project,
-    weight_for,
-    weight_gradient,
-)
+from moe_gg.layers.experts import projection
+from moe_gg.layers.experts.projection import Projection, Run, Wanted, by_expert, project, weight_for
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
@@ -59,9 +49,8 @@ class Needs(NamedTuple):
 
 def _run(settings: Settings, inputs: Inputs, plan: Plan, h_width: int) -> Run:
     seeds = [] if inputs.seeds is None else list(inputs.seeds.split(1))
-    return Run(
-        plan, target_of(inputs.x.device, settings.backend), settings.recipe, settings.dtype, h_width, seeds
-    )
+    target = target_of(inputs.x.device, settings.backend)
+    return Run(plan, target, settings.recipe, settings.dtype, h_width, seeds)
 
 
 def _by_token(y_RD: Tensor, p_TK: Tensor | None, run: Run, weighted: bool) -> Tensor:
@@ -85,64 +74,52 @@ def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, k
     else:
         h_RH, a_RF, *_ = project(x_TD, up, run, Epilogue(run.dtype, None, settings.activation, keep))
         y_RD = project(a_RF, down, run, Epilogue(run.dtype)).y
-    return [_by_token(y_RD, p_TK, run, True), h_RH, *(save_plan(plan, run.target) if keep else ())]
+    return [_by_token(y_RD, p_TK, run, weighted=True), h_RH, *(save_plan(plan, run.target) if keep else ())]
 
 
-def backward(
-    settings: Settings, inputs: Inputs, dout_TD: Tensor, needs: Needs, h_RH: Any, *saved: Tensor
-) -> list[Any]:
+def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, h: Any, *plan: Any) -> list[Any]:
     """The gradients of x and p, and of each projection's weight and bias.
 
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
     x_TD, p_TK, up, down, _ = inputs
-    (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
-    run = _run(settings, inputs, restore_plan(saved, E, R, p_TK), h_width)
-    plan, target, dgrad = run.plan, run.target, run.recipe.dgrad
+    (E, _, h_width), R = up.weight.shape, (x_TD if h is None else h).shape[0]
+    run, dgrad = _run(settings, inputs, restore_plan(plan, E, R, p_TK), h_width), settings.recipe.dgrad
     dx_TD = dp_TK = dw_up = dw_down = db_down = dh_casts = None
 
     label("down dgrad")
-    dh = dy = by_expert(dout_TD, dgrad, run)
+    dh = dy = by_expert(dout, dgrad, run)
     if down is not None and settings.activation is not None:
         w = weight_for(down, dgrad, run)
-        dy_rows, dy_columns = cast(dy, dgrad, run, side="left" if needs.down.weight else None, meets=w)
-        epilogue = derivative(settings.activation, h_RH, p_TK, needs.up, needs.down, run)
-        dh_RH, pa_RF, dp_parts, dh_casts = rows(dy_rows, w, plan, epilogue, target)
+        dy_rows, dy_columns = projection.cast_gradient(dy, dgrad, needs.down, run, meets=w)
+        epilogue = projection.derivative(settings.activation, h, p_TK, needs.up, needs.down, run)
+        dh_RH, pa_RF, dp_parts, dh_casts = rows(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
         del dy_rows, w, dh_RH
 
         label("down wgrad")
         if needs.down.weight:
-            pa_RF = cast(Operand(pa_RF), None, run, side="right")[1]
-            dw_down = weight_gradient(dy_columns, pa_RF, needs.down, run)
+            pa_RF = projection.cast_input(Operand(pa_RF), run)
+            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, run)
         del pa_RF, dy_columns
         label("biases and p")
-        db_down = bias_gradient(dy, p_TK, needs.down, run)
-        if needs.p and p_TK is not None and plan.rows is not None:  # dp = <da, a> + <dy, bias>
-            if down.bias is not None:
-                bias = Operand(down.bias[:, None].to(run.dtype))
-                dp_parts = torch.cat([dp_parts, rows(dy, bias, plan, Epilogue(dp_parts.dtype), target).y], 1)
-            sum_by_slot = target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)
-            dp_TK = sum_by_slot(dp_parts, plan.rows, needs.p).view(p_TK.shape)
+        db_down = projection.bias_gradient(dy, p_TK, needs.down, run)
+        dp_TK = projection.router_gradient(dp_parts, dy, down.bias, p_TK, needs.p, run) if needs.p else None
     del dy
-    db_up = bias_gradient(dh, None, needs.up, run)
+    db_up = projection.bias_gradient(dh, None, needs.up, run)
 
     label("up dgrad")
-    if dh_casts is None:
-        dh_rows, dh_columns = cast(
-            dh, dgrad if needs.x else None, run, side="left" if needs.up.weight else None
-        )
-    else:
-        dh_rows, dh_columns = Operand(dh_casts[0]), Operand(dh_casts[1])
-    del dh, dh_casts
+    made = dh_casts and [Operand(each) for each in dh_casts]
+    dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
+    del dh, dh_casts, made
     if needs.x:
-        dx_RD = rows(dh_rows, weight_for(up, dgrad, run), plan, Epilogue(run.dtype), target).y
-        dx_TD = _by_token(dx_RD, p_TK, run, False).to(needs.x)
+        dx_RD = rows(dh_rows, weight_for(up, dgrad, run), run.plan, Epilogue(run.dtype), run.target).y
+        dx_TD = _by_token(dx_RD, p_TK, run, weighted=False).to(needs.x)
         del dx_RD
     del dh_rows
 
     label("up wgrad")
     if needs.up.weight:
-        x = cast(by_expert(x_TD, run.recipe.wgrad, run), None, run, side="right")[1]
-        dw_up = weight_gradient(dh_columns, x, needs.up, run)
+        x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
+        dw_up = projection.weight_gradient(dh_columns, x, needs.up, run)
     return [dx_TD, dp_TK, dw_up, db_up, dw_down, db_down]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from moe_gg.activation import Activation
 from moe_gg.formats import Quantized
+from moe_gg.kernels import permute
 from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
 from moe_gg.kernels.cast.twin import along_last_axis, cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.request import Casts, Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes
-from moe_gg.kernels.permute import gather_rows, gather_rows_torch
 from moe_gg.kernels.plan import Plan
 from moe_gg.recipe import Cast, Product, Recipe
 from moe_gg.runtime.crossing import crosses
@@ -35,7 +35,7 @@ class Projection(NamedTuple):
 class Wanted(NamedTuple):
     """The dtypes of a projection's gradients, or None for those that are not wanted."""
 
-    weight: torch.dtype | None = None
+    weight: Any = None
     bias: torch.dtype | None = None
     transposed: bool = False  # whether the weight was passed as an `.mT` view, as its gradient then is
 
@@ -60,7 +60,7 @@ def by_expert(t: Tensor, product: Product | None, run: Run) -> Operand:
     if t.stride(1) != 1 or t.stride(0) == 0:
         t = t.clone(memory_format=torch.contiguous_format)
     if tokens is not None and copies_first(product, run.h_width):
-        return Operand(run.target.pick(gather_rows, gather_rows_torch)(t, tokens, run.plan))
+        return Operand(run.target.pick(permute.gather_rows, permute.gather_rows_torch)(t, tokens, run.plan))
     return Operand(t, tokens)
 
 
@@ -74,39 +74,46 @@ def weight_for(projection: Projection, product: Product | None, run: Run) -> Ope
         if fits and w.format == product.right.format and w.hadamard == product.right.hadamard:
             return Operand(along_last_axis(w))
         w = w.dequantize(torch.bfloat16)
-    options: Any = {
-        "plan": run.plan,
-        "seed": run.seed(product.right),
-        "decoded": decodes(product, run.target),
-    }
-    return Operand(run.target.pick(cast_weight, cast_weight_torch)(w, product.right, **options))
+    make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(product, run.target)
+    return Operand(make(w, product.right, plan=run.plan, seed=run.seed(product.right), decoded=decoded))
 
 
 def cast(
-    x: Operand, product: Product | None, run: Run, *, side: str | None = None, meets: Operand | None = None
+    x: Operand, product: Product | None, run: Run, columns: Cast | None = None, meets: Operand | None = None
 ) -> list[Operand]:
-    """x as the rows of `product`, and as the "left" or "right" `side` of wgrad: from one read, if it can be.
+    """x as the rows of `product`, and by `columns` for the weight gradient: from one read, if it can be.
 
     Given the weight that it `meets`, each token may be cast only once.
     """
-    wgrad, both = run.recipe.wgrad if side else None, [x, x]
+    wgrad, both = run.recipe.wgrad if columns else None, [x, x]
     if isinstance(x.values, Quantized):
         return both
     if product and meets and casts_tokens(product, x, meets, run.h_width, run.dtype, run.target):
         q: Any = cast_weight(x.data[None], product.left)
-        both[0], product = (
-            Operand(replace(q, data=q.data[0], scale=q.scale[0], shape=q.shape[1:]), x.tokens),
-            None,
-        )
-    by_rows, by_columns = product.left if product else None, getattr(wgrad, side) if wgrad and side else None
+        q, product = replace(q, data=q.data[0], scale=q.scale[0], shape=q.shape[1:]), None
+        both[0] = Operand(q, x.tokens)
+    by_rows = product.left if product else None
     decoded = [decodes(each, run.target) for each in (product, wgrad) if each]
-    reads = [(by_rows, None), (None, by_columns)] if any(decoded) != all(decoded) else [(by_rows, by_columns)]
+    reads = [(by_rows, None), (None, columns)] if any(decoded) != all(decoded) else [(by_rows, columns)]
     for casts, decode in zip(reads, decoded, strict=False):
         made = run.target.pick(cast_rows, cast_rows_torch)(
             x.data, run.plan, *casts, gather=x.tokens is not None, seed=run.seed(*casts), decoded=decode
         )
         both = [old if new is None else Operand(new) for old, new in zip(both, made, strict=True)]
     return both
+
+
+def cast_gradient(
+    dy: Operand, dgrad: Product | None, wanted: Wanted, run: Run, meets: Operand | None = None
+) -> list[Operand]:
+    """dy for the input's gradient, and for the weight's if that is wanted."""
+    wgrad = run.recipe.wgrad
+    return cast(dy, dgrad, run, wgrad.left if wgrad and wanted.weight else None, meets)
+
+
+def cast_input(x: Operand, run: Run) -> Operand:
+    """x for the weight's gradient."""
+    return cast(x, None, run, run.recipe.wgrad.right if run.recipe.wgrad else None)[1]
 
 
 def project(x: Tensor | Operand, projection: Projection, run: Run, epilogue: Epilogue) -> Outputs:
@@ -131,7 +138,6 @@ def derivative(
 
 
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, run: Run) -> Tensor:
-    assert wanted.weight is not None
     left, right = (x, dy) if wanted.transposed else (dy, x)
     dtype = run.dtype if left.is_stored else wanted.weight  # as under autocast, a wider one is rounded first
     dw = contraction(left, right, run.plan, run.target, dtype=dtype).to(wanted.weight)
@@ -145,6 +151,16 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
     if p is None or run.plan.slots is None:
         column = dy.data.new_ones(dy.height, 1, dtype=run.dtype)
     else:
-        gather = run.target.pick(gather_rows, gather_rows_torch)
+        gather = run.target.pick(permute.gather_rows, permute.gather_rows_torch)
         column = gather(p.reshape(-1, 1).to(run.dtype), run.plan.slots, run.plan)
     return contraction(dy, Operand(column), run.plan, run.target, dtype=wanted.bias)[..., 0]
+
+
+def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, p: Any, dtype: Any, run: Run) -> Tensor:
+    """dp = <da, a> + <dy, bias>, given the first in `parts` by row."""
+    if bias is not None:
+        row = Operand(bias[:, None].to(run.dtype))
+        parts = torch.cat([parts, rows(dy, row, run.plan, Epilogue(parts.dtype), run.target).y], 1)
+    return run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)(parts, run.plan.rows, dtype).view(
+        p.shape
+    )

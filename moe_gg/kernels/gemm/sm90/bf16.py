@@ -13,9 +13,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from moe_gg.formats import is_transposed
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import Buffers, tile_work
-from moe_gg.kernels.gemm.operands import Operand, factor_of, is_transposed
+from moe_gg.kernels.gemm.operands import Operand, factor_of
 from moe_gg.kernels.gemm.sm90 import multicast, pipeline
 from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finish_gradient
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of

@@ -16,16 +16,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_gg.kernels.gemm.sm90.pipeline import (
-    STAGES,
-    advance,
-    barriers,
-    load_box,
-    pass_turn,
-    sync_threads,
-    take_turn,
-    threads,
-)
+from moe_gg.kernels.gemm.sm90 import pipeline
+from moe_gg.kernels.gemm.sm90.pipeline import STAGES, advance, barriers, load_box, threads
 from moe_gg.runtime import triton_private
 from moe_gg.runtime.launch import cdiv, compile_kernel, launch
 from moe_gg.runtime.target import Target
@@ -102,7 +94,7 @@ def wait_full(ring, link, stage, phase):
 def release(ring, link, stage):
     """A stage is free after both warp groups; in a pair, after each of the sixteen warps."""
     if len(link) == 0:
-        sync_threads()
+        pipeline.sync_threads()
         mbarrier.arrive(ring.free.index(stage))
     else:
         _ptx(
@@ -118,8 +110,8 @@ def pass_by(ring, link, stage, phase, steps, GROUP: gl.constexpr, TURNS: gl.cons
         wait_full(ring, link, stage, phase)
         release(ring, link, stage)
         for _turn in gl.static_range(TURNS):
-            take_turn(GROUP)
-            pass_turn(GROUP)
+            pipeline.take_turn(GROUP)
+            pipeline.pass_turn(GROUP)
         stage, phase = advance(stage, phase)
     return stage, phase
 

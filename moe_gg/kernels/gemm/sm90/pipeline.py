@@ -74,12 +74,8 @@ def pass_turn(GROUP: gl.constexpr):
 
 @gluon.jit
 def load_box(descriptor, coordinates, landed, smem):
-    tma_load(
-        descriptor,
-        coordinates,
-        landed,
-        view(smem, smem.dtype, descriptor.block_type.shape, descriptor.layout),
-    )
+    box = view(smem, smem.dtype, descriptor.block_type.shape, descriptor.layout)
+    tma_load(descriptor, coordinates, landed, box)
 
 
 @gluon.jit
