@@ -65,7 +65,7 @@ def draw(device: str, ratios: dict[str, dict[str, float]]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/speed.svg")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/images/speed.svg")
     args = parser.parse_args()
     # Text stays text, which keeps the file small; with no date and fixed ids, equal results give equal files.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed"})
