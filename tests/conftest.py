@@ -10,6 +10,21 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """`slow_except("torch", "triton-fp8")` spares the cases whose id has torch, or both triton and fp8."""
+    cases = yield
+    if isinstance(cases, list) and (mark := cases[0].get_closest_marker("slow_except")):
+        slow = set(cases)
+        for pattern in mark.args:
+            quick = {case for case in cases if {*pattern.split("-")} <= {*case.callspec.id.split("-")}}
+            assert quick, f"{cases[0].originalname} has no case {pattern}"
+            slow -= quick
+        for case in slow:
+            case.add_marker("slow")
+    return cases
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):

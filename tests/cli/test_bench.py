@@ -19,6 +19,7 @@ def bench(tmp_path, arguments, status=0, shapes=(TINY,)):
     return json.loads(path.read_text())["results"]
 
 
+@pytest.mark.slow
 def test_layer_beside_the_baseline_and_the_loop(tmp_path, capsys):
     rows = bench(tmp_path, "--recipe bf16 fp8 --routing skewed --accumulate 2 --kernels")
     baseline, loop, bf16, fp8 = rows
@@ -75,6 +76,7 @@ def test_floors_are_given_only_to_kernels_that_are_recognised():
     )
 
 
+@pytest.mark.slow_except("bf16")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, device):
     inputs = layers.make_inputs(Shape(8, 128, 128, 2, 1), torch.device(device))

@@ -16,6 +16,7 @@ from moe_gg.recipe import PRESETS
 RECIPES = Path(__file__).parents[2] / "recipes"
 
 
+@pytest.mark.slow_except("torch", "bf16", "fp8")
 @pytest.mark.parametrize("name", PRESETS)
 def test_each_recipe_trains_like_the_reference(name, backend, device):
     config = Config.load(RECIPES / f"{name}.toml")

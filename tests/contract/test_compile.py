@@ -23,6 +23,7 @@ def assert_close(got, want, allowed):
         assert ours.dtype == theirs.dtype and relative_error(ours, theirs) < allowed, f"result {index}"
 
 
+@pytest.mark.slow_except("bf16")
 @pairs(0)
 def test_traces_with_no_graph_break(recipe, backend, device):
     layer, x = make_layer(recipe, backend, device), make_tokens(device)
@@ -32,6 +33,7 @@ def test_traces_with_no_graph_break(recipe, backend, device):
     assert_identical(step(layer, x, torch.compile(layer, fullgraph=True, backend=compiler)), step(layer, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_dtypes_biases_and_the_shared_expert_trace(dtype, backend, device):
     layer = make_layer("bf16", backend, device, dtype, activation="gelu", bias=True, shared_hidden_dim=24)
@@ -40,6 +42,7 @@ def test_other_dtypes_biases_and_the_shared_expert_trace(dtype, backend, device)
     assert_close(got, step(layer, x), 4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_token_count(backend, device):
     layer, counter = make_layer("bf16", backend, device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
@@ -50,6 +53,7 @@ def test_one_graph_serves_every_token_count(backend, device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow_except("bf16")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_grouped_gemm_traces(recipe, backend, device):
     w = make_layer(recipe, backend, device).experts.gate_up_proj
@@ -64,6 +68,7 @@ def test_grouped_gemm_traces(recipe, backend, device):
     assert_identical(results(torch.compile(product, fullgraph=True, backend="aot_eager")), results(product))
 
 
+@pytest.mark.slow
 def test_reused_casts_work_in_a_compiled_layer(device):
     layer, x = make_layer("fp8", "auto", device), make_tokens(device)
     compiled, want = torch.compile(layer, fullgraph=True, backend="eager"), step(layer, x)
@@ -74,6 +79,7 @@ def test_reused_casts_work_in_a_compiled_layer(device):
         layer.experts.down_proj.data.mul_(2)
 
 
+@pytest.mark.slow
 def test_inductor_fuses_the_gather_the_activation_and_the_combine(device):
     layer, x = make_layer("bf16", "inductor", device), make_tokens(device)
     got, sources = run_and_get_code(step, layer, x)
@@ -88,7 +94,11 @@ def test_inductor_fuses_the_gather_the_activation_and_the_combine(device):
 
 
 @pytest.mark.parametrize(
-    "recipe, backend", [("bf16", "triton"), pytest.param("fp8", "torch", marks=pytest.mark.gpu)]
+    "recipe, backend",
+    [
+        pytest.param("bf16", "triton", marks=pytest.mark.slow),
+        pytest.param("fp8", "torch", marks=pytest.mark.gpu),
+    ],
 )
 def test_inductor_compiles_the_layer(recipe, backend, device):
     layer, x = make_layer(recipe, backend, device), make_tokens(device)
@@ -96,6 +106,7 @@ def test_inductor_compiles_the_layer(recipe, backend, device):
     assert_close(got, step(layer, x), 0.01 if recipe == "bf16" else 0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"] if ON_GPU else ["bf16", "fp8"])
 def test_the_layers_ops_pass_opcheck(recipe, device):
     layer, x = make_layer(recipe, "triton", device, bias=recipe == "bf16"), make_tokens(device)

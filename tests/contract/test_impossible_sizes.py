@@ -74,6 +74,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except("sizes", "jagged")
 @pytest.mark.parametrize("name", CASES)
 def test_compiled_on_a_cpu(name, backend, device):
     if backend == "triton" and device == "cuda":
@@ -87,6 +88,7 @@ def test_compiled_on_a_cpu(name, backend, device):
             compiled(torch.tensor(values))
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_assertion():
     x, w = torch.ones(10, 16), torch.ones(2, 16, 16, requires_grad=True)
     compiled = torch.compile(lambda sizes: moe_gg.grouped_gemm(x, w, sizes=sizes), fullgraph=True)

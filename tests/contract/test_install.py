@@ -31,6 +31,7 @@ def modules(folder):
     return {path.relative_to(folder) for path in (folder / "moe_gg").rglob("*.py")}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_train_runs_once_installed(tmp_path, package):

@@ -91,6 +91,7 @@ def test_frozen_experts_get_no_gradient_and_change_no_other(recipe, backend, dev
         assert not {weight.shape for weight in layer.experts.parameters()} & set(watch.shapes)
 
 
+@pytest.mark.slow_except("torch")
 def test_each_input_can_train_alone(backend, device):
     layer, x = make_layer("bf16", backend, device, bias=True), make_tokens(device)
     leaves, wanted = [x, *layer.parameters()], step(layer, x)[1:]
@@ -113,6 +114,7 @@ def test_backward_holds_only_h_and_the_routing(recipe, backend, device, dtype):
     assert h <= watch.held_bytes(out, x, *layer.parameters(), *layer.buffers()) <= h + routing + narrowed_x
 
 
+@pytest.mark.slow_except("torch", "bf16")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients_nothing_is_saved(recipe, backend, device, mode):
@@ -218,6 +220,7 @@ def test_an_error_closes_the_scope(device):
     assert torch.equal(layer(x), 2 * out)
 
 
+@pytest.mark.slow_except("torch", "bf16")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_global_settings_neither_matter_nor_change(recipe, backend, device):
     def settings():
@@ -241,6 +244,7 @@ def test_global_settings_neither_matter_nor_change(recipe, backend, device):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 def test_runs_without_triton_transformers_or_torchao():
     script = """
 import sys

@@ -39,10 +39,12 @@ def test_examples_give_right_results(capsys):
 
 
 def test_the_test_command_is_that_of_ci():
-    commands, ci = blocks("bash")[0].replace(".venv/bin/", ""), (ROOT / ".ci/run").read_text(encoding="utf-8")
-    assert commands.rpartition("&& ")[2] in ci
-    pins = re.findall(r"\S+==\S+", commands)
-    assert pins and set(pins) <= set(ci.split())
+    (block,) = (block for block in blocks("bash") if "-m venv" in block and "pytest" in block)
+    steps = [step.strip("\\ ") for step in re.split("&&|\n", block.replace(".venv/bin/", ""))]
+    installs = [step for step in steps if step.startswith("pip install")][-2:]
+    assert len(installs) == 2 and all("-c .ci/constraints.txt" in step for step in installs)
+    tests = next(step for step in steps if "-m pytest" in step)
+    assert tests in (ROOT / ".ci/run").read_text(encoding="utf-8").splitlines()
 
 
 @pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])

@@ -24,7 +24,8 @@ LEVELS = [
 ]
 PARTS = {part: level for level, line in enumerate(LEVELS) for part in line.split()}
 TORCH_PRIVATE = re.compile(
-    r"\btorch(\.\w+)*\._[a-zA-Z]|\._(modules|parameters|buffers|version|\w*hooks)\b|^from torch\S* import .*\b_[a-z]"
+    r"\btorch(\.\w+)*\._[a-zA-Z]|\._(modules|parameters|buffers|version|\w*hooks)\b"
+    r"|^from torch\S* import .*\b_[a-z]"
 )
 TRITON_PRIVATE = re.compile(
     r"triton\.__version__|triton\.backends|packed_metadata|\._(keep_alive|reinterpret)"

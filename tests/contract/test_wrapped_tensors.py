@@ -95,6 +95,7 @@ def results(function, arguments, backend, wrap=lambda t: t, names=()):
     return [out, *torch.autograd.grad(out, [*leaves.values()], wrap(d_out) if "gradient" in names else d_out)]
 
 
+@pytest.mark.slow_except("grouped_gemm", "moe_experts-collective")
 @pytest.mark.parametrize("wrap", [Arrival.apply, negated], ids=["collective", "negated"])
 @pytest.mark.parametrize("name", NAMES)
 def test_any_argument_gradient_or_saved_tensor(name, wrap, device):

@@ -118,18 +118,21 @@ def compare(spread, batches, tolerance, options):
         assert max(errors) < tolerance, (name, errors)
 
 
+@pytest.mark.slow_except("experts_and_fsdp-2")
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("spread", [ddp, fsdp, experts_alone, experts_and_fsdp])
 def test_ranks_equal_one_process(spread, size):
     on_ranks(size, compare, spread, list(BATCHES), 2e-5, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_fp8_agrees_within_its_own_error(size):
     """Weight gradients differ, since blocks of tokens do; one fp8 product is off by 0.037."""
     on_ranks(size, compare, experts_and_fsdp, ["a rank with no tokens"], 0.06, {"recipe": "fp8"})
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_repeats_the_exchange():
     on_ranks(2, compare, experts_and_fsdp, ["uneven"], 2e-5, {"recompute": True})
 
@@ -153,6 +156,7 @@ def triton_step():
         assert max(map(relative_error, got, want)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_do_the_local_work(device):
     if device == "cuda":
         pytest.skip("on a GPU, the NCCL test covers this")
@@ -192,6 +196,7 @@ def from_meta():
             assert max(map(relative_error, output_and_gradients(module, x), want)) < 0.01
 
 
+@pytest.mark.slow
 def test_a_layer_built_on_meta_loads_reuses_its_casts_and_compiles():
     on_ranks(2, from_meta)
 
@@ -228,6 +233,7 @@ def drawn_in_shards():
             assert torch.equal(theirs, weight)
 
 
+@pytest.mark.slow
 def test_ranks_that_share_a_seed_draw_different_experts():
     on_ranks(2, drawn_in_shards)
 
@@ -315,6 +321,7 @@ def refusals():
         moe_gg.expert_parallel(model[0], mesh)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_sharded_is_refused_untouched():
     on_ranks(4, refusals)
 

@@ -106,5 +106,6 @@ def swap_partitioned():
                 assert low <= error < high, (family, partition, recipe)
 
 
+@pytest.mark.slow
 def test_swapping_after_the_parameters_are_partitioned():
     on_ranks(2, swap_partitioned)

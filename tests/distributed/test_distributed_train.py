@@ -69,6 +69,7 @@ def one_process(tmp_path):
     return tmp_path / "one"
 
 
+@pytest.mark.slow
 def test_torchrun_trains_as_one_process_does(tmp_path, one_process):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "moe_gg"]
@@ -84,6 +85,7 @@ def test_torchrun_trains_as_one_process_does(tmp_path, one_process):
     assert_same_run(tmp_path, one_process)
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_saving_on_two_ranks_resumes_on_one_two_or_four(tmp_path, one_process):
     killed = tmp_path / "killed"
     with pytest.raises((mp.ProcessExitedException, mp.ProcessRaisedException)):
@@ -103,6 +105,7 @@ def test_a_run_killed_while_saving_on_two_ranks_resumes_on_one_two_or_four(tmp_p
         assert_same_run(folder, one_process)
 
 
+@pytest.mark.slow
 def test_shards_and_held_out_batches_that_do_not_divide(tmp_path):
     """Two replicas share each three experts, and the 14th held-out window leaves three ranks with none."""
     changes = {

@@ -15,7 +15,10 @@ def pairs(turn):
     """bf16 on both backends. Off a GPU, where kernels are slow, only the `turn`th other recipe runs them."""
     cases = [("bf16", "torch"), ("bf16", "triton")]
     for index, recipe in enumerate(list(PRESETS)[1:]):
-        cases.append((recipe, "triton" if ON_GPU or index == turn else "torch"))
+        if index == turn and not ON_GPU:
+            cases.append(pytest.param(recipe, "triton", marks=pytest.mark.slow))
+        else:
+            cases.append((recipe, "triton" if ON_GPU else "torch"))
     return pytest.mark.parametrize("recipe, backend", cases)
 
 

@@ -51,24 +51,30 @@ def clamped_after(h):
     return F.silu(gate).clamp(max=3) * up.clamp(-3, 3)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [*map(Activation.load, ["swiglu", "geglu", "reglu", "relu2", "gelu", "silu"]), Activation("gelu_tanh"),
-     Activation(limit=10.0), Activation(limit=7.0, alpha=1.702, offset=1.0, interleaved=True),
-     Activation("gelu", limit=0.5, offset=-0.5), Activation(limit=3000.0),
-     Activation(gated=False, alpha=1.702)],
-    ids=str,
-)  # fmt: skip
+KNOWN_GATES = [
+    *map(Activation.load, ["swiglu", "geglu", "reglu", "relu2", "gelu", "silu"]),
+    *(Activation(limit=limit) for limit in (10.0, 3000.0)),
+    Activation("gelu_tanh"),
+    Activation(limit=7.0, alpha=1.702, offset=1.0, interleaved=True),
+    Activation("gelu", limit=0.5, offset=-0.5),
+    Activation(gated=False, alpha=1.702),
+]
+NEAR_MISSES = {
+    "clamped after": clamped_after,
+    "flipped": lambda h: Activation()(h.flip(-1)),
+    "scaled": lambda h: 1.001 * Activation()(h),
+    "result clamped": lambda h: Activation()(h).clamp(max=500),
+    "clamped from below": lambda h: Activation()(h.clamp(min=-20)),
+    "zeros": lambda h: h[:, :3] * 0,
+}
+
+
+@pytest.mark.parametrize("activation", KNOWN_GATES, ids=str)
 def test_known_gates_are_recognised_exactly(activation):
     assert recognise(activation, 6, activation.gated) == activation
 
 
-@pytest.mark.parametrize(
-    "gate",
-    [clamped_after, lambda h: Activation()(h.flip(-1)), lambda h: 1.001 * Activation()(h),
-     lambda h: Activation()(h).clamp(max=500), lambda h: Activation()(h.clamp(min=-20)),
-     lambda h: h[:, :3] * 0],
-)  # fmt: skip
+@pytest.mark.parametrize("gate", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_near_misses_are_not(gate):
     assert recognise(gate, 6, True) is None
 
@@ -111,8 +117,8 @@ def test_the_clamp_survives():
 
 class ScalesItsInput(Loop):
     def forward(self, x, ids, weights):
-        return sum(super(ScalesItsInput, self).forward(x * p[:, None], i[:, None], p[:, None] ** 0)
-                   for i, p in zip(ids.T, weights.T, strict=True))  # fmt: skip
+        loop, slots = super().forward, zip(ids.split(1, 1), weights.split(1, 1), strict=True)
+        return sum(loop(x * p, i, p**0) for i, p in slots)
 
 
 def test_swapping_nothing_is_an_error():

@@ -108,6 +108,7 @@ def test_a_gate_that_counts_its_calls_runs_and_counts_no_probe():
     assert gate.calls == 2
 
 
+@pytest.mark.slow_except("eager", "checkpointed")
 @pytest.mark.parametrize("mode", ["eager", "checkpointed", "compiled"])
 def test_a_clamp_changed_between_steps_is_followed(mode):
     stock, swapped = build("gpt_oss"), build("gpt_oss")
@@ -192,11 +193,10 @@ def test_a_subclass_around_the_interface_is_kept():
     assert moe_gg.swap(model).layers[0].fused and worst(step(model), want) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "suffix"),
-    [("llama4_text", "TextMoe"), ("llama4_text", "Experts"), ("dbrx", "Experts"), ("dbrx", "GLU"),
-     ("jetmoe", "ParallelExperts")],
-)  # fmt: skip
+ADAPTED = {"llama4_text": ["TextMoe", "Experts"], "dbrx": ["Experts", "GLU"], "jetmoe": ["ParallelExperts"]}
+
+
+@pytest.mark.parametrize(("family", "suffix"), [(name, part) for name in ADAPTED for part in ADAPTED[name]])
 def test_named_adapters_refuse_a_forward_that_is_not_transformers(family, suffix, monkeypatch):
     model, swapped = build(family), build(family)
     kind = type(find(model, suffix))
@@ -284,6 +284,7 @@ def test_taking_the_experts_away_stops_the_model_until_unswap(take, way, monkeyp
     assert relative_error(model(IDS).logits, want) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph_breaks", [False, True])
 def test_a_compiled_model_notices_too(graph_breaks):
     torch.compiler.reset()
@@ -298,6 +299,7 @@ def test_a_compiled_model_notices_too(graph_breaks):
         compiled(x)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_forward_that_only_wraps_is_let_through(compiled):
     torch.compiler.reset()

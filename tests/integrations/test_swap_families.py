@@ -73,11 +73,10 @@ class ReplayTopK(torch.overrides.TorchFunctionMode):
         if self.replaying is None:
             self.recorded.append((args[0].detach(), result.indices))
             return result
-        scores = args[0].detach().float()
-        alike = [(relative_error(scores.nan_to_num(0, 0, 0), seen.nan_to_num(0, 0, 0)), i)
-                 for i, (seen, ids) in enumerate(self.recorded)
-                 if (seen.shape, ids.shape) == (scores.shape, result.indices.shape)]  # fmt: skip
-        ids = self.recorded[min(alike)[1]][1]
+        scores = args[0].detach().float().nan_to_num(0, 0, 0)
+        shapes = scores.shape, result.indices.shape
+        alike = [(seen, ids) for seen, ids in self.recorded if (seen.shape, ids.shape) == shapes]
+        _, ids = min(alike, key=lambda pair: relative_error(scores, pair[0].nan_to_num(0, 0, 0)))
         return torch.return_types.topk((args[0].gather(-1, ids), ids))
 
 

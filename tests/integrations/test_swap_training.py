@@ -164,6 +164,7 @@ def test_copies_use_their_own_weights(family):
     assert all(torch.equal(each(IDS).logits, want) for each in copies)
 
 
+@pytest.mark.slow
 def test_a_pickle_runs_in_a_process_that_imported_nothing(tmp_path):
     experts = pair(recipe="fp8")[1].model.layers[0].mlp.experts
     inputs = torch.randn(5, 64), torch.randint(8, (5, 2)), torch.rand(5, 2)
@@ -212,6 +213,7 @@ def test_generate_does_not_switch_a_swapped_model_to_batched_mm():
     assert torch.equal(*(each.generate(IDS[:1].cuda(), max_new_tokens=4, do_sample=False) for each in models))
 
 
+@pytest.mark.slow_except("qwen3_moe")
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "dbrx", "by_name"])
 def test_compiles_whole(family, device):
     import moe_gg.integrations.transformers  # noqa: F401
@@ -231,12 +233,11 @@ def test_compiles_whole(family, device):
 def test_trainer_with_bf16_and_checkpointing(tmp_path):
     """Every token takes every expert: near ties that rounding flips can move the third loss by 4%."""
     pytest.importorskip("accelerate")
+    schedule = dict(max_steps=3, gradient_accumulation_steps=2, learning_rate=3e-3, logging_steps=1)
+    running = dict(bf16=True, gradient_checkpointing=True, use_cpu=not torch.cuda.is_available())
     losses = []
     for model in pair("mixtral", num_experts_per_tok=tiny_models.EXPERTS):
-        arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=3, bf16=True, use_cpu=not torch.cuda.is_available(), save_strategy="no",
-            gradient_checkpointing=True, gradient_accumulation_steps=2, learning_rate=3e-3, logging_steps=1,
-        )  # fmt: skip
+        arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", **schedule, **running)
         trainer = transformers.Trainer(
             model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in IDS] * 8
         )

@@ -72,6 +72,7 @@ def check_weight(w, cast, **options):
     assert_same(casts.cast_weight(w, cast, **options), twin.cast_weight_torch(w, cast, **options))
 
 
+@pytest.mark.slow_except("fp8", "mxfp4_training")
 @pytest.mark.parametrize("name", LINE_CASTS)
 def test_grouped_rows_along_both_axes(name, device):
     x = varied(190, 171, device=device)
@@ -80,6 +81,7 @@ def test_grouped_rows_along_both_axes(name, device):
     check_rows(x, plan, LINE_CASTS[name], LINE_CASTS[name])
 
 
+@pytest.mark.slow_except("fp8-False", "mxfp8-True")
 @pytest.mark.parametrize("decoded", [False, True])
 @pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "mxfp8", "mxfp4", "nvfp4"])
 def test_gathered_gradients_of_each_recipe(name, decoded, device):
@@ -88,6 +90,7 @@ def test_gathered_gradients_of_each_recipe(name, decoded, device):
     check_rows(varied(70, 144, device=device), plan, rows, columns, gather=True, decoded=decoded)
 
 
+@pytest.mark.slow_except("fp8-True")
 @pytest.mark.parametrize(("rows", "gather"), [(None, True), ("fp8", True), ("fp8", False)])
 def test_fp8_in_whole_blocks(rows, gather, device):
     plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
@@ -95,6 +98,7 @@ def test_fp8_in_whole_blocks(rows, gather, device):
     check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
 
 
+@pytest.mark.slow_except("fp8_128x128", "nvfp4_16x16-False")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", CASTS)
 def test_weights(name, transposed, device):
@@ -115,6 +119,7 @@ def test_subnormal_nvfp4_scales(largest, decoded, device):
     check_weight(torch.randn(1, 48, 64, device=device) * sizes, CASTS["nvfp4"], decoded=decoded)
 
 
+@pytest.mark.slow_except("fp8_128x128")
 @pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by lines", "by experts"])
 @pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensorwise", "nvfp4_16x16", "nvfp4_training"])
 def test_a_weight_that_the_twin_casts_in_pieces(name, shape, device):
@@ -129,6 +134,7 @@ def test_decoded_weights_are_the_packed_ones_decoded(name, device):
     assert torch.equal(stored_values(packed), decoded.data.float())
 
 
+@pytest.mark.slow_except("nvfp4")
 @pytest.mark.parametrize("name", ["fp8", "e5m2_tensor", "mxfp8", "mxfp8_floor", "mxfp4", "nvfp4"])
 def test_every_finite_bf16_value(name, device):
     values = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
@@ -136,6 +142,7 @@ def test_every_finite_bf16_value(name, device):
     check_weight(values.view(4, 32, 512), CASTS[name])
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 15, 33, 127, 128, 129]), min_size=1, max_size=3),
@@ -159,6 +166,7 @@ def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns
     check_rows(x, plan, LINE_CASTS.get(rows), LINE_CASTS.get(columns))
 
 
+@pytest.mark.slow_except("few-True-False")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("routed", [False, True])
 @pytest.mark.parametrize("ids", [[7, 2], [0, 0, 2], [1] * 130 + [6]], ids=["a token", "few", "two tiles"])
@@ -176,6 +184,7 @@ def test_stochastic_rounding_without_a_seed_is_an_error(device):
             cast_weight(torch.ones(1, 4, 32, device=device), CASTS["mxfp4_training"])
 
 
+@pytest.mark.slow_except("activation1")
 @pytest.mark.parametrize(
     ("activation", "width", "name", "weighted", "decoded"),
     [

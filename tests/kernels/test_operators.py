@@ -62,6 +62,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(operators, "is_readable", lambda indices: False)
 
 
+@pytest.mark.slow_except("torch")
 @quick
 @given(st.lists(st.tuples(SIZES, SIZES, SIZES), min_size=1, max_size=4), DTYPES, LAYOUTS, LAYOUTS)
 @example([(136, 264, 72), (8, 16, 200), (0, 8, 8), (16, 8, 0)], torch.bfloat16, "dense", "dense")
@@ -173,6 +174,7 @@ def test_static_takes_one_tensor_twice(device, backend):
         assert_matches(function, twice(reference.grouped_gemm_static), inputs, dys)
 
 
+@pytest.mark.slow
 @each_operator
 def test_inductor_backend(name, device):
     ours, looped, inputs, _ = small_case(name, device, backend="inductor")

@@ -47,6 +47,7 @@ def plain_losses(logits_BSE, ids_BSK, score):
     return switch(probs.flatten(0, 1), ids_BSK), sum(sequences) / len(sequences), z
 
 
+@pytest.mark.slow_except("torch", "softmax-reentrant")
 @pytest.mark.parametrize("mode", CHECKPOINTING)
 @pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus"])
 def test_auxiliary_gradients_follow_accumulation_and_checkpointing(score, mode, backend, device):
@@ -135,6 +136,7 @@ def test_a_frozen_router_is_counted_once_and_its_bias_stays_still(input_trains, 
     assert not layer.router.selection_bias.any()
 
 
+@pytest.mark.slow
 def test_a_frozen_router_is_counted_when_compiled(device):
     layer = logits_layer(4, 1, device)
     layer.router.requires_grad_(False)

@@ -33,6 +33,7 @@ def routed(sizes):
     return ids[torch.randperm(len(ids)), None]
 
 
+@pytest.mark.slow_except("torch", "swiglu")
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activations_with_biases(device, backend, activation):
     inputs = experts_inputs(device, BF16, gated=Activation.load(activation).gated, bias=True)
@@ -46,11 +47,13 @@ def test_twins_are_exact_in_fp64(device, activation):
     assert all(relative_error(ours[name], loop[name]) < 1e-13 for name in loop)
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes(device, backend, dtype):
     check("moe_experts", experts_inputs(device, dtype, bias=True), backend)
 
 
+@pytest.mark.slow_except("torch", "no_tokens", "idle_experts")
 @pytest.mark.parametrize("sizes", ROWS_PER_EXPERT.values(), ids=ROWS_PER_EXPERT)
 def test_awkward_groups(device, backend, sizes):
     inputs = experts_inputs(device, BF16, E=len(sizes), ids=routed(sizes), bias=True)
@@ -59,11 +62,13 @@ def test_awkward_groups(device, backend, sizes):
         assert [bool(gradient.any()) for gradient in ours[name]] == [size > 0 for size in sizes]
 
 
+@pytest.mark.slow_except("torch", "33-129")
 @pytest.mark.parametrize(("D", "F"), [(1025, 7), (33, 129), (272, 144), (8, 264)])
 def test_odd_widths(device, backend, D, F):
     check("moe_experts", experts_inputs(device, BF16, T=70, D=D, F=F, E=2), backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "chip", [Target(80, 108, 163 * 1024), Target(89, 128, 99 * 1024), Target(90, 132, 227 * 1024)], ids=str
 )
@@ -75,6 +80,7 @@ def test_every_plain_tile_choice(device, monkeypatch, chip):
         check("moe_experts", experts_inputs(device, BF16, D=D, F=F, E=3, ids=routed([129, 0, 64])), "triton")
 
 
+@pytest.mark.slow_except("torch")
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.integers(0, 140), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([16, 40, 75])
@@ -87,6 +93,7 @@ def test_sorted_rows(device, backend, sizes, unowned, width):
     check("grouped_experts", inputs | {"sizes": torch.tensor(sizes, device=device)}, backend)
 
 
+@pytest.mark.slow_except("torch")
 def test_transposed_weights_get_gradients_in_their_own_layout(device, backend):
     inputs = experts_inputs(device, BF16, D=144, F=160)
     inputs |= {name: inputs[name].mT.contiguous().mT for name in ("w_up", "w_down")}
@@ -95,6 +102,7 @@ def test_transposed_weights_get_gradients_in_their_own_layout(device, backend):
         assert ours["w_up"].mT.is_contiguous() and ours["w_down"].mT.is_contiguous()
 
 
+@pytest.mark.slow_except("torch")
 def test_every_argument_may_be_strided(device, backend):
     def strided(t):
         return torch.stack([torch.zeros_like(t), t], -1)[..., 1]
@@ -195,6 +203,7 @@ def test_second_derivatives_are_refused(device):
         torch.autograd.grad(out.sum(), inputs["x"], create_graph=True)
 
 
+@pytest.mark.slow_except("w_up-forward")
 @pytest.mark.parametrize("uncast", ["forward", "dgrad", "wgrad"])
 @pytest.mark.parametrize("frozen", ["w_up", "w_down"])
 def test_fp8_with_one_product_uncast_and_one_weight_frozen(device, uncast, frozen):
@@ -210,6 +219,7 @@ def test_fp8_with_one_product_uncast_and_one_weight_frozen(device, uncast, froze
         assert relative_error(ours[name], twins[name]) < 0.03, name
 
 
+@pytest.mark.slow_except("torch")
 @torch.no_grad()
 def test_without_gradients_the_result_is_the_same_and_tangents_are_still_refused(device, backend):
     inputs = experts_inputs(device, BF16)

@@ -34,6 +34,7 @@ def make(device, **routing):
     return MoE(16, 8, 4, 2, routing=RoutingConfig(**routing), backend="torch", device=device)
 
 
+@pytest.mark.slow_except("plain", "reentrant", "non_reentrant")
 @pytest.mark.parametrize("call", CALLS)
 def test_accumulation_needs_a_scale(call, x, device):
     layer = make(device, balance_loss=0.01)
@@ -93,6 +94,7 @@ def train(layer, forward, x, micro_batches, after_step):
         after_step(layer)
 
 
+@pytest.mark.slow_except("plain", "reentrant", "non_reentrant")
 @pytest.mark.parametrize("call", CALLS)
 def test_a_bias_rate_needs_update_balance(call, x, device):
     layer = make(device, bias_rate=0.01)

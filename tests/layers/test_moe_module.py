@@ -189,12 +189,11 @@ def test_a_step_with_every_routing_option_replays_in_a_cuda_graph():
     assert moe_gg.routing_stats(layer)[""].load.sum() == 400
 
 
-@pytest.mark.parametrize(
-    "option",
-    [{"hidden_dim": 0}, {"dim": 2.5}, {"top_k": 5}, {"shared_hidden_dim": -1}, {"routing": "softmax"},
-     {"activation": "tanh"}, {"recipe": "fp7"}, {"backend": "cuda"}],
-    ids=lambda option: next(iter(option)),
-)  # fmt: skip
-def test_bad_arguments_are_named(option):
-    with pytest.raises((ValueError, TypeError), match=next(iter(option))):
-        MoE(**{"dim": 8, "hidden_dim": 8, "num_experts": 4, "top_k": 2} | option)
+BAD_SIZES = {"hidden_dim": 0, "dim": 2.5, "top_k": 5, "shared_hidden_dim": -1}
+BAD_CHOICES = {"routing": "softmax", "activation": "tanh", "recipe": "fp7", "backend": "cuda"}
+
+
+@pytest.mark.parametrize(("name", "value"), [*BAD_SIZES.items(), *BAD_CHOICES.items()])
+def test_bad_arguments_are_named(name, value):
+    with pytest.raises((ValueError, TypeError), match=name):
+        MoE(**{"dim": 8, "hidden_dim": 8, "num_experts": 4, "top_k": 2, name: value})

@@ -239,6 +239,7 @@ EVERYTHING = RoutingConfig(
 )
 
 
+@pytest.mark.slow_except("default")
 @pytest.mark.parametrize("config", [RoutingConfig(), EVERYTHING], ids=["default", "everything"])
 def test_compiles_whole_and_once_for_all_token_counts(config, backend, device):
     torch.compiler.reset()

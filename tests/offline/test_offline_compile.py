@@ -18,6 +18,7 @@ def compile_cases(cases, capability, **environment):
     return done.stdout
 
 
+@pytest.mark.slow_except("cases_operators-90")
 @pytest.mark.parametrize(
     ("cases", "capability"),
     [(cases, sm) for cases in CASES for sm in (80, 90, 100) if sm == 90 or cases != "cases_sm90"],
@@ -26,14 +27,13 @@ def test_installed_triton(cases, capability):
     compile_cases(cases, capability)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "cases"),
-    [("3.7", "cases_sm90"), ("3.8", "cases_sm90"), *(("newest", cases) for cases in CASES)],
+    [("3.7", "cases_sm90"), ("3.8", "cases_sm90"), *(("3.9", cases) for cases in CASES)],
 )
 def test_other_tritons(release, cases):
     if "MOE_GG_TRITONS" not in os.environ:
         pytest.skip("set MOE_GG_TRITONS to a folder of Triton releases, as .ci/run does")
     folder = Path(os.environ["MOE_GG_TRITONS"], release)
-    (installed,) = folder.glob("triton-*.dist-info")
-    version = installed.stem.removeprefix("triton-")
-    assert f"Triton {version}" in compile_cases(cases, 90, PYTHONPATH=str(folder))
+    assert f"Triton {release}." in compile_cases(cases, 90, PYTHONPATH=str(folder))

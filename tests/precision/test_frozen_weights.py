@@ -25,6 +25,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow_except("torch", "fp8_128x128-bf16")
 @pytest.mark.parametrize(
     ("format", "recipe", "stack", "dtype"),
     [
@@ -79,6 +80,7 @@ def test_nothing_grows_with_the_square_of_the_groups(name):
     assert relative_error(dw[::2], values.view(128, 2, 8).mT @ values.view(128, 2, 8)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
 def test_the_twins_trace_with_weights_of_symbolic_size(format, device):
     torch.compiler.reset()

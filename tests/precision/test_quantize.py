@@ -32,6 +32,7 @@ def same(a, b):
     return all(torch.equal(x, y) for x, y in zip(stored(a), stored(b), strict=True))
 
 
+@pytest.mark.slow_except("torch", "shape0-fp8", "shape1-nvfp4")
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shape", [(70, 141), (2, 45, 67)])
 @pytest.mark.usefixtures("dirty_memory")
@@ -44,6 +45,7 @@ def test_round_trip_along_each_axis(name, shape, backend, device):
         assert same(q, quantize(x, name, axis=axis, backend="torch"))
 
 
+@pytest.mark.slow_except("torch", "fp8")
 @pytest.mark.parametrize("name", GROUPABLE)
 @pytest.mark.usefixtures("dirty_memory")
 def test_no_scale_spans_two_groups_or_sees_the_rows_of_none(name, backend, device):
@@ -61,6 +63,7 @@ def test_no_scale_spans_two_groups_or_sees_the_rows_of_none(name, backend, devic
         assert same(q, quantize(x, name, axis=axis, ends=sizes.cumsum(0), backend="torch"))
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("name", FORMATS)
 def test_scaling_by_a_power_of_two_scales_the_result(name, backend, device):
     """Each weight of the stack has another size, so a scale shared between them would fail too."""
@@ -100,7 +103,9 @@ def test_survives_saving_and_moving_with_its_layout(name, device):
         q.to(torch.float32)
 
 
+@pytest.mark.slow_except("torch", "fp8")
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 def test_zeros_stay_zero_and_overflow_stays_visible(name, backend, device):
     x = torch.randn(5, 4, 32, device=device, dtype=torch.bfloat16)
     x[0], x[1, 2, 3], x[2, 2, 3], x[3, 2, 3] = 0, torch.nan, torch.inf, -torch.inf
@@ -122,6 +127,7 @@ def test_empty_tensors(name, shape, backend, device):
             assert q.dequantize().shape == shape
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("size", [16, 32, 64])
 def test_hadamard_spreads_an_outlier_cancels_in_products_and_is_undone(size, backend, device):
     x, sizes = torch.randn(50, 75, device=device, dtype=torch.bfloat16), torch.tensor([19, 31], device=device)
@@ -134,6 +140,7 @@ def test_hadamard_spreads_an_outlier_cancels_in_products_and_is_undone(size, bac
     assert rotation[:, 0].min() < 0 < rotation[:, 0].max()  # the random signs
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("format", ["mxfp4", MXFP4_FLOOR, "nvfp4", "fp8", Format("e5m2", "row")], ids=str)
 def test_stochastic_mean_converges_to_the_input(format, backend, device):
     row = torch.randn(32, device=device).clamp(-3, 3)
@@ -186,6 +193,7 @@ def test_offsets_past_int32():
         assert all(map(same, quantize_both(x, "fp8"), quantize_both(x.contiguous(), "fp8", backend="torch")))
 
 
+@pytest.mark.slow
 def test_traces_as_one_graph_for_any_row_count(backend, device):
     def cast(x, sizes):
         return quantize_both(x, "nvfp4", sizes=sizes, hadamard=16, backend=backend)
@@ -196,6 +204,7 @@ def test_traces_as_one_graph_for_any_row_count(backend, device):
         assert all(map(same, compiled(x, sizes), cast(x, sizes)))
 
 
+@pytest.mark.slow
 def test_inductor_equals_torch(device):
     x, sizes = torch.randn(40, 64, device=device, dtype=torch.bfloat16), torch.tensor([9, 20], device=device)
     results = []
@@ -205,6 +214,7 @@ def test_inductor_equals_torch(device):
     assert all(map(same, *results))
 
 
+@pytest.mark.slow_except("mxfp8")
 @pytest.mark.parametrize(
     ("name", "shape", "ends"),
     [("fp8", (20, 150), [3, 15]), ("nvfp4", (20, 50), None), ("mxfp8", (2, 9, 40), None)],

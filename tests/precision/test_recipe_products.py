@@ -32,6 +32,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow_except("torch", "fp8")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_sqnr_of_each_product(name, backend, device):
     if device == "cpu" and backend == "triton" and name not in PRESETS:
@@ -49,6 +50,7 @@ def test_sqnr_of_each_product(name, backend, device):
     assert not got["w"][1].any()
 
 
+@pytest.mark.slow_except("torch", "mxfp4")
 @pytest.mark.parametrize("format", FORMATS)
 def test_frozen_weight_gives_x_its_gradient(format, backend, device):
     w_q = quantize(uneven(3, 40, 160, device=device, dtype=torch.bfloat16), format, backend="torch")
@@ -63,6 +65,7 @@ def test_frozen_weight_gives_x_its_gradient(format, backend, device):
         assert not got[name][47:].any()
 
 
+@pytest.mark.slow_except("torch", "mxfp4")
 @pytest.mark.parametrize(
     ("format", "recipe", "bound"),
     [("mxfp4", "bf16", 0.01), ("nvfp4", "bf16", 0.01), ("fp8_128x128", "fp8", 0.08)],

@@ -117,6 +117,7 @@ def test_rows(left, right, N, K, sizes, backend, device, dirty_memory):
     check_gemm(x_q, cast(make_weights(N, K, device), right), backend, device)
 
 
+@pytest.mark.slow_except("torch", "nvfp4")
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_times_transposed_weights(format, backend, device):
     check_gemm(make_rows(136, device), cast(make_weights(136, 145, device), format).mT, backend, device)
@@ -227,7 +228,9 @@ def test_long_fp8_sums_reach_fp32(format, backend, device):
         assert relative_error(y, exact(positive) @ exact(weights)[0].T) < 2 * bound
 
 
+@pytest.mark.slow_except("torch", "fp8")
 @pytest.mark.parametrize("format", SAME)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 def test_range_and_non_finite_values(format, backend, device):
     sizes = torch.tensor([4, 4], device=device)
     x, w = torch.randn(8, 64, device=device).bfloat16(), make_weights(16, 64, device, 2)
@@ -245,6 +248,7 @@ def test_range_and_non_finite_values(format, backend, device):
 
 
 @pytest.mark.parametrize("format", [Format("e4m3", 32), Format("e5m2", 32), "mxfp4", "nvfp4"], ids=str)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 def test_every_code_decodes_exactly(format, device):
     w_q = cast(torch.ones(1, 256, 32, device=device).bfloat16(), format)
     w_q.data.view(torch.uint8)[0, :, 0] = torch.arange(256, device=device)
@@ -273,6 +277,7 @@ def test_registered_op(sizes, device):
     assert opcheck(lambda: scaled_grouped_wgrad(x, columns, backend="triton")) == {"scaled_product"}
 
 
+@pytest.mark.slow_except("triton-fp8")
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 def test_fullgraph(format, sizes, backend, device):
     def both(x_q, w_q, columns):
@@ -292,6 +297,7 @@ def test_fullgraph(format, sizes, backend, device):
         assert want.any() and torch.equal(got, want)
 
 
+@pytest.mark.slow
 def test_inductor(sizes, device):
     x = make_rows(64, device)
     check_gemm(cast(x, "nvfp4", sizes=sizes), cast(make_weights(16, 64, device), "mxfp4"), "inductor", device)

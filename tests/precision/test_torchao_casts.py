@@ -32,6 +32,7 @@ def assert_bits(q, data, scale):
     assert q.scale.dtype == scale.dtype and torch.equal(q.scale.float(), scale.float().expand(q.scale.shape))
 
 
+@pytest.mark.slow_except("torch", "row-e4m3")
 @pytest.mark.parametrize("element", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("block", ["tensor", "row"])
 def test_fp8_tensorwise_and_rowwise(x, element, block, backend):
@@ -58,6 +59,7 @@ def test_fp8_blockwise(x, name, axis, oracle, backend):
     assert_bits(quantize(x, name, axis=axis, backend=backend), data, scale)
 
 
+@pytest.mark.slow_except("torch", "e4m3-rceil")
 @pytest.mark.parametrize("rule", ["rceil", "floor"])
 @pytest.mark.parametrize("element", DTYPES)
 def test_mx(x, element, rule, backend):

@@ -152,6 +152,7 @@ def test_a_call_inside_a_call_is_replayed_with_it_or_else_alone(torch_kernel):
     assert len(kernel.replayed) == (2 if torch_kernel else 4) and kernel.replayed[-1][2] == out.data_ptr()
 
 
+@pytest.mark.slow_except("bf16-no_grad")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_decoding_gives_what_training_does(recipe, mode, device):
