@@ -21,7 +21,7 @@ def has_gluon() -> bool:
     if _RELEASE not in GLUON_RELEASES:
         warnings.warn(
             f"moe_gg's fastest Hopper kernels need Triton {GLUON_RELEASES[0]} to {GLUON_RELEASES[-1]}, "
-            f"and this is {VERSION}: using the plain Triton kernels, which are slower.",
+            f"and this is {VERSION}: using the portable kernels, which are slower.",
             stacklevel=2,
         )
     return _RELEASE in GLUON_RELEASES

@@ -137,6 +137,29 @@ def test_a_gate_that_reads_the_config_follows_it():
     assert worst(step(swapped), step(stock)) < 1e-4
 
 
+@pytest.mark.parametrize("where", ["attribute", "closure", "rebound"])
+def test_a_gate_that_reads_a_table_follows_it(where):
+    table = {"limits": 7.0}
+
+    def gate(experts, h):
+        limits = experts.table if where == "attribute" else table
+        return moe_gg.Activation(limit=min(limits.values()))(h)
+
+    stock, swapped = build("gpt_oss"), build("gpt_oss")
+    for experts in find(stock, "Experts"), find(swapped, "Experts"):
+        experts.table, experts._apply_gate = dict(table), types.MethodType(gate, experts)
+    assert moe_gg.swap(swapped).layers[0].fused
+    step(swapped), step(stock)
+    if where == "attribute":
+        find(stock, "Experts").table["limits"] = find(swapped, "Experts").table["limits"] = 0.5
+    elif where == "closure":
+        table["another"] = 0.5
+    else:
+        table = {"limits": 0.5}
+    assert worst(step(swapped), step(stock)) < 1e-4
+    assert find(swapped, "Experts").moe_gg_options.activation.limit == 0.5
+
+
 def test_a_gate_patched_on_its_class_is_followed(monkeypatch):
     stock, swapped = build(), build()
     moe_gg.swap(swapped)

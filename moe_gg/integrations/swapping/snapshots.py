@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from operator import is_
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -35,6 +35,7 @@ class Snapshot:
         self._is_inner_module = bool(outer) and isinstance(holder, nn.Module)
         functions = *held.values(), *(getattr(kind, name) for name in self._methods)
         self._lookups = [each for function in functions for each in _lookups(function, held.get("config"))]
+        self._cells = [cell for function in functions for cell in _cells(function) if cell != CellType()]
         outer = (*outer, holder)
         self._parts = [(each, Snapshot(each, outer)) for each in held.values() if _has_settings(each, outer)]
         self._values = self._read(holder)
@@ -48,6 +49,9 @@ class Snapshot:
         values = [*map(own.get, self._names), *[getattr(kind, name, None) for name in self._methods]]
         if self._lookups:
             values += [scope.get(name) for scope, name in self._lookups]
+        values += [cell.cell_contents for cell in self._cells]
+        for table in [value for value in values if type(value) in (dict, list)]:
+            values += *(table.values() if type(table) is dict else table), ...  # the dots mark its end
         if self._children:
             values += map(children(holder).get, self._children)
         if self._is_inner_module:
@@ -60,13 +64,17 @@ class Snapshot:
 
 
 def _is_setting(value: Any) -> bool:
-    return value is None or callable(value) or isinstance(value, int | float | str)
+    return value is None or callable(value) or isinstance(value, int | float | str | tuple | list | dict)
 
 
 def _has_settings(value: Any, outer: tuple[Any, ...]) -> bool:
     if isinstance(value, FunctionType | MethodType | type) or any(value is each for each in outer):
         return False
     return callable(value) and hasattr(value, "__dict__")
+
+
+def _cells(function: Any) -> tuple[Any, ...]:
+    return getattr(getattr(function, "__func__", function), "__closure__", None) or ()
 
 
 def _lookups(function: Any, config: Any) -> Iterator[tuple[dict[str, Any], str]]:

@@ -1,4 +1,4 @@
-"""The casts in plain traceable torch: the specification of the kernel in `cast_tiles.py`.
+"""The casts in plain traceable torch: the specification of the kernel in `kernel.py`.
 
 What the kernel leaves undefined is zero here.
 """

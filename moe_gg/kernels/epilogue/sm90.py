@@ -1,6 +1,6 @@
 """The activation's derivative with its three `fp8` casts, on 128x128 tiles held in shared memory.
 
-In plain Triton the tiles live in registers: one program fills an SM, and columns are reduced across warps.
+The portable kernel holds them in registers: one program fills an SM, and columns are reduced across warps.
 Here two fit, and a warp reads whole rows for one cast and whole columns for the other.
 """
 
