@@ -15,6 +15,7 @@ from moe_gg.layers.quantize import quantize, quantize_both
 from moe_gg.layers.router import RoutingConfig
 from moe_gg.layers.training.balancing import routing_stats, set_aux_loss_scale, update_balance
 from moe_gg.layers.training.clipping import clip_grad_norm_
+from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "Format",
+    "LoRA",
     "MoE",
     "Quantized",
     "Recipe",
