@@ -14,13 +14,15 @@ weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]       
 =====================================  =========  ============  =======================  ================
 
 - Divisions round up. "tensor" repeats its group's one scale for each line, so that it reads like "row".
-- E2M1 data is uint8 and half as long along the axis: the even element is in the low four bits.
+- E2M1 and int4 data is uint8 and half as long along the axis: the even element is in the low four bits.
+  An int4 element is those bits less 8.
 - Lines start a multiple of 16 bytes apart. Scales are contiguous, except that the fp32 scales of rows are
   block-major, with strides (1, M rounded up to 16).
 - In columns each group starts at a multiple of 128 and is padded with zeros to the next. What follows the
   last group, there and in rows, is undefined. Without `ends` nothing is padded: it is the `.mT` of rows.
 - A Hadamard transform pads the axis to whole runs, and products must contract all of `Quantized.length`.
-- `global_scale` is None, or fp32 [G] ([1] without groups).
+- `global_scale` is None, or fp32 [G] ([1] without groups). A stack of weights may instead have one for
+  each line, [G, N], which `.mT` leaves as it is.
 """
 
 import functools
@@ -50,6 +52,7 @@ ELEMENTS = {
     "e4m3": Element(448.0, 2.0**-6, 3, torch.float8_e4m3fn),
     "e5m2": Element(57344.0, 2.0**-14, 2, torch.float8_e5m2),
     "e2m1": Element(6.0, 1.0, 1, torch.uint8),
+    "int4": Element(7.0, 8.0, 3, torch.uint8),  # all below the smallest normal, where the step is 1
 }
 
 Block = int | tuple[int, int] | str
@@ -71,6 +74,11 @@ _RULES = {
     "floor": _MX_RULE,
     "nvfp4": _Rule(torch.float8_e4m3fn, ("e2m1",), (16, (16, 16))),
 }
+# int4 is only ever read, so its scales have a dtype and no rule that picks them.
+_INT4_RULES = {
+    name: _Rule(dtype, ("int4",), (32, 128))
+    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32))
+}
 
 
 def choose(what: str, value: object, choices: Collection[_Choice]) -> _Choice:
@@ -88,7 +96,8 @@ class Format:
 
     `block` is a length along the axis, a square such as (128, 128), "row" (a whole line) or "tensor" (a
     whole group). `scale_rule` is "exact" or "pow2" (fp32 scales), "rceil" or "floor" (MX, E8M0 scales) or
-    "nvfp4" (E4M3 scales under a global one); by default it is the block's usual rule.
+    "nvfp4" (E4M3 scales under a global one); by default it is the block's usual rule. For "int4", which
+    checkpoints hold and nothing casts to, it names the scales' dtype: "bf16", "fp16" or "fp32".
     """
 
     element: str
@@ -100,11 +109,12 @@ class Format:
         block = tuple(self.block) if isinstance(self.block, list) else self.block
         if isinstance(block, tuple) and len(block) == 2 and block[0] == 1:
             block = block[1]
-        block = choose("block", block, (*_FP32_RULE.blocks, *_MX_RULE.blocks, *_RULES["nvfp4"].blocks))
-        fitting = [name for name, rule in _RULES.items() if block in rule.blocks]
+        rules = _INT4_RULES if str(self.element).lower() == "int4" else _RULES
+        block = choose("block", block, {block: None for rule in rules.values() for block in rule.blocks})
+        fitting = [name for name, rule in rules.items() if block in rule.blocks]
         usual = "pow2" if block == "row" else fitting[0]
         rule = choose(f"scale_rule for block {block!r}", self.scale_rule or usual, fitting)
-        element = choose(f"element for block {block!r}", self.element, _RULES[rule].elements)
+        element = choose(f"element for block {block!r}", self.element, rules[rule].elements)
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "block", block)
         object.__setattr__(self, "scale_rule", rule)
@@ -136,7 +146,7 @@ class Format:
     @property
     def packing(self) -> int:
         """Elements in a byte."""
-        return 2 if self.element == "e2m1" else 1
+        return 2 if self.element in ("e2m1", "int4") else 1
 
     @property
     def dtype(self) -> torch.dtype:
@@ -144,7 +154,7 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return _RULES[self.scale_rule].dtype
+        return (_INT4_RULES if self.element == "int4" else _RULES)[self.scale_rule].dtype
 
 
 FORMATS = {
@@ -215,11 +225,13 @@ def padded_starts(ends: Tensor) -> tuple[Tensor, Tensor]:
     return ends - sizes, padded.cumsum(0) - padded
 
 
-def _elements(data: Tensor) -> Tensor:
+def _elements(data: Tensor, element: str) -> Tensor:
     """Stored elements as fp32, unpacked along the last axis."""
     if data.dtype != torch.uint8:
         return data.float()
     codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).int()
+    if element == "int4":
+        return codes.float() - 8
     magnitude = codes & 7
     normal = ((magnitude + 252) << 22).view(torch.float32)
     return torch.where(magnitude < 2, magnitude * 0.5, normal) * (1 - (codes >> 3) * 2)
@@ -315,11 +327,11 @@ class Quantized:
         out = self.data.new_empty(self.shape if self.axis == -1 else self.mT.shape, dtype=dtype)
         out = out if self.axis == -1 else out.mT
         for rows in pieces(self.shape, -2, self.format.packing):
-            out[..., rows, :] = self._rearranged(stored_values(self, rows))
+            out[..., rows, :] = self._rearranged(stored_values(self, rows), rows)
         return out
 
-    def _rearranged(self, values: Tensor) -> Tensor:
-        """Stored values without their transform and padding, times `global_scale`."""
+    def _rearranged(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
+        """The stored values of `rows` without their transform and padding, times `global_scale`."""
         if self.hadamard:
             lines = values if self.axis == -1 else values.mT
             matrix = hadamard_matrix(self.hadamard, self.hadamard_seed, self.device)
@@ -329,9 +341,11 @@ class Quantized:
             values = lines if self.axis == -1 else lines.mT
         if self.ends is None:
             values = values[..., : self.shape[-2], : self.shape[-1]]
-            if self.global_scale is not None:
-                values = values * self.global_scale.view(-1, *[1] * (self.ndim - 1))
-            return values
+            if (factor := self.global_scale) is None:
+                return values
+            if factor.ndim == 1:
+                return values * factor.view(-1, *[1] * (self.ndim - 1))
+            return values * (factor[:, rows, None] if self.axis == -1 else factor[:, None])
         group, owned = row_groups(self.ends, self.shape[0])
         if self.axis != -1:
             starts, padded = padded_starts(self.ends)
@@ -364,5 +378,5 @@ def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
         scale = scale[..., positions // q.format.span]
     elif q.axis != -1 and q.ends is not None:
         scale = scale[:, torch.searchsorted(padded_starts(q.ends)[1], positions, right=True) - 1]
-    values = _elements(data)[..., : positions.shape[0]] * scale
+    values = _elements(data, q.format.element)[..., : positions.shape[0]] * scale
     return values if q.axis == -1 else values.mT

@@ -30,6 +30,11 @@ class Cast:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", Format.load(self.format))
+        if self.format.element == "int4":
+            raise ValueError(
+                "nothing is cast to int4: it only holds weights as a checkpoint stores them. "
+                'For four bits, use "nvfp4" or "mxfp4"'
+            )
         object.__setattr__(self, "rounding", choose("rounding", self.rounding, ROUNDINGS))
         if self.hadamard is not None:
             object.__setattr__(self, "hadamard", choose("hadamard", self.hadamard, HADAMARD_SIZES))

@@ -10,11 +10,13 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from moe_gg.integrations import switch
 from moe_gg.integrations.callback import MoECallback
+from moe_gg.integrations.packed import storage
 from moe_gg.integrations.running import Options, checked, follow_gate, run_experts
 from moe_gg.integrations.swapping.gates import ANY_WIDTH, UNKNOWN, Finding, examine
 from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.swapping.sites import Site, foreign_forward, origin, stored, whole_shape
 from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.layers.checks import Weight
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import untraced
 
@@ -41,10 +43,23 @@ class _Reached(Exception):
     """A probing call has come through the interface."""
 
 
+def _described(module: Any, name: str) -> Tensor:
+    """A tensor with the shape, dtype and device of a weight, packed or not."""
+    return storage.stand_in(module, name) if storage.is_packed(module) else stored(module, name)
+
+
+def _weight(module: Any, name: str) -> Weight:
+    """[E, out, in]. It is read on every call: LoRA, FSDP and expert parallelism all replace the weights."""
+    if storage.is_packed(module):
+        return storage.weight(module, name)
+    weight = checked(getattr(module, name))
+    return weight.mT if module.is_transposed else weight
+
+
 def _examine(module: Any) -> Finding:
     if getattr(module, "has_post_expert_norm", False):
         return None, "a norm follows each expert"
-    shape = whole_shape(stored(module, "gate_up_proj" if module.has_gate else "up_proj"))
+    shape = whole_shape(_described(module, storage.projections(module)[0]))
     width = shape[-1 if module.is_transposed else -2] if shape else ANY_WIDTH
     return examine(module, module._apply_gate if module.has_gate else module.act_fn, width, module.has_gate)
 
@@ -59,14 +74,9 @@ def _prepare(module: Any, _: None) -> None:
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     untraced(_prepare, module, None)
-    # Read by attribute on every call: LoRA, FSDP and expert parallelism all replace the weights.
-    w_up = checked(module.gate_up_proj if module.has_gate else module.up_proj)
-    w_down, b_up, b_down = checked(module.down_proj), None, None
-    if module.is_transposed:
-        w_up, w_down = w_up.mT, w_down.mT
-    if module.has_bias:
-        b_up = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-        b_down = module.down_proj_bias
+    up, down = storage.projections(module)
+    w_up, w_down = _weight(module, up), _weight(module, down)
+    b_up, b_down = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     gate = module._apply_gate if module.has_gate else module.act_fn
     after = module._apply_post_expert_norm if vars(module).get("has_post_expert_norm") else None
     return run_experts(
@@ -127,6 +137,7 @@ def _departs_from_interface(module: Any, modes: tuple[bool, ...]) -> bool:
                     "moe_gg_options": Options(Recipe.load("bf16"), "torch"),
                     "moe_gg_snapshot": Snapshot(module),
                     "moe_gg_watch": None,
+                    "moe_gg_formats": None,
                 }
                 want = response(partial(run, {"config": ours._config}), *trial)
                 if not same_response(response(partial(run, unfused), *trial), want):
@@ -137,7 +148,7 @@ def _departs_from_interface(module: Any, modes: tuple[bool, ...]) -> bool:
 
 
 def site(module: Any) -> Site:
-    weight = module.gate_up_proj if module.has_gate else module.up_proj
+    weight = _described(module, storage.projections(module)[0])
     if not _dispatches(module):
         reason = "its forward bypasses transformers' experts interface. Load it unquantised, and give Liger"
         return Site("interface", module, weight, refusal=f"{reason} swiglu=False")

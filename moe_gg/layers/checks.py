@@ -113,10 +113,11 @@ def check_storage(name: str, q: Quantized) -> None:
         if t is None or t.dtype != dtype or tuple(t.shape) != shape or t.device != q.device:
             found = None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"
             raise ValueError(f"{name}.{part} must be {dtype} {shape} on {q.device} for {format}; got {found}")
-    factor = q.global_scale
-    if factor is not None and (factor.dtype != torch.float32 or factor.shape not in ((1,), (G,))):
+    factor, shapes = q.global_scale, [(G,), (G, lines)] if q.ndim == 3 else [(G,)]
+    if factor is not None and (factor.dtype != torch.float32 or tuple(factor.shape) not in ((1,), *shapes)):
         raise ValueError(
-            f"{name}.global_scale must be torch.float32 ({G},); got {factor.dtype} {tuple(factor.shape)}"
+            f"{name}.global_scale must be torch.float32 {' or '.join(map(str, shapes))}; "
+            f"got {factor.dtype} {tuple(factor.shape)}"
         )
     for part, t in ("global_scale", factor), ("ends", q.ends):
         if t is not None and t.device != q.device:

@@ -20,7 +20,9 @@ ANY_WIDTH = 64  # until the first call shows the true one
 
 _MAGNITUDES = (0.1, 1.0, 4.0, 16.0, 1e2, 1e4)
 _SMALL, _HUGE = 0.25, 1e6  # below and above any clamp
-_WEIGHTS = re.compile(r"(parametrizations\.)?(gate_up|up|down)_proj(_bias)?\b|_flat_param")
+_WEIGHTS = re.compile(
+    r"(parametrizations\.)?(gate_up|up|down)_proj(_bias|_scales|_factors)?\b|moe_gg_float|_flat_param"
+)
 
 
 def examine(module: nn.Module, gate: Gate, width: int, gated: bool) -> Finding:
