@@ -4,7 +4,7 @@ A forward reads only its own module's weights, because LoRA and FSDP supply them
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,24 @@ from torch import Tensor, nn
 
 from moe_gg import reference
 from moe_gg.activation import Activation
-from moe_gg.integrations.running import checked, follow_gate, product, run_experts
+from moe_gg.integrations.lending import SwappedLoans
+from moe_gg.integrations.running import checked, follow_gate, lent, product, run_experts
 from moe_gg.integrations.swapping import sites
 from moe_gg.integrations.swapping.gates import ANY_WIDTH, Finding, examine
 from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.swapping.sites import WRAPPERS, Site, foreign_forward, origin, stored
 from moe_gg.layers.moe import Experts, SharedExpert
+from moe_gg.layers.training.loans import of_experts
+from moe_gg.lora import LoRA
 from moe_gg.runtime.torch_private import assert_async, children, own_parameters, untraced
 
 _REMEDY = "Undo that, or leave these experts out with moe_gg.unswap or swap's skip="
+_STACKS = ("gate_up_proj", "down_proj")
+
+
+def _lending(names: Sequence[str], transposed: bool = False) -> dict[str, Any]:
+    """A site's attributes, for a forward that takes peft's updates of these weights as factors."""
+    return {"moe_gg_loans": SwappedLoans(names, transposed)}
 
 
 def _gate(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
@@ -100,7 +109,8 @@ def _llama4(block: Any) -> Site:
         refusal = "its experts have been split into linear layers. Load the checkpoint dequantised"
         return Site("llama4", block, block.router.weight, refusal=refusal)
     forwards: dict[nn.Module, Callable[..., Any]] = {block: _llama4_block, experts: _llama4_experts}
-    return Site("llama4", experts, experts.gate_up_proj, *_examine_llama4(experts), forwards)
+    lending = _lending(_STACKS, transposed=True)
+    return Site("llama4", experts, experts.gate_up_proj, *_examine_llama4(experts), forwards, lending)
 
 
 def _dbrx_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -108,16 +118,28 @@ def _dbrx_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     return experts.mlp(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
 
 
+def _dbrx_update(update: LoRA | None, E: int, transposed: bool) -> LoRA | None:
+    """To peft the experts are one matrix, so they share its `a` and each has some rows of its `b`."""
+    if update is None:
+        return None
+    shared, own = update.a.expand(E, -1, -1), update.b[0].unflatten(0, (E, -1))
+    return LoRA(own.mT, shared.mT, update.scale) if transposed else LoRA(shared, own, update.scale)
+
+
 def _dbrx_mlp(mlp: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     untraced(_require_stock, mlp, True)
     w1, v1, w2 = (checked(w).unflatten(0, (-1, mlp.ffn_hidden_size)) for w in (mlp.w1, mlp.v1, mlp.w2))
-    return run_experts(mlp, x, ids, weights, (w1, v1), w2.mT, partial(_gate, mlp.activation_fn))
+    updates = [_dbrx_update(update, len(w2), index == 2) for index, update in enumerate(lent(mlp, 3))]
+    gate = partial(_gate, mlp.activation_fn)
+    return run_experts(mlp, x, ids, weights, (w1, v1), w2.mT, gate, updates=updates)
 
 
 def _dbrx(experts: Any) -> Site:
     mlp = _inner(experts.mlp)  # fusing would need a copy of w1 and v1 side by side, kept for backward
     forwards: dict[nn.Module, Callable[..., Any]] = {experts: _dbrx_experts, mlp: _dbrx_mlp}
-    return Site("dbrx", mlp, mlp.w1, unfused="gate and up are separate weights", forwards=forwards)
+    return Site(
+        "dbrx", mlp, mlp.w1, None, "gate and up are separate weights", forwards, _lending(("w1", "v1", "w2"))
+    )
 
 
 def _longcat_experts(
@@ -128,7 +150,9 @@ def _longcat_experts(
     untraced(follow_gate, experts, _examine_longcat)
     w_down = checked(experts.down_proj)
     ups, gate = (checked(experts.gate_up_proj)[: w_down.shape[0]],), partial(_gate, experts.act_fn)
-    out = run_experts(experts, hidden_states, top_k_index, top_k_weights, ups, w_down, gate)
+    lora_up, lora_down = lent(experts, 2)
+    updates = of_experts(lora_up, slice(w_down.shape[0])), lora_down
+    out = run_experts(experts, hidden_states, top_k_index, top_k_weights, ups, w_down, gate, updates=updates)
     identity = top_k_weights.where(top_k_index >= w_down.shape[0], 0).sum(1, keepdim=True)
     return out + (experts.identity_expert(hidden_states) * identity).to(out.dtype)
 
@@ -137,29 +161,32 @@ def _longcat(experts: Any) -> Site | None:
     if experts.down_proj is None:
         return None
     forwards: dict[nn.Module, Callable[..., Any]] = {experts: _longcat_experts}
-    return Site("longcat", experts, experts.gate_up_proj, *_examine_longcat(experts), forwards)
+    return Site(
+        "longcat", experts, experts.gate_up_proj, *_examine_longcat(experts), forwards, _lending(_STACKS)
+    )
 
 
 def _jetmoe_linear(linear: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
     untraced(_require_stock, linear, False)
-    return product(
-        linear, inputs, checked(linear.weight), sizes=torch.tensor(expert_size, device=inputs.device)
-    )
+    sizes = torch.tensor(expert_size, device=inputs.device)
+    return product(linear, inputs, checked(linear.weight), lent(linear, 1)[0], sizes=sizes)
 
 
 def _aria_linear(linear: Any, input: Tensor, tokens_per_expert: Tensor) -> Tensor:
     untraced(_require_stock, linear, False)
-    return product(linear, input, checked(linear.weight).mT, sizes=tokens_per_expert).to(input.dtype)
+    weight, update = checked(linear.weight).mT, lent(linear, 1)[0]
+    return product(linear, input, weight, update, sizes=tokens_per_expert).to(input.dtype)
 
 
-def _grouped_linear(adapter: str, forward: Callable[..., Tensor], linear: Any) -> Site:
-    return Site(adapter, linear, linear.weight, None, "each projection is a module", {linear: forward})
+def _grouped_linear(adapter: str, forward: Callable[..., Tensor], transposed: bool, linear: Any) -> Site:
+    unfused, lending = "each projection is a module", _lending(["weight"], transposed)
+    return Site(adapter, linear, linear.weight, None, unfused, {linear: forward}, lending)
 
 
 _NAMED: dict[str, Callable[[Any], Site | None]] = {
-    "AriaGroupedExpertsGemm": partial(_grouped_linear, "aria", _aria_linear),
+    "AriaGroupedExpertsGemm": partial(_grouped_linear, "aria", _aria_linear, True),
     "DbrxExperts": _dbrx,
-    "JetMoeParallelExperts": partial(_grouped_linear, "jetmoe", _jetmoe_linear),
+    "JetMoeParallelExperts": partial(_grouped_linear, "jetmoe", _jetmoe_linear, False),
     "Llama4TextMoe": _llama4,
     "LongcatFlashExperts": _longcat,
 }
@@ -232,7 +259,8 @@ def _plain(experts: Any) -> Site | None:
     activation = _plain_activation(experts, E) if E else None
     if activation is None:
         return None
-    return Site("plain", experts, experts.gate_up_proj, activation, forwards={experts: _plain_experts})
+    forwards: dict[nn.Module, Callable[..., Any]] = {experts: _plain_experts}
+    return Site("plain", experts, experts.gate_up_proj, activation, None, forwards, _lending(_STACKS))
 
 
 def on_interface(module: nn.Module) -> bool:

@@ -12,8 +12,10 @@ from moe_gg.activation import Activation
 from moe_gg.integrations.swapping.gates import Finding, Gate
 from moe_gg.integrations.swapping.sites import patch
 from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.layers.checks import Weight
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.grouped_gemm import grouped_gemm
+from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 
 
@@ -73,18 +75,39 @@ def _report_call(module: Any) -> None:
         watch.reached()
 
 
-def _like(weight: Tensor, t: Any) -> Any:
-    """`t` in the weight's dtype, as transformers' `grouped_mm` takes it, unless autocast decides."""
-    if t is None or t.dtype == weight.dtype or (not t.is_meta and torch.is_autocast_enabled(t.device.type)):
+def _dtype(x: Tensor, *weights: Weight) -> torch.dtype:
+    """That of the widest weight, as transformers' `grouped_mm` takes it. Packed weights follow x."""
+    dtypes = [weight.dtype for weight in weights if isinstance(weight, Tensor)] or [x.dtype]
+    return dtypes[0] if dtypes[0].itemsize > dtypes[-1].itemsize else dtypes[-1]
+
+
+def _cast(t: Any, dtype: torch.dtype) -> Any:
+    """Unless autocast decides."""
+    if not isinstance(t, Tensor) or t.dtype == dtype:
         return t
-    return t.to(weight.dtype)
+    return t if not t.is_meta and torch.is_autocast_enabled(t.device.type) else t.to(dtype)
 
 
-def product(module: Any, rows: Tensor, weight: Tensor, bias: Tensor | None = None, **groups: Any) -> Tensor:
+def lent(module: Any, count: int) -> list[LoRA | None]:
+    """The updates of its `count` weights that peft has lent for this call."""
+    loans = getattr(module, "moe_gg_loans", None)
+    return [None] * count if loans is None else loans.updates()
+
+
+def _given(**updates: LoRA | None) -> dict[str, Any]:
+    return {name: update for name, update in updates.items() if update is not None}
+
+
+def product(
+    module: Any, rows: Tensor, weight: Weight, lora: LoRA | None, bias: Tensor | None = None, **groups: Any
+) -> Tensor:
     """One grouped product with the module's options."""
     _report_call(module)
-    options, rows, bias = module.moe_gg_options, _like(weight, rows), _like(weight, bias)
-    return grouped_gemm(rows, weight, **groups, bias=bias, recipe=options.recipe, backend=options.backend)
+    options, dtype = module.moe_gg_options, _dtype(rows, weight)
+    rows, bias = _cast(rows, dtype), _cast(bias, dtype)
+    return grouped_gemm(
+        rows, weight, **groups, bias=bias, **_given(lora=lora), recipe=options.recipe, backend=options.backend
+    )
 
 
 def run_experts(
@@ -92,28 +115,28 @@ def run_experts(
     x_TD: Tensor,
     ids_TK: Tensor,
     weights_TK: Tensor,
-    ups: Sequence[Tensor],
-    w_down: Tensor,
+    ups: Sequence[Weight],
+    w_down: Weight,
     gate: Gate | None,
     *,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
     after: Callable[[Tensor, Tensor], Tensor] | None = None,
+    updates: Sequence[LoRA | None] | None = None,
 ) -> Tensor:
     """`moe_experts` in x's dtype. Unfused, `gate` gets the `ups` products side by side, and `after` gets
-    the experts' output rows and their ids."""
+    the experts' output rows and their ids. `updates`, of `ups` and `w_down`, are by default those lent."""
     options = module.moe_gg_options
+    *lora_ups, lora_down = updates or lent(module, len(ups) + 1)
     if options.activation is not None and after is None:
         _report_call(module)
         if gate is not None and torch.compiler.is_dynamo_compiling():
             gate(x_TD.new_zeros(1, ups[0].shape[1]))  # dead code, whose guards notice a change of the gate
-        w_up = ups[0]
-        if w_up.dtype != w_down.dtype:
-            wider = w_up if w_up.dtype.itemsize > w_down.dtype.itemsize else w_down
-            w_up, w_down = _like(wider, w_up), _like(wider, w_down)
+        dtype = _dtype(x_TD, ups[0], w_down)
         return moe_experts(
-            _like(w_up, x_TD), ids_TK, weights_TK, w_up, w_down,
-            b_up=_like(w_up, b_up), b_down=_like(w_up, b_down),
+            _cast(x_TD, dtype), ids_TK, weights_TK, _cast(ups[0], dtype), _cast(w_down, dtype),
+            b_up=_cast(b_up, dtype), b_down=_cast(b_down, dtype),
+            **_given(lora_up=lora_ups[0], lora_down=lora_down),
             activation=options.activation, recipe=options.recipe, backend=options.backend,
             weight_casts=getattr(module, "weight_casts", None),
         ).to(x_TD.dtype)  # fmt: skip
@@ -124,9 +147,9 @@ def run_experts(
     sorted_R, order_R = ids_TK.where(real_TK, num_experts).flatten().sort(stable=True)
     ends_E = torch.searchsorted(sorted_R, torch.arange(num_experts, device=x_TD.device), right=True)
     x_RD = x_TD[order_R // top_k]
-    parts = [product(module, x_RD, w_up, ends=ends_E, bias=b_up) for w_up in ups]
+    parts = [product(module, x_RD, *up, b_up, ends=ends_E) for up in zip(ups, lora_ups, strict=True)]
     h = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-    y_RD = product(module, gate(h), w_down, ends=ends_E, bias=b_down)
+    y_RD = product(module, gate(h), w_down, lora_down, b_down, ends=ends_E)
     if after is not None:
         y_RD = after(y_RD, sorted_R.clamp(max=num_experts - 1))
     y_TKD = torch.empty_like(y_RD).index_copy(0, order_R, y_RD).unflatten(0, ids_TK.shape)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -29,6 +30,8 @@ unsafe_view = torch.ops.aten._unsafe_view.default
 has_storage, is_zero_tensor = torch._C._has_storage, Tensor._is_zerotensor
 dispatch_modes = torch._C._len_torch_dispatch_stack
 running_node = torch._C._current_autograd_node
+# Calls a function whose side effect is undone again before a compiled checkpoint ends.
+even_in_a_checkpoint = _disable_side_effect_safety_checks_for_current_subtracer
 
 
 def raw_stream(device: torch.device) -> int:
