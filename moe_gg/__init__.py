@@ -3,7 +3,7 @@
 from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
-from moe_gg.integrations import swap, unswap
+from moe_gg.integrations import from_pretrained, swap, unswap
 from moe_gg.layers.expert_parallel import expert_parallel
 from moe_gg.layers.experts.functions import grouped_experts, moe_experts
 from moe_gg.layers.experts.held_casts import reuse_weight_casts
@@ -32,6 +32,7 @@ __all__ = [
     "clip_grad_norm_",
     "expert_parallel",
     "explain",
+    "from_pretrained",
     "grouped_experts",
     "grouped_gemm",
     "grouped_gemm_dynamic",

@@ -1,7 +1,7 @@
 """Make transformers' own switch, `experts_implementation`, tell the truth about moe_gg.
 
-transformers accepts any registered name on any family, and knows nothing of `swap`. It has no hook for
-either, so three methods of `PreTrainedModel` are wrapped. Models that moe_gg has no part in pass through.
+transformers accepts any registered name on any family, and knows nothing of `swap` or of what it packs. It
+has no hook for these, so four methods of `PreTrainedModel` are wrapped. Other models pass through.
 """
 
 import functools
@@ -13,6 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_gg.integrations.adapters import on_interface
+from moe_gg.integrations.lending import lend_through
+from moe_gg.integrations.packed.saving import save_pretrained
 from moe_gg.integrations.running import Options, give_options
 from moe_gg.integrations.swapping.bypass import callers, unwatch, watch
 from moe_gg.integrations.swapping.sites import is_swapped, unpatch
@@ -43,6 +45,8 @@ def _follow_config(model: nn.Module) -> bool:
         if not is_swapped(interface[name]):
             adopt(interface[name])
             watch(interface[name], name, callers(model, name, name))
+    if chosen:
+        lend_through(model)
     return bool(chosen)
 
 
@@ -108,3 +112,4 @@ def install() -> None:
     _wrap("post_init", _post_init)
     _wrap("get_experts_implementation", _get)
     _wrap("set_experts_implementation", _set)
+    _wrap("save_pretrained", save_pretrained)

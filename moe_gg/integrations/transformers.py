@@ -52,8 +52,7 @@ def _weight(module: Any, name: str) -> Weight:
     """[E, out, in]. It is read on every call: LoRA, FSDP and expert parallelism all replace the weights."""
     if storage.is_packed(module):
         return storage.weight(module, name)
-    weight = checked(getattr(module, name))
-    return weight.mT if module.is_transposed else weight
+    return storage.oriented(module, checked(getattr(module, name)))
 
 
 def _examine(module: Any) -> Finding:

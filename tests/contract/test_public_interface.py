@@ -25,6 +25,7 @@ SIGNATURES = {
     "set_aux_loss_scale": "model, scale",
     "routing_stats": "model, *, reset=False",
     "Activation": "function='silu', gated=True, limit=None, alpha=1.0, offset=0.0, interleaved=False",
+    "LoRA": "a, b, scale=1.0",
     "moe_experts": f"x, expert_ids, expert_weights, w_up, w_down, *, {EXPERTS}",
     "grouped_experts": f"x, w_up, w_down, *, sizes=None, ends=None, {EXPERTS}",
     "grouped_gemm": "x, w, *, sizes=None, ends=None, bias=None, out_dtype=None, "
@@ -44,7 +45,9 @@ SIGNATURES = {
     "scaled_grouped_wgrad": "dy_q, x_q, *, out_dtype=torch.bfloat16, backend='auto'",
     "reuse_weight_casts": "model",
     "explain": "recipe='bf16', backend='auto', device=None",
-    "swap": "model, recipe='bf16', *, skip=(), backend='auto'",
+    "from_pretrained": "path, *, experts=None, recipe='bf16', skip=(), backend='auto', auto_class=None, "
+    "**kwargs",
+    "swap": "model, recipe='bf16', *, experts=None, skip=(), backend='auto'",
     "unswap": "model",
     "expert_parallel": "model, mesh",
     "clip_grad_norm_": "parameters, max_norm",
@@ -99,7 +102,8 @@ def test_version_is_the_packages():
 def test_importing_loads_no_optional_library_and_starts_no_gpu():
     script = """
 import sys, torch, moe_gg
-optional = {"transformers", "torchao", "torchtitan", "matplotlib", "triton.experimental.gluon"}
+optional = {"transformers", "peft", "safetensors", "torchao", "torchtitan", "matplotlib"}
+optional.add("triton.experimental.gluon")
 print(sorted(optional & sys.modules.keys()), torch.cuda.is_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "[] False"

@@ -20,7 +20,7 @@ LEVELS = [
     "kernels",
     "runtime",
     "recipe",
-    "formats activation reference",
+    "formats activation lora reference",
 ]
 PARTS = {part: level for level, line in enumerate(LEVELS) for part in line.split()}
 TORCH_PRIVATE = re.compile(

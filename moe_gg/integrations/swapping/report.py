@@ -6,6 +6,8 @@ from itertools import groupby
 import torch
 
 from moe_gg.activation import Activation
+from moe_gg.integrations.packed import storage
+from moe_gg.integrations.packed.packing import Wanted
 from moe_gg.integrations.swapping.sites import Site
 from moe_gg.layers.explain import explain
 from moe_gg.recipe import Recipe
@@ -23,6 +25,7 @@ class SwappedLayer:
     recipe: str
     backend: str
     precision: str
+    packed: str | None  # the format of its weights, unless they are floats
 
     @property
     def fused(self) -> bool:
@@ -48,10 +51,11 @@ class SwapReport:
 
 
 def _summary(layer: SwappedLayer) -> str:
-    return f"{layer.path}; {layer.precision}; backend {layer.backend}; adapter {layer.adapter}"
+    weights = f"weights in {layer.packed}; " if layer.packed else ""
+    return f"{layer.path}; {weights}{layer.precision}; backend {layer.backend}; adapter {layer.adapter}"
 
 
-def describe(name: str, site: Site, recipe: Recipe, backend: str) -> SwappedLayer:
+def describe(name: str, site: Site, recipe: Recipe, wanted: Wanted, backend: str) -> SwappedLayer:
     """Raises if `backend` cannot run on a GPU that the weights are on. Others may yet be moved."""
     device, dtype = site.weight.device, site.weight.dtype
     uncast = recipe.forward is recipe.dgrad is recipe.wgrad is None
@@ -68,4 +72,6 @@ def describe(name: str, site: Site, recipe: Recipe, backend: str) -> SwappedLaye
         if not uncast:
             precision += ", emulated" if explain(recipe, running, device).emulated else ", native"
     path = "fused" if site.activation else f"unfused ({site.unfused})"
-    return SwappedLayer(name, site.adapter, path, site.activation, recipe.name, running, precision)
+    format = wanted.instead_of(storage.format_of(site.owner))
+    packed = None if format is None else storage.name_of(format)
+    return SwappedLayer(name, site.adapter, path, site.activation, recipe.name, running, precision, packed)

@@ -51,7 +51,8 @@ class Snapshot:
             values += [scope.get(name) for scope, name in self._lookups]
         values += [cell.cell_contents for cell in self._cells]
         for table in [value for value in values if type(value) in (dict, list)]:
-            values += *(table.values() if type(table) is dict else table), ...  # the dots mark its end
+            values += table.values() if isinstance(table, dict) else table
+            values.append(...)  # marks its end
         if self._children:
             values += map(children(holder).get, self._children)
         if self._is_inner_module:

@@ -2,36 +2,55 @@
 
 import importlib
 import sys
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from functools import partial
 from os import PathLike
 
 from torch import nn
 
 from moe_gg.integrations.adapters import find_site
+from moe_gg.integrations.lending import lend_through
+from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.running import Options, give_options, obstacle
 from moe_gg.integrations.swapping.bypass import callers, unwatch, watch
 from moe_gg.integrations.swapping.report import SwapReport, describe
 from moe_gg.integrations.swapping.sites import Site, foreign_forward, patch, unpatch, whole_shape
+from moe_gg.integrations.swapping.skipping import Skip, named_in
 from moe_gg.integrations.swapping.snapshots import Snapshot
 from moe_gg.recipe import Recipe
+
+_ONLY_HERE = (
+    'its weights are packed, and only moe_gg runs those. First decode them with swap(model, experts="bf16")'
+)
 
 
 def swap(
     model: nn.Module,
     recipe: str | PathLike[str] | Recipe = "bf16",
     *,
-    skip: Iterable[str | int] | str = (),
+    experts: str | None = None,
+    skip: Skip = (),
     backend: str = "auto",
 ) -> SwapReport:
     """Run the model's experts with moe_gg, in place. Routers, Parameters and the `state_dict` stay.
 
+    `experts` replaces the experts' weights, a layer at a time: "nvfp4", "mxfp4" or "fp8_128x128" packs and
+    freezes them, and "bf16" decodes packed ones to the model's dtype.
     `skip` holds runs of whole parts of module names, with shell wildcards: "layers.0", 0, "*attention".
-    A second call replaces the first. After an error the model is as it was.
+    A second call replaces the first. After a refusal the model is as it was.
     """
     _check_model(model)
-    recipe = Recipe.load(recipe)
+    wanted = packing.Wanted.load(experts)
+    report = _redirect(model, Recipe.load(recipe), wanted, skip, backend)
+    trainable = all(each.requires_grad for each in model.parameters() if each.is_floating_point())
+    for layer in report.layers:  # only now, when no site keeps the old weights alive
+        packing.repack(model.get_submodule(layer.name), wanted, trainable)
+    lend_through(model)
+    return report
+
+
+def _redirect(
+    model: nn.Module, recipe: Recipe, wanted: packing.Wanted, skip: Skip, backend: str
+) -> SwapReport:
     names = {module: name for name, module in model.named_modules()}
     found = {name: site for module, name in names.items() if (site := find_site(module)) is not None}
     sites = {names[site.owner]: site for site in found.values()}
@@ -40,21 +59,23 @@ def swap(
         name for module, name in names.items() if module not in owners and _looks_like_experts(module)
     ]
 
-    skipped: set[str] = set()
-    for pattern in [skip] if isinstance(skip, str | int) else skip:
-        matches = {name for name in (*sites, *unrecognised) if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if sites and not matches:
+    skipped = named_in(skip, [*sites, *unrecognised]) if sites else set()
+    for module, name in names.items():
+        if name in skipped and storage.is_packed(module):
+            raise ValueError(f"cannot skip {name}: {_ONLY_HERE}")
+        if name not in skipped and _is_quantised_by_transformers(module):
             raise ValueError(
-                f"skip={pattern!r} matches no experts; they have names like {next(iter(sites))!r}"
+                f"cannot swap {name or type(model).__name__}: it is transformers' own quantised "
+                f"{type(module).__name__}, which has no backward. Load the model with moe_gg.from_pretrained"
             )
-        skipped |= matches
     chosen = {name: site for name, site in sites.items() if name not in skipped}
     if not chosen:
         raise ValueError(f"nothing to swap in {type(model).__name__}: {_why_nothing(sites, unrecognised)}")
     for name, site in chosen.items():
-        if (reason := _refusal(site)) is not None:
-            raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}, or name it in skip=")
-    layers = tuple(describe(name, site, recipe, backend) for name, site in chosen.items())
+        if (reason := _refusal(site, wanted)) is not None:
+            remedy = "" if storage.is_packed(site.owner) else ", or name it in skip="
+            raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}{remedy}")
+    layers = tuple(describe(name, site, recipe, wanted, backend) for name, site in chosen.items())
 
     if "transformers.modeling_utils" in sys.modules:  # its `set_experts_implementation` must know of swaps
         importlib.import_module("moe_gg.integrations.transformers")
@@ -71,6 +92,9 @@ def swap(
 def unswap(model: nn.Module) -> None:
     """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
     _check_model(model)
+    for name, module in model.named_modules():
+        if storage.is_packed(module):
+            raise ValueError(f"cannot unswap {name or type(model).__name__}: {_ONLY_HERE}")
     restore(model)
     for module in model.modules():
         if hasattr(module, "get_experts_implementation"):
@@ -102,6 +126,11 @@ def _looks_like_experts(module: nn.Module) -> bool:
     )
 
 
+def _is_quantised_by_transformers(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__module__.startswith("transformers.integrations.") and kind.__name__.endswith("Experts")
+
+
 def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:
     if sites:
         return "skip= names every experts module"
@@ -110,10 +139,10 @@ def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:
     return "it has no module that holds its experts' weights as one stacked tensor"
 
 
-def _refusal(site: Site) -> str | None:
+def _refusal(site: Site, wanted: packing.Wanted) -> str | None:
     if any(map(foreign_forward, site.forwards)):
         return "another library has replaced its forward. Leave it out of that library's patching"
-    return obstacle(site.weight) or site.refusal
+    return obstacle(site.weight) or site.refusal or packing.obstacle(site, wanted)
 
 
 def _install(site: Site, recipe: Recipe, backend: str) -> None:

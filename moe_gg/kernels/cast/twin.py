@@ -153,7 +153,7 @@ def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     largest = ELEMENTS[format.element].largest
     encode = _divide(largest, amax.clamp(min=largest * SMALLEST_SCALE))
     if format.scale_rule == "pow2":
-        encode = torch.where(encode.isnan(), encode, _power_of_two(encode))
+        encode = torch.where(encode.isnan(), encode, power_of_two(encode))
     return encode, _divide(1.0, encode)
 
 
@@ -181,14 +181,14 @@ def _global_scale(group_peaks: Tensor, cast: Cast) -> Tensor | None:
     return torch.full_like(group_peaks, 4 / 3) if cast.headroom else None
 
 
-def _power_of_two(x: Tensor) -> Tensor:
+def power_of_two(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
-def _snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
+def snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
     """The nearest value of the element's grid, ties to even, after adding `noise` steps. Saturates."""
     x = x.clamp(-element.largest, element.largest)
-    step = _power_of_two(x).clamp(min=element.smallest_normal) * 2.0**-element.mantissa_bits
+    step = power_of_two(x).clamp(min=element.smallest_normal) * 2.0**-element.mantissa_bits
     steps = x / step if noise is None else x / step + noise
     return torch.copysign(steps.round() * step, x)
 
@@ -235,24 +235,24 @@ def _encode(
         outer = _nvfp4_global(peaks)
         inverse = _divide(1.0, outer)
         least = (inverse * SMALLEST_SCALE).clamp(min=2.0**-9)  # E4M3's last subnormal, unless fp32 ends first
-        decode = _snap(_divide(_divide(amax, 6.0), outer).maximum(least), ELEMENTS["e4m3"])
+        decode = snap(_divide(_divide(amax, 6.0), outer).maximum(least), ELEMENTS["e4m3"])
         encode = _divide(inverse, decode)
     elif format.scale_dtype == torch.float32:
         encode, decode = _fp32_scales(amax, format)
     else:
         encode, decode = _mx_scales(amax, format)
     encode = encode * 0.75 if cast.headroom else encode
-    values = _snap(blocks * encode[..., None, :, None], element, None if noise is None else to_blocks(noise))
+    values = snap(blocks * encode[..., None, :, None], element, None if noise is None else to_blocks(noise))
     if decoded:
         values = values * decode[..., None, :, None]
     values = rearrange(values, "... down h across s -> ... (down h) (across s)")[..., :count, :length]
     if decoded:
         return aligned(values.bfloat16()), None
-    data = _pack(values) if format.packing == 2 else values.to(element.dtype).view(torch.uint8)
+    data = pack(values) if format.packing == 2 else values.to(element.dtype).view(torch.uint8)
     return aligned(data).view(element.dtype), decode.contiguous()
 
 
-def _pack(values: Tensor) -> Tensor:
+def pack(values: Tensor) -> Tensor:
     """Values on the E2M1 grid as codes, two to a byte."""
     values = F.pad(values, (0, values.shape[-1] % 2))
     size = values.abs()

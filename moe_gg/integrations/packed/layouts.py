@@ -1,0 +1,162 @@
+"""How a checkpoint stores its quantised weights, going by the `quantization_config` of its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from moe_gg.formats import FORMATS, Format
+
+OWN_METHOD = "moe_gg"
+_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}  # safetensors' names, and int4's scale rules
+_REMEDY = 'Use an unquantised release of the model, with experts="nvfp4" if it is too large'
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of a weight's tensors: what follows the weight's name in its key, and the dtypes it may have."""
+
+    suffix: str
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`parts` are the codes, the scales and, for NVFP4, the global scale."""
+
+    name: str
+    format: Format | None
+    parts: tuple[Part, ...]
+    divides: bool = False  # by the global scale
+    stacked: bool = False  # experts lie as [E, out, in], whichever way the model holds its floats
+    formats: Mapping[str, Format] = field(default_factory=dict)  # by weight, where `format` is None
+
+    def format_of(self, name: str, scales_dtype: str) -> Format:
+        if self.format is None:
+            if name not in self.formats:
+                raise ValueError(f"config.json names no format for {name}. Save the model again")
+            return self.formats[name]
+        if self.format.element == "int4":
+            return Format("int4", self.format.block, _FLOATS[scales_dtype])
+        return self.format
+
+
+_BYTES, _E4M3 = ("U8",), ("F8_E4M3",)
+_MXFP4 = Layout("MXFP4", FORMATS["mxfp4"], (Part("_blocks", _BYTES), Part("_scales", _BYTES)), stacked=True)
+_FP8 = Layout(
+    "block fp8", FORMATS["fp8_128x128"], (Part("", _E4M3), Part("_scale_inv", (*_FLOATS, "F8_E8M0")))
+)
+_MODELOPT = Layout(
+    "modelopt's NVFP4",
+    FORMATS["nvfp4"],
+    (Part("", _BYTES), Part("_scale", _E4M3), Part("_scale_2", ("F32",))),
+)
+_COMPRESSED_NVFP4 = Layout(
+    "compressed-tensors' NVFP4",
+    FORMATS["nvfp4"],
+    (Part("_packed", _BYTES), Part("_scale", _E4M3), Part("_global_scale", (*_FLOATS,))),
+    divides=True,
+)
+_INT4 = Layout("int4", None, (Part("_packed", ("I32",)), Part("_scale", (*_FLOATS,))))
+_OWN = Layout(
+    "moe_gg's layout",
+    None,
+    (Part("", _BYTES), Part("_scales", _BYTES), Part("_factors", _BYTES)),
+    stacked=True,
+)
+
+
+def own_config(formats: Mapping[str, Format]) -> dict[str, Any]:
+    """The `quantization_config` of a saved model, whose packed weights have these names and formats."""
+    return {"quant_method": OWN_METHOD, "formats": {name: format.spec for name, format in formats.items()}}
+
+
+def layout_of(config: Mapping[str, Any]) -> Layout:
+    """Only what decides the weights' values is read. The tensors themselves show which are quantised."""
+    if not isinstance(config, Mapping):
+        raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
+    config = {**config, **(config.get("quantization") or {})}  # as modelopt nests it in hf_quant_config.json
+    method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+    return _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
+
+
+def _setting(config: Mapping[str, Any], key: str, *known: Any) -> Any:
+    """The value, in lower case, which must be `known`. None among those lets it be absent."""
+    value = config.get(key)
+    if (found := value.lower() if isinstance(value, str) else value) not in known:
+        readable = " or ".join(repr(each) for each in known if each is not None) or "none"
+        raise ValueError(
+            f"cannot read this checkpoint: its quantization_config has {key}={value!r}, and moe_gg reads "
+            f"{readable}. {_REMEDY}"
+        )
+    return found
+
+
+def _groups(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The settings of each group of quantised weights."""
+    groups = (config.get("config_groups") or {}).values()
+    return [
+        {"format": group.get("format") or config.get("format"), **group["weights"]}
+        for group in groups
+        if isinstance(group, Mapping) and group.get("weights")
+    ]
+
+
+def _fp8(config: Mapping[str, Any]) -> Layout:
+    _setting(config, "weight_block_size", [128, 128], (128, 128))
+    _setting(config, "fmt", "e4m3", "float8_e4m3fn", None)
+    _setting(config, "expert_dtype", "fp8", None)
+    return _FP8
+
+
+def _modelopt(config: Mapping[str, Any]) -> Layout:
+    _setting(config, "quant_algo", "nvfp4")
+    for group in config, *_groups(config):
+        _check_nvfp4(group)
+    return _MODELOPT
+
+
+def _check_nvfp4(group: Mapping[str, Any]) -> None:
+    _setting(group, "num_bits", 4, None)
+    _setting(group, "type", "float", None)
+    _setting(group, "group_size", 16, None)
+    _setting(group, "symmetric", True, None)
+
+
+def _compressed_group(group: Mapping[str, Any]) -> Layout:
+    _setting(group, "actorder", "weight", "static", False, None)  # the others store columns out of order
+    if _setting(group, "format", "pack-quantized", "nvfp4-pack-quantized") == "nvfp4-pack-quantized":
+        _check_nvfp4(group)
+        return _COMPRESSED_NVFP4
+    _setting(group, "num_bits", 4)
+    _setting(group, "type", "int", None)
+    _setting(group, "symmetric", True, None)
+    _setting(group, "strategy", "group", None)
+    size = _setting(group, "group_size", 32, 128)
+    return replace(_INT4, name=f"int4 in groups of {size}", format=Format("int4", size))
+
+
+def _compressed_tensors(config: Mapping[str, Any]) -> Layout:
+    _setting(config, "transform_config", {}, None)  # rotations of the activations, which the model lacks
+    _setting(config.get("sparsity_config") or {}, "format", "dense", None)
+    layouts = {layout.name: layout for layout in map(_compressed_group, _groups(config))}
+    if len(layouts) != 1:
+        raise ValueError(
+            "cannot read this checkpoint: moe_gg needs one format for its quantised weights, and its "
+            f"config_groups give {' and '.join(layouts) or 'none'}. {_REMEDY}"
+        )
+    return next(iter(layouts.values()))
+
+
+def _own(config: Mapping[str, Any]) -> Layout:
+    return replace(_OWN, formats={name: Format.from_spec(s) for name, s in config.get("formats", {}).items()})
+
+
+_READERS = {
+    "mxfp4": lambda config: _MXFP4,
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+    "compressed_tensors": _compressed_tensors,
+    OWN_METHOD: _own,
+}

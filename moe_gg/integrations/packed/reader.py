@@ -1,0 +1,120 @@
+"""A model's experts and quantised layers, read from a checkpoint one parameter at a time."""
+
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Format, Quantized
+from moe_gg.integrations.adapters import on_interface
+from moe_gg.integrations.packed import packing, storage
+from moe_gg.integrations.packed.checkpoint import DAMAGED, Checkpoint
+from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.packed.sources import Keys, Source, check_experts, find_sources
+from moe_gg.integrations.swapping.skipping import Skip, named_in
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if tuple(found) != tuple(expected):
+        raise ValueError(
+            f"{name} is {list(found)} in the checkpoint, and {list(expected)} in the model. {DAMAGED}"
+        )
+
+
+class Reader:
+    """The model is on the meta device. Making a reader checks the keys, and decides each weight's format.
+
+    sources: of the parameters that it reads. transformers loads the others.
+    experts: the module of each experts' weight.
+    formats: of the weights that end up packed.
+    """
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Wanted, skip: Skip) -> None:
+        self.model, self.checkpoint, self.like = model, checkpoint, keys.tensors
+        modules = {path: module for path, module in model.named_modules() if on_interface(module)}
+        if not modules and not wanted.floats:
+            remedy = 'Pass experts="bf16" to decode them' if checkpoint.layout else "Leave experts= out"
+            raise ValueError(
+                f"{type(model).__name__} has no experts on transformers' experts interface, and only those "
+                f"can be packed. {remedy}"
+            )
+        self.experts = {f"{p}.{name}": m for p, m in modules.items() for name in storage.projections(m)}
+        found = find_sources(checkpoint, keys)
+        self.sources = {t: s for t, s in found.items() if t in self.experts or s.is_quantised}
+        for target in self.experts.keys() & self.sources.keys():
+            check_experts(target, self.sources[target], len(self.like[target]))
+        skipped = named_in(skip, [*modules]) if modules else set()
+        self.formats: dict[str, Format] = {}
+        for path in (path for path in modules if path not in skipped):
+            self.formats |= self._formats(path, modules[path], wanted)
+
+    def _formats(self, path: str, module: Any, wanted: Wanted) -> dict[str, Format]:
+        targets = [f"{path}.{name}" for name in storage.projections(module)]
+        if wanted.format and (reason := packing.odd_width(module, wanted.format)):
+            raise ValueError(f"cannot pack {path}: {reason}")
+        formats = {t: format for t in targets if (format := wanted.instead_of(self._stored_format(t)))}
+        quantised = any(self.sources[t].is_quantised for t in targets if t in self.sources)
+        if quantised and not wanted.floats and len(formats) < len(targets):
+            if missing := [target for target in targets if target not in self.sources]:
+                raise ValueError(f"the checkpoint has nothing for {missing[0]}. {DAMAGED}")
+            raise ValueError(
+                f"{path} cannot stay as stored: only some of its weights are quantised, or their blocks do "
+                'not fit one stack, as when one would span gate and up. Pass experts="bf16" to decode them, '
+                'or "fp8_128x128", "nvfp4" or "mxfp4" to quantise them anew'
+            )
+        return formats
+
+    def _stored_format(self, target: str) -> Format | None:
+        if (
+            layout := self.checkpoint.layout
+        ) is None or target not in self.experts.keys() & self.sources.keys():
+            return None
+        return self.sources[target].stacked_format(self.experts[target].is_transposed, layout.stacked)
+
+    @torch.no_grad()
+    def read(self, target: str, device: torch.device) -> dict[str, Tensor]:
+        """By the model's keys, the tensors that come from the source of `target`."""
+        source, dtype = self.sources[target], self.like[target].dtype
+        if (format := self._stored_format(target)) is not None:
+            module, stack = self.experts[target], self._stack(target, source, format, device)
+            if target in self.formats:
+                return self._held(target, stack)
+            return {target: packing.decoded(module, stack, dtype)}
+        tensors: dict[str, Tensor] = {}
+        for name, weight in self._converted(target, source, dtype, device).items():
+            check_shape(name, weight.shape, self.like[name].shape)
+            if name in self.formats:
+                tensors |= self._held(name, storage.oriented(self.experts[name], weight))
+            else:
+                tensors[name] = weight
+        return tensors
+
+    def _stack(self, target: str, source: Source, format: Format, device: torch.device) -> Quantized:
+        """The stored bytes, joined."""
+        pieces, expected = source.pieces(), storage.oriented(self.experts[target], self.like[target]).shape
+        *stacked, N, K = pieces[0].shape
+        E = stacked[0] if stacked else expected[0]
+        check_shape(target, (E, N * len(source.weights), K), expected)
+        columns = zip(*map(self.checkpoint.parts, pieces), storage.shapes(format, expected), strict=True)
+        return storage.view(format, *(torch.cat(parts).view(shape).to(device) for *parts, shape in columns))
+
+    def _converted(
+        self, target: str, source: Source, dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Tensor]:
+        """Floats, put together as the family's converter says."""
+        load = partial(self.checkpoint.floats, dtype=dtype, device=device)
+        if source.converter is None:
+            return {target: load(source.every[0])}
+        converter = deepcopy(source.converter)
+        for pattern, weights in source.weights.items():
+            for weight in weights:
+                converter.add_tensor(target, weight.name, pattern, partial(load, weight))
+        return converter.convert(target, model=self.model, config=self.model.config)
+
+    def _held(self, target: str, weight: Tensor | Quantized) -> dict[str, Tensor]:
+        """The weight's packed parts, for which its module now has places."""
+        parts = packing.packed(weight, self.formats[target])
+        storage.hold(self.experts[target], target.rpartition(".")[2], [part.to("meta") for part in parts])
+        return {target + suffix: part for suffix, part in zip(storage.SUFFIXES, parts, strict=False)}
