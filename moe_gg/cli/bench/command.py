@@ -1,9 +1,8 @@
-"""Time the MoE layer, forward plus backward, beside a compiled baseline and a Python loop."""
+"""Time the MoE layer beside a compiled baseline and a Python loop, or LoRA, or the operators."""
 
 import argparse
 import json
 import math
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -13,10 +12,11 @@ from typing import Any
 import torch
 
 from moe_gg.cli.arguments import Gather, check_writable
-from moe_gg.cli.bench import layers, operators, timing
+from moe_gg.cli.bench import layers, lora_layer, lora_model, operators, timing
 from moe_gg.cli.bench.floors import Kernel, launches, name_steps
 from moe_gg.cli.shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.cli.train.config import check_backend
+from moe_gg.lora import MAX_RANK
 from moe_gg.recipe import Recipe
 from moe_gg.runtime import triton_private
 from moe_gg.runtime.target import BACKENDS, resolve_backend
@@ -24,11 +24,10 @@ from moe_gg.runtime.target import BACKENDS, resolve_backend
 Row = dict[str, Any]
 
 _PEERS = ["baseline", "loop"]
+_TOKENS = [lora_model.SEQUENCE]
 _MOST_ACCUMULATED = 2**16
 _CPU_SHAPE = Shape(512, 128, 64, 8, 2)
-# Relative error allowed against the bf16 loop, by the narrowest element of a recipe. Rounding alone gives
-# about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
-_ALLOWED_ERROR = {16: 0.02, 8: 0.16, 4: 0.55}
+_EXPERTS = ["bf16", "nvfp4", "mxfp4", "fp8_128x128"]
 _COLUMNS = {  # key: heading, width, format
     "ms": ("ms", 9, ".3f"),
     "tflops": ("TFLOP/s", 8, ".4g"),
@@ -37,6 +36,16 @@ _COLUMNS = {  # key: heading, width, format
     "peak_mib": ("peak MiB", 9, ".0f"),
     "first_call_s": ("first s", 8, ".1f"),
     "error": ("error", 7, ".4f"),
+    "over_frozen": ("/ frozen", 9, ".2f"),
+    "over_bf16": ("/ bf16", 7, ".2f"),
+    "tokens": ("tokens", 7, "d"),
+    "tokens_s": ("tokens/s", 9, ".0f"),
+    "peak_gib": ("peak GiB", 9, ".1f"),
+}
+_TABLES = {  # the width of the contenders' names, and the columns
+    "layer": (24, ["ms", "tflops", "ratio", "saved_mib", "peak_mib", "first_call_s", "error"]),
+    "lora": (32, ["ms", "over_frozen", "over_bf16", "saved_mib", "peak_mib", "first_call_s", "error"]),
+    "model": (34, ["tokens", "ms", "tokens_s", "ratio", "peak_gib", "first_call_s"]),
 }
 
 
@@ -65,12 +74,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--seconds", type=float, default=0.8, help="length of each timing (default: 0.8)")
     add("--json", type=Path, metavar="PATH", help="also write the results here")
-
-
-def _narrowest_bits(recipe: Recipe) -> int:
-    products = [p for p in (recipe.forward, recipe.dgrad, recipe.wgrad) if p]
-    elements = [cast.format.element for p in products for cast in (p.left, p.right) if cast]
-    return min((4 if element == "e2m1" else 8 for element in elements), default=16)
+    add = parser.add_argument_group("LoRA").add_argument
+    add("--lora", type=int, metavar="RANK", help="time LoRA on frozen experts, beside them without it")
+    add("--experts", nargs="+", action=Gather, default=["bf16"], choices=_EXPERTS, help="their formats")
+    add(
+        "--model",
+        type=str.lower,
+        choices=list(lora_model.MODELS),
+        help="time optimizer steps of a model of this shape (a tiny one on a CPU), beside stock peft",
+    )
+    add("--tokens", nargs="+", action=Gather, type=int, default=_TOKENS, help="in a step (default: 2048)")
+    add("--layers", type=int, metavar="N", help="give the model this many layers")
+    add("--head", action="store_true", help="include the output head and the cross-entropy")
+    add("--compile", action="store_true", help="compile our decoder layers; stock peft's cannot be, whole")
 
 
 def kernels(
@@ -87,13 +103,9 @@ def kernels(
 
 def check(contender: layers.Contender, inputs: layers.Data, bits: int = 16) -> Row:
     """Makes the first call, and compares its output and gradients with the loop's."""
-    timing.synchronize(inputs.x.device)
-    start = time.perf_counter()
-    result = layers.step(contender, inputs)
-    timing.synchronize(inputs.x.device)
-    seconds = time.perf_counter() - start
+    result, seconds = timing.first_call(partial(layers.step, contender, inputs), inputs.x.device)
     errors = layers.errors(result, contender, inputs)
-    return {"first_call_s": seconds, **timing.judge(errors, _ALLOWED_ERROR[bits])}
+    return {"first_call_s": seconds, **timing.judge(errors, timing.ALLOWED_ERROR[bits])}
 
 
 def measure(contender: layers.Contender, inputs: layers.Data, seconds: float, accumulate: int = 1) -> Row:
@@ -117,7 +129,8 @@ def _layer_rows(
     for source, backend in product(args.recipe, args.backend):
         recipe = Recipe.load(source)
         name = f"{recipe.name} {resolve_backend(backend, inputs.x)}"
-        entries.append((name, partial(layers.ours, recipe=source, backend=backend), _narrowest_bits(recipe)))
+        make = partial(layers.ours, recipe=source, backend=backend)
+        entries.append((name, make, timing.narrowest_bits(recipe)))
     baseline_ms = None
     for name, make, bits in entries:
         contender = make(inputs)
@@ -131,22 +144,55 @@ def _layer_rows(
         yield row
 
 
-def show(row: Row) -> None:
+def show(row: Row, table: str = "layer") -> None:
+    names_width, keys = _TABLES[table]
     cells = (
-        f"{'-':>{width}}" if row.get(key) is None else f"{row[key]:>{width}{style}}"
-        for key, (_, width, style) in _COLUMNS.items()
+        f"{'-' if row.get(key) is None else format(row[key], _COLUMNS[key][2]):>{_COLUMNS[key][1]}}"
+        for key in keys
     )
     figures = f"FAILED: {row['failed']}" if "failed" in row else " ".join(cells)
     note = f"  against {row['against']}" if "against" in row else ""
     note += f", on {row['shape']}" if note and row["shape"] else ""
-    print(f"{row['contender']:<24} {figures}{note}", flush=True)
+    print(f"{row['contender']:<{names_width}} {figures}{note}", flush=True)
     for kernel in row.get("kernels", ()):
         floor = "" if kernel["floor_ms"] is None else f"floor {kernel['floor_ms']:.3f}"
         print(f"{kernel['ms']:>34.3f}  {floor:<13}{kernel['step']:<28}{kernel['name'][:48]}")
 
 
-def _show_headings(title: str) -> None:
-    print(f"\n{title:<24}", *(f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()), flush=True)
+def _show_headings(title: str, table: str = "layer") -> None:
+    names_width, keys = _TABLES[table]
+    print(
+        f"\n{title:<{names_width}}", *(f"{_COLUMNS[key][0]:>{_COLUMNS[key][1]}}" for key in keys), flush=True
+    )
+
+
+def _validate_lora(args: argparse.Namespace) -> None:
+    if not args.model and (args.tokens, args.layers, args.head, args.compile) != (
+        _TOKENS,
+        None,
+        False,
+        False,
+    ):
+        raise ValueError("--tokens, --layers, --head and --compile need --model")
+    if args.lora is None:
+        if args.model or args.experts != ["bf16"]:
+            raise ValueError("--model and --experts need --lora RANK")
+        return
+    if not 1 <= args.lora <= MAX_RANK:
+        raise ValueError(f"--lora must be from 1 to {MAX_RANK}, got {args.lora}")
+    if args.operators is not None or args.accumulate != 1:
+        raise ValueError("--operators and --accumulate do not apply to --lora")
+    if not args.model and args.against != _PEERS:
+        raise ValueError("--against does not apply to the LoRA layer, which is timed beside the frozen one")
+    if args.model and (args.shapes or args.routing != ["even"] or args.against == ["loop"]):
+        raise ValueError("a shape, --routing and --against loop do not apply to --model")
+    if args.layers is not None and args.layers < 1:
+        raise ValueError(f"--layers must be at least 1, got {args.layers}")
+    for tokens in args.tokens:
+        if tokens < 2 or tokens % min(tokens, lora_model.SEQUENCE):
+            raise ValueError(
+                f"--tokens must be 2 to {lora_model.SEQUENCE}, or a multiple of that; got {tokens}"
+            )
 
 
 def _validate(args: argparse.Namespace, device: torch.device) -> None:
@@ -157,6 +203,7 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
         raise ValueError(f"--seconds must be finite and not negative, got {args.seconds}")
     if args.json:
         check_writable("--json", args.json)
+    _validate_lora(args)
     if args.operators is not None:
         layer_options = (args.recipe, args.routing, args.against, args.accumulate, args.kernels)
         if layer_options != (["bf16"], ["even"], _PEERS, 1, False):
@@ -173,7 +220,7 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
         Recipe.load(recipe)
     for backend in args.backend:
         check_backend(backend, device)
-    for shape in args.shapes:
+    for shape in args.shapes if args.lora is None else ():
         if (shape.dim % 8 or shape.hidden_dim % 8) and (
             "baseline" in args.against or args.operators is not None
         ):
@@ -181,6 +228,10 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
                 f"torch._grouped_mm needs widths that 8 divides, got {shape}; "
                 "the layer can still be timed with --against loop"
             )
+
+
+def _table(args: argparse.Namespace) -> str:
+    return "model" if args.model else "layer" if args.lora is None else "lora"
 
 
 def _rows(args: argparse.Namespace, device: torch.device, ceilings: timing.Ceilings | None) -> Iterator[Row]:
@@ -191,11 +242,20 @@ def _rows(args: argparse.Namespace, device: torch.device, ceilings: timing.Ceili
             backend = resolve_backend(backend, torch.empty(0, device=device))
             yield from operators.rows(name, shapes, device, backend, args.seconds)
         return
+    if args.model:
+        _show_headings(f"{args.model}, rank {args.lora}", "model")
+        yield from lora_model.rows(args, device)
+        return
     for shape, routing in product(shapes or SHAPES.values(), args.routing):
         torch.compiler.reset()  # each case compiles anew, and never meets the recompile limit
-        _show_headings(f"{shape}, {routing}")
+        _show_headings(f"{shape}, {routing}", _table(args))
         case = {"shape": str(shape), **shape._asdict(), "routing": routing, "accumulate": args.accumulate}
-        for row in _layer_rows(layers.make_inputs(shape, device, routing), args, ceilings):
+        if args.lora is None:
+            rows = _layer_rows(layers.make_inputs(shape, device, routing), args, ceilings)
+        else:
+            case["rank"] = args.lora
+            rows = lora_layer.rows(lora_layer.make_case(shape, device, routing, args.lora), args, ceilings)
+        for row in rows:
             yield case | row
 
 
@@ -206,12 +266,13 @@ def run(args: argparse.Namespace) -> int:
     report: Row = {"version": 1, "device": torch.cuda.get_device_name() if on_gpu else "CPU"}
     report |= {"torch": torch.__version__, "triton": triton_private.VERSION, "results": []}
     print("{device}, torch {torch}, Triton {triton}".format(**report))
-    ceilings = timing.measure_ceilings(device, args.seconds) if on_gpu and args.kernels else None
+    with_floors = on_gpu and args.kernels and not args.model
+    ceilings = timing.measure_ceilings(device, args.seconds) if with_floors else None
     if ceilings:
         print("ceilings: bf16 {:.0f} TFLOP/s, fp8 {:.0f} TFLOP/s, copy {:.2f} TB/s".format(*ceilings))
         report["ceilings"] = ceilings._asdict()
     for row in _rows(args, device, ceilings):
-        show(row)
+        show(row, _table(args))
         report["results"].append(row)
         if args.json:  # after every row, so that an interrupted run keeps what it measured
             args.json.write_text(json.dumps(report, indent=1), encoding="utf-8")

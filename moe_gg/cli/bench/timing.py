@@ -12,9 +12,14 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import scaled_mm
 
 Call = Callable[[], object]
+
+# Relative error allowed against the loop, by the narrowest element of a recipe. Rounding alone gives
+# about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
+ALLOWED_ERROR = {16: 0.02, 8: 0.16, 4: 0.55}
 
 
 class Ceilings(NamedTuple):
@@ -28,6 +33,15 @@ class Ceilings(NamedTuple):
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def first_call(fn: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+    """Its result, and the seconds that it took with whatever it compiled."""
+    synchronize(device)
+    start = time.perf_counter()
+    result = fn()
+    synchronize(device)
+    return result, time.perf_counter() - start
 
 
 def median_ms(fn: Call, device: torch.device, seconds: float = 0.8, calls: int = 8) -> float:
@@ -103,6 +117,12 @@ def measure_ceilings(device: torch.device, seconds: float = 0.8, size: int = 819
 def relative_error(got: Tensor, want: Tensor) -> float:
     error, size = (torch.linalg.vector_norm(t, dtype=torch.float32) for t in (got - want, want))
     return (error / size.clamp(min=1e-30)).item()
+
+
+def narrowest_bits(recipe: Recipe) -> int:
+    products = [p for p in (recipe.forward, recipe.dgrad, recipe.wgrad) if p]
+    elements = [cast.format.element for p in products for cast in (p.left, p.right) if cast]
+    return min((4 if element == "e2m1" else 8 for element in elements), default=16)
 
 
 def judge(errors: dict[str, float], allowed: float) -> dict[str, Any]:

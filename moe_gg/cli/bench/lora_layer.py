@@ -1,0 +1,115 @@
+"""The benchmark of LoRA on one layer's frozen experts, beside the same experts without it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import moe_gg
+from moe_gg import reference
+from moe_gg.cli.bench import layers, timing
+from moe_gg.cli.bench.floors import Kernel, launches, name_steps
+from moe_gg.cli.shapes import Shape
+from moe_gg.layers.checks import Weight
+from moe_gg.recipe import Recipe
+
+Row = dict[str, Any]
+
+_SCALE = 2.0
+_RESULTS = ("out", "dx", "dp", "da_up", "db_up", "da_down", "db_down")
+
+
+class Case(NamedTuple):
+    """The router is left out: its ids and weights are given, and the weights take a gradient."""
+
+    shape: Shape
+    x: Tensor
+    ids: Tensor
+    p: Tensor
+    dout: Tensor
+    weights: Sequence[Weight]
+    factors: Sequence[Tensor]  # a and b of the up projection, then of the down one; none without LoRA
+
+    def forward(self, experts: Callable[..., Tensor]) -> Tensor:
+        pairs = zip(("lora_up", "lora_down"), self.factors[::2], self.factors[1::2], strict=False)
+        updates = {name: moe_gg.LoRA(a, b, _SCALE) for name, a, b in pairs}
+        return experts(self.x, self.ids, self.p, *self.weights, **updates)
+
+    def step(self, experts: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        """Forward and backward: `_RESULTS`."""
+        out = self.forward(experts)
+        return out.detach(), *torch.autograd.grad(out, (self.x, self.p, *self.factors), self.dout)
+
+
+def _factors(weight: Tensor, rank: int) -> list[Tensor]:
+    """In fp32 and with peft's strides. The update is half the weight's size, so that losing it shows."""
+    E, N, K = weight.shape
+    a = torch.randn(E, rank, K, device=weight.device) * weight[0].float().std()
+    b = torch.randn(N, rank, E, device=weight.device) * (0.5 / _SCALE * rank**-0.5)
+    return [a.requires_grad_(), b.permute(2, 0, 1).requires_grad_()]
+
+
+def make_case(shape: Shape, device: torch.device, routing: str, rank: int) -> Case:
+    data = layers.make_inputs(shape, device, routing)
+    scores, ids = torch.randn(shape.tokens, shape.experts, device=device).topk(shape.top_k)
+    ids = ids if data.forced_ids is None else data.forced_ids
+    p, weights = scores.softmax(-1).to(data.x.dtype), (data.w_up.detach(), data.w_down.detach())
+    factors = [factor for weight in weights for factor in _factors(weight, rank)]
+    return Case(shape, data.x, ids, p.requires_grad_(), data.dout, weights, factors)
+
+
+def _loop_results(case: Case) -> tuple[Tensor, ...]:
+    """In fp32, on the values that the weights hold."""
+    weights = [w.float() if isinstance(w, Tensor) else w.dequantize() for w in case.weights]
+    exact = case._replace(x=case.x.float(), p=case.p.float(), dout=case.dout.float(), weights=weights)
+    return exact.step(reference.moe_experts)
+
+
+def _measure(case: Case, experts: Callable[..., Tensor], allowed: float, seconds: float) -> Row:
+    step, device = partial(case.step, experts), case.x.device
+    result, first_call_s = timing.first_call(step, device)
+    errors = map(timing.relative_error, result, _loop_results(case))
+    row = {"first_call_s": first_call_s, **timing.judge(dict(zip(_RESULTS, errors, strict=False)), allowed)}
+    del result
+    if "failed" in row:
+        return row
+    if case.x.is_cuda:
+        row |= {
+            "saved_mib": timing.saved_mib(partial(case.forward, experts)),
+            "peak_mib": timing.peak_mib(step),
+        }
+    return row | {"ms": timing.median_ms(step, device, seconds)}
+
+
+def kernels(case: Case, experts: Any, ceilings: timing.Ceilings | None, fp8: bool) -> list[Kernel]:
+    step = partial(case.step, experts)
+    trace = timing.trace(step, case.x.device)
+    if ceilings is None:
+        return [Kernel(*launch) for launch in trace]
+    return name_steps(trace, launches(step), case.shape, len(case.ids.unique()), ceilings, fp8)
+
+
+def rows(case: Case, args: Any, ceilings: timing.Ceilings | None) -> Iterator[Row]:
+    """For each format of the experts, recipe and backend: the frozen layer, then the same with LoRA."""
+    bf16_ms: dict[tuple[str, str], float] = {}  # by what is trained and the backend
+    for format in sorted(args.experts, key=lambda name: name != "bf16"):
+        stored = [w if format == "bf16" else moe_gg.quantize(w, format) for w in case.weights]
+        for source, backend in product(args.recipe, args.backend):
+            recipe, frozen_ms = Recipe.load(source), None
+            experts = partial(moe_gg.moe_experts, recipe=recipe, backend=backend)
+            bits = timing.narrowest_bits(recipe)
+            for kind, factors in ("frozen", ()), ("LoRA", case.factors):
+                each = case._replace(weights=stored, factors=factors)
+                row = {"contender": f"{kind}, {format}, {recipe.name} {backend}", "experts_format": format}
+                row |= _measure(each, experts, timing.ALLOWED_ERROR[bits], args.seconds)
+                if ms := row.get("ms"):
+                    if format == recipe.name == "bf16":
+                        bf16_ms[kind, backend] = ms
+                    row["over_frozen"], frozen_ms = frozen_ms and ms / frozen_ms, ms
+                    row["over_bf16"] = ms / bf16_ms[kind, backend] if (kind, backend) in bf16_ms else None
+                    if args.kernels:
+                        row["kernels"] = [k._asdict() for k in kernels(each, experts, ceilings, bits == 8)]
+                yield row
