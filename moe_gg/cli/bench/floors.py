@@ -48,7 +48,9 @@ def launches(step: Callable[[], object]) -> list[Launch]:
             step()
     finally:
         listener.on_launch = None
-    return found
+    # A product's launcher may run smaller kernels too, such as the gather of the router's weights.
+    largest = {each.step: each for each in sorted(found, key=lambda each: each.nbytes) if each.product}
+    return [each if each is largest.get(each.step) else each._replace(product="") for each in found]
 
 
 def name_steps(
