@@ -14,6 +14,7 @@ from moe_gg.kernels.permute import combine, combine_torch
 from moe_gg.layers.checks import autocast_dtype
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import Experts
+from moe_gg.layers.training.loans import lent
 from moe_gg.layers.training.replicas import Replicas, replicas_by_layer
 from moe_gg.runtime.target import resolve_backend
 from moe_gg.runtime.torch_private import all_to_all
@@ -89,6 +90,11 @@ class _ShardedExperts(Experts):
 
     @torch.compiler.disable  # The row counts are read on the host.
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        if any(lent(self, 2)):
+            raise ValueError(
+                "experts that expert_parallel has sharded take no LoRA. Leave them out of target_parameters, "
+                "or spread the model with fully_shard or DDP alone"
+            )
         self.replicas.average_gradients()
         group, ranks = self.mesh.get_group(), self.mesh.size()
         w_up, w_down, b_up, b_down = self.weights()

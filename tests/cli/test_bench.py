@@ -3,8 +3,9 @@ import json
 import pytest
 import torch
 
+from moe_gg import moe_experts
 from moe_gg.cli import main
-from moe_gg.cli.bench import layers, operators
+from moe_gg.cli.bench import layers, lora_model, operators
 from moe_gg.cli.bench.floors import launches, name_steps
 from moe_gg.cli.bench.timing import Ceilings, judge
 from moe_gg.cli.shapes import SHAPES, Shape
@@ -61,6 +62,47 @@ def test_operators(tmp_path, name):
         assert row["error"] < 0.01 and row["ratio"] == pytest.approx(row["against_ms"] / row["ms"])
 
 
+def test_the_lora_layer_beside_the_frozen_one(tmp_path):
+    frozen, lora, packed_frozen, packed = rows = bench(tmp_path, "--lora 3 --experts nvfp4 bf16 --kernels")
+    assert [row["experts_format"] for row in rows] == ["bf16", "bf16", "nvfp4", "nvfp4"]
+    assert all(0 < row["error"] < 0.02 and row["kernels"] for row in rows)
+    assert lora["over_frozen"] == pytest.approx(lora["ms"] / frozen["ms"])
+    assert packed["over_frozen"] == pytest.approx(packed["ms"] / packed_frozen["ms"])
+    assert packed["over_bf16"] == pytest.approx(packed["ms"] / lora["ms"])
+
+
+def test_a_layer_that_weakens_the_update_is_not_timed(tmp_path, monkeypatch):
+    def halved(*args, lora_down=None, **options):
+        return moe_experts(*args, lora_down=lora_down and lora_down._replace(scale=1.0), **options)
+
+    monkeypatch.setattr("moe_gg.moe_experts", halved)
+    frozen, lora = bench(tmp_path, "--lora 3", status=1)
+    assert frozen["ms"] > 0 and "is off by" in lora["failed"] and "ms" not in lora
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("options", ["qwen3-30b-a3b --experts nvfp4", "gpt-oss-120b --experts mxfp4 --head"])
+def test_a_models_lora_step_beside_stock_peft(tmp_path, options):
+    pytest.importorskip("peft")
+    stock, ours = bench(tmp_path, f"--lora 2 --tokens 16 --layers 1 --model {options}", shapes=[])
+    assert (stock["contender"], ours["experts_format"]) == ("baseline", options.split()[2])
+    assert ours["ratio"] == pytest.approx(stock["ms"] / ours["ms"])
+    assert ours["tokens_s"] == pytest.approx(16e3 / ours["ms"])
+
+
+def test_the_models_have_their_published_sizes():
+    transformers = pytest.importorskip("transformers")
+    billions = []
+    for kind, sizes in lora_model.MODELS.values():
+        with torch.device("meta"):
+            config = transformers.AutoConfig.for_model(kind, **sizes)
+            billions.append(
+                round(transformers.AutoModelForCausalLM.from_config(config).num_parameters() / 1e9, 1)
+            )
+    assert billions == [30.5, 20.9, 116.8]
+
+
 def test_floors_are_given_only_to_kernels_that_are_recognised():
     trace = [("top_k", 0.1)] + [("cutlass GroupProblemShape", 1.0)] * 6
     ceilings = Ceilings(600, 1200, 3)
@@ -101,6 +143,11 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
         ("--recipe fp8 --operators", "do not apply"),
         ("--against loop --operators", "do not apply"),
         ("qwen3 --operators static", "a shape does not apply to static"),
+        ("--lora 0", "--lora must be"),
+        ("--experts nvfp4", "need --lora"),
+        ("--lora 4 --head", "need --model"),
+        ("qwen3 --lora 4 --model gpt-oss-20b", "do not apply to --model"),
+        ("--lora 4 --model gpt-oss-20b --tokens 3000", "--tokens must be"),
         ("--recipe fp6 --recipe fp8", "fp6"),
         ("16777216,16777216,8,2,1", "out of memory"),
     ],

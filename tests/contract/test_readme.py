@@ -11,17 +11,33 @@ from moe_gg import reference
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
+PUBLISHED = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", README, re.DOTALL | re.MULTILINE)
+def blocks(language, page=README):
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
 
-def test_examples_give_right_results(capsys):
-    pytest.importorskip("transformers")
-    names = {}
-    for block in blocks("python"):
-        exec(block, names)
+@pytest.fixture
+def run_examples(tmp_path, monkeypatch):
+    """Runs a page's Python in a folder where the published model's name leads to a tiny one of its family."""
+    pytest.importorskip("peft")
+    tiny_models = pytest.importorskip("tiny_models")
+    monkeypatch.chdir(tmp_path)
+    tiny_models.build("granitemoe", vocab_size=256).save_pretrained(PUBLISHED)
+
+    def run(page):
+        names = {}
+        for block in blocks("python", page):
+            exec(block, names)
+        return names
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_examples_give_right_results(run_examples, capsys):
+    names = run_examples(README)
 
     x, layer, tokens = names["x"].flatten(0, 1), names["layer"], names["tokens"]
     weights = layer.experts.gate_up_proj.float(), layer.experts.down_proj.float()
@@ -33,9 +49,32 @@ def test_examples_give_right_results(capsys):
     assert "swapped 2 of 2" in capsys.readouterr().out
     assert all(parameter.grad.any() for parameter in names["model"].parameters())
 
+    tuned = dict(names["tuned"].named_parameters())
+    assert {p.dtype for name, p in tuned.items() if name.endswith("down_proj")} == {torch.uint8}
+    assert [p.grad.any() for name, p in tuned.items() if "lora_B" in name] == [True] * 6
+
     sizes = torch.tensor([30, 0, 70], device=tokens.device)
     want = reference.grouped_gemm(names["rows"].float(), names["weights"].float(), sizes=sizes)
     assert relative_error(names["out"], want) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_walk_through_fine_tuning_ends_in_the_trained_model(run_examples):
+    import tokenizers
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained(PUBLISHED)
+    Path("notes.txt").write_text("experts take turns\n" * 30)
+    page = (ROOT / "docs/finetuning.md").read_text(encoding="utf-8")
+    names = run_examples(page.replace("2e-4", "1e-2").replace("torch.bfloat16", "torch.float32"))
+
+    trained, ids = names["model"].cpu().eval(), names["tokens"][None, :64]
+    want, merged = trained(ids, labels=ids), AutoModelForCausalLM.from_pretrained("merged", use_kernels=False)
+    assert relative_error(merged(ids).logits, want.logits) < 1e-4
+    with trained.disable_adapter():
+        assert want.loss < 0.9 * trained(ids, labels=ids).loss
 
 
 def test_the_test_command_is_that_of_ci():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -292,14 +293,34 @@ def test_the_example_moves_every_lora_tensor(finetune):
     assert len(started_at_zero) == 4 and all(value.any() for value in started_at_zero)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_examples_adapter_for_packed_experts_reloads_and_merges(finetune, capsys):
+    peft = pytest.importorskip("peft")
+    finetune(TEXT.encode(), "--lora", "4", "--experts", "nvfp4", "--held-out", "text")
+    shown = re.search(r"held-out loss: (\S+) before, (\S+) after", capsys.readouterr().out)
+    before, after = map(float, shown.groups())
+    assert after < 0.9 * before
+
+    ids = torch.tensor([*TEXT.encode()]).unfold(0, 16, 16)
+    packed = peft.PeftModel.from_pretrained(moe_gg.from_pretrained("model", experts="nvfp4"), "finetuned")
+    want = packed(ids, labels=ids)
+    assert want.loss.item() == pytest.approx(after, rel=0.02)
+    moe_gg.swap(packed, experts="bf16")
+    packed.merge_and_unload().save_pretrained("merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged", **LOAD)
+    assert relative_error(merged(ids).logits, want.logits) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         (TEXT.encode("utf-16"), [], "as UTF-8"),
         (b"", [], "has 0 tokens"),
         (b"", ["--output", "model"], "not empty"),
+        (b"", ["--experts", "nvfp4"], "give --lora"),
     ],
-    ids=["utf16", "empty", "overwrite"],
+    ids=["utf16", "empty", "overwrite", "frozen"],
 )
 def test_the_example_names_bad_input(data, options, message, finetune, capsys):
     with pytest.raises(SystemExit):

@@ -64,6 +64,12 @@ class Loans:
         return [_update(*calls[-1], self.transposed) if calls else None for calls in self.open.values()]
 
 
+def lent(module: Any, count: int) -> list[LoRA | None]:
+    """The updates of its `count` weights that peft has lent for this call."""
+    loans = getattr(module, "moe_gg_loans", None)
+    return [None] * count if loans is None else loans.updates()
+
+
 def adopt(wrapper: Any, inner: nn.Module) -> None:
     """Have `wrapper` lend its factors, if it is peft's and the experts in or under `inner` take them."""
     while "base_layer" in children(inner):
