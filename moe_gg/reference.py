@@ -3,7 +3,9 @@
 Slow, and independent: this file imports nothing else of the package. It computes in its inputs' dtype.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,7 @@ __all__ = [
 ]
 
 _Function = Callable[[Tensor], Tensor]
+_LoRA = tuple[Tensor, Tensor, float]  # a, b and scale
 
 
 def _gated(function: _Function) -> _Function:
@@ -56,6 +59,18 @@ def _each(stack: Tensor | None, count: int, rank: int) -> Sequence[Tensor | None
     return [stack] * count if stack is None or stack.ndim == rank else stack.unbind()
 
 
+def _linears(w: Tensor, bias: Tensor | None, lora: _LoRA | None, count: int) -> list[_Function]:
+    """Each group's projection."""
+
+    def linear(w: Any, bias: Tensor | None, a: Any, b: Any, x: Tensor) -> Tensor:
+        y = F.linear(x, w, bias)
+        return y if lora is None else y + lora[2] * F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype))
+
+    factors = [_each(lora and lora[i], count, 2) for i in (0, 1)]
+    groups = zip(_each(w, count, 2), _each(bias, count, 1), *factors, strict=True)
+    return [functools.partial(linear, *group) for group in groups]
+
+
 def grouped_gemm(
     x: Tensor,
     w: Tensor,
@@ -63,6 +78,7 @@ def grouped_gemm(
     sizes: Tensor | None = None,
     ends: Tensor | None = None,
     bias: Tensor | None = None,
+    lora: _LoRA | None = None,
 ) -> Tensor:
     """Each group of the rows of x [M, K] times its w [G, N, K], or one shared w [N, K]. Later rows give 0."""
     if sizes is not None and ends is None:
@@ -70,9 +86,8 @@ def grouped_gemm(
     elif ends is None or sizes is not None:
         raise ValueError("pass exactly one of sizes and ends")
     stops = ends.tolist()
-    weights = [w] * len(stops) if w.ndim == 2 else w.unbind()
-    groups = zip([0, *stops], stops, weights, _each(bias, len(stops), 1), strict=False)
-    y = torch.cat([F.linear(x[start:stop], weight, b) for start, stop, weight, b in groups])
+    groups = zip([0, *stops], stops, _linears(w, bias, lora, len(stops)), strict=False)
+    y = torch.cat([linear(x[start:stop]) for start, stop, linear in groups])
     return F.pad(y, (0, 0, 0, len(x) - len(y)))
 
 
@@ -85,11 +100,13 @@ def grouped_experts(
     ends: Tensor | None = None,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
+    lora_up: _LoRA | None = None,
+    lora_down: _LoRA | None = None,
     activation: str | _Function = "swiglu",
 ) -> Tensor:
     """Each group of rows through its own expert."""
-    h = grouped_gemm(x, w_up, sizes=sizes, ends=ends, bias=b_up)
-    return grouped_gemm(_function(activation)(h), w_down, sizes=sizes, ends=ends, bias=b_down)
+    h = grouped_gemm(x, w_up, sizes=sizes, ends=ends, bias=b_up, lora=lora_up)
+    return grouped_gemm(_function(activation)(h), w_down, sizes=sizes, ends=ends, bias=b_down, lora=lora_down)
 
 
 def moe_experts(
@@ -101,6 +118,8 @@ def moe_experts(
     *,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
+    lora_up: _LoRA | None = None,
+    lora_down: _LoRA | None = None,
     activation: str | _Function = "swiglu",
 ) -> Tensor:
     """Each token's weighted sum over its experts. A slot whose id names no expert is skipped."""
@@ -110,11 +129,13 @@ def moe_experts(
         expert_ids.reshape(-1, top_k),
         expert_weights.reshape(-1, top_k),
     )
-    experts = zip(w_up.unbind(), w_down.unbind(), _each(b_up, count, 1), _each(b_down, count, 1), strict=True)
+    experts = zip(
+        _linears(w_up, b_up, lora_up, count), _linears(w_down, b_down, lora_down, count), strict=True
+    )
     out = x_TD.new_zeros(len(x_TD), w_down.shape[1])
-    for expert, (up, down, up_bias, down_bias) in enumerate(experts):
+    for expert, (up, down) in enumerate(experts):
         token, slot = torch.where(ids_TK == expert)
-        y = F.linear(function(F.linear(x_TD[token], up, up_bias)), down, down_bias)
+        y = down(function(up(x_TD[token])))
         out.index_add_(0, token, (y * p_TK[token, slot, None]).to(out.dtype))
     return out.to(y.dtype).view(*x.shape[:-1], out.shape[-1])
 
@@ -128,6 +149,8 @@ def moe(
     *,
     b_up: Tensor | None = None,
     b_down: Tensor | None = None,
+    lora_up: _LoRA | None = None,
+    lora_down: _LoRA | None = None,
     activation: str | _Function = "swiglu",
     expert_ids: Tensor | None = None,
 ) -> Tensor:
@@ -137,7 +160,8 @@ def moe(
     if expert_ids is None:
         expert_ids = logits.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
     weights = logits.gather(-1, expert_ids.long().reshape(*x.shape[:-1], top_k)).softmax(-1)
-    return moe_experts(x, expert_ids, weights, w_up, w_down, b_up=b_up, b_down=b_down, activation=activation)
+    options: dict[str, Any] = {"b_up": b_up, "b_down": b_down, "lora_up": lora_up, "lora_down": lora_down}
+    return moe_experts(x, expert_ids, weights, w_up, w_down, activation=activation, **options)
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:

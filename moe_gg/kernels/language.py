@@ -62,3 +62,14 @@ def contract(a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K
         a_ptrs += tl.cast(a_stride, tl.int64) * BLOCK_K
         b_ptrs += tl.cast(b_stride, tl.int64) * BLOCK_K
     return acc
+
+
+@triton.jit
+def add_update(acc, a_ptr, a_lines, a_mask, b_ptr, b_lines, b_mask, RANK: tl.constexpr):
+    """acc plus the product of lines [m, 1] and [1, n] of two matrices as wide as a padded RANK."""
+    k = tl.arange(0, 16)
+    a_ptrs = a_ptr + a_lines.to(tl.int64) * RANK + k[None, :]
+    b_ptrs = b_ptr + b_lines.to(tl.int64) * RANK + k[:, None]
+    for done in range(0, RANK, 16):
+        acc = dot(tl.load(a_ptrs + done, a_mask, 0.0), tl.load(b_ptrs + done, b_mask, 0.0), acc)
+    return acc

@@ -13,8 +13,10 @@ from moe_gg.layers import checks
 from moe_gg.layers.checks import Weight, check_storage, expect, expect_weight, group_ends
 from moe_gg.layers.experts.autograd import Call, apply
 from moe_gg.layers.experts.functions import RecipeLike
+from moe_gg.layers.experts.lora_checks import expect_lora, plain_lora
 from moe_gg.layers.experts.passes import Inputs, Settings
 from moe_gg.layers.experts.projection import Projection
+from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import KERNEL_FLOATS, resolve_backend, target_of
@@ -33,14 +35,16 @@ def _stack_of_one(w: Weight) -> Weight:
 
 def grouped_gemm(
     x: Tensor, w: Weight, *, sizes: Tensor | None = None, ends: Tensor | None = None,
-    bias: Tensor | None = None, out_dtype: torch.dtype | None = None, recipe: RecipeLike = "bf16",
-    backend: str = "auto",
+    bias: Tensor | None = None, lora: LoRA | None = None, out_dtype: torch.dtype | None = None,
+    recipe: RecipeLike = "bf16", backend: str = "auto",
 ) -> Tensor:  # fmt: skip
     """Each group of the rows of x [M, K] times its w [G, N, K], or times one w [N, K] that all share.
 
     Pass the groups' `sizes` [G] or their running sum `ends`. Later rows give 0. `bias` is [G, N] or [N].
+    `lora` has factors for each group, even where w is shared.
     """
     x, w, bias = plain("x", x), plain("w", w), plain("bias", bias)
+    lora = plain_lora("lora", lora)
     dtype = checks.compute_dtype(x, {"w": w, "bias": bias})
     if out_dtype not in (None, dtype, torch.float32):
         raise TypeError(
@@ -52,23 +56,30 @@ def grouped_gemm(
     expect_weight("w", w, "N, K" if shared else "G, N, K", *[] if shared else [G], None, x.shape[1])
     if bias is not None:
         expect("bias", bias, "N" if bias.ndim == 1 else "G, N", *[] if bias.ndim == 1 else [G], w.shape[-2])
+    expect_lora("lora", lora, (G, *w.shape[-2:]), x, dtype)
     settings = Settings(Recipe.load(recipe), None, resolve_backend(backend, x), dtype, out_dtype or dtype)
     if not shared:
-        return _product(x, w, bias, running, settings)
-    if bias is None or bias.ndim == 1:
+        return _product(x, w, bias, running, settings, lora)
+    if lora is None and (bias is None or bias.ndim == 1):
         return _product(x, _stack_of_one(w), bias, running, settings)
     if isinstance(w, Tensor) and w.requires_grad:
-        return _product(x, w.expand(G, -1, -1), bias, running, settings)
+        return _product(x, w.expand(G, -1, -1), bias, running, settings, lora)
     # Expanded, a frozen w would be widened once for each group. A bias is a weight whose input is always 1.
     exact = settings._replace(out_dtype=torch.promote_types(dtype, torch.float32))
     y = _product(x, _stack_of_one(w), None, running, exact)
     uncast = exact._replace(recipe=Recipe.load("bf16"))
-    y = y + _product(x.new_ones(x.shape[0], 1), bias[..., None], None, running, uncast)
+    if bias is not None:
+        y = y + _product(x.new_ones(x.shape[0], 1), bias.expand(G, -1)[..., None], None, running, uncast)
+    if lora is not None:
+        u = _product(x, lora.a, None, running, uncast)
+        y = y + _product(u * lora.scale, lora.b, None, running, uncast)
     return y.to(settings.out_dtype)
 
 
-def _product(x: Tensor, w: Weight, bias: Tensor | None, ends: Tensor, settings: Settings) -> Tensor:
-    projection = Projection("up", w, None if bias is None else bias.expand(w.shape[0], -1))
+def _product(
+    x: Tensor, w: Weight, bias: Tensor | None, ends: Tensor, settings: Settings, lora: LoRA | None = None
+) -> Tensor:
+    projection = Projection("up", w, None if bias is None else bias.expand(w.shape[0], -1), lora)
     return apply(Call(settings, Inputs(x, None, projection), ends, x.shape[0]))
 
 

@@ -80,7 +80,7 @@ def _activate_backward_cast(
 
 def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     """From one read of contiguous da and h: dh if kept, its two casts, that of p * a, and the parts of dp."""
-    (R, F), tile, (_, _, activation, keep, casts, h, p) = da.shape, _BACKWARD_TILE, epilogue
+    (R, F), tile, (_, _, activation, keep, casts, h, p, _) = da.shape, _BACKWARD_TILE, epilogue
     assert activation is not None and h is not None
     io = tiles.Buffers(F, torch.empty_like(h) if keep else None, h=h)
     io = tiles.with_router_weights(io, p, plan, tile.columns)

@@ -18,6 +18,13 @@ class Casts(NamedTuple):
     decoded: bool = False
 
 
+class Update(NamedTuple):
+    """`u[rows of g] @ b[g].T`, which joins a product as further steps of its contraction, with no scale."""
+
+    u: Tensor  # [R, r]
+    b: Tensor  # [G, N, r]
+
+
 class Epilogue(NamedTuple):
     """With an activation, the product is h; or, given `h`, it is the activation's gradient da."""
 
@@ -28,9 +35,14 @@ class Epilogue(NamedTuple):
     casts: Casts = Casts()
     h: Tensor | None = None
     p: Tensor | None = None  # the router's weights, by slot
+    update: Update | None = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.update is None else self.update.u.shape[1]
 
     def before_activation(self) -> "Epilogue":
-        return Epilogue(self.dtype, self.bias)
+        return Epilogue(self.dtype, self.bias, update=self.update)
 
     def casts_by_tile(self, h_width: int) -> bool:
         """Whether there are casts, they need nothing beyond a tile, and none holds gates and partners."""

@@ -54,7 +54,7 @@ class TileWork(NamedTuple):
 
 def tile_work(like: Tensor, M: int, N: int, plan: Plan, epilogue: Epilogue, columns: int) -> TileWork:
     """Room for the results of an [M, N] product. The derivative is called on `columns` at a time."""
-    dtype, bias, activation, keep, _, h, p = epilogue
+    dtype, bias, activation, keep, _, h, p, _ = epilogue
     if h is not None:
         io = Buffers(N, torch.empty_like(h), h.new_empty(M, N), h=h)
         return TileWork(activate_backward, with_router_weights(io, p, plan, columns), activation)

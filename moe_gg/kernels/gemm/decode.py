@@ -24,11 +24,11 @@ class Coding:
     element: str = "plain"  # or a key of formats.ELEMENTS
     packing: int = 1
     crosswise: bool = False  # stored, and packed, along the outer axis
-    scale: str = "none"  # "fp32", "e8m0" or "e4m3"
+    scale: str = "none"  # "fp32", "16-bit", "e8m0" or "e4m3"
     scale_outer: int = 0  # the extent of a scale's block; 0 stands for the whole axis
     scale_k: int = 0
     scaled_at: str = "never"  # a scale multiplies each "element", each "step"'s sum, or the "end" result
-    has_factor: bool = False
+    factors: int = 0  # axes of the global scale: none, one for each group, or also one for each stored line
     aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
     mask_outer: bool = True  # whether a tile can cross the end of that axis
     mask_k: bool = True
@@ -48,6 +48,7 @@ class Pointers(NamedTuple):
     scale_k_stride: int
     factor: Tensor  # the global scale
     factor_stride: int
+    factor_line_stride: int
 
 
 class Window(NamedTuple):
@@ -63,21 +64,21 @@ class Window(NamedTuple):
 _SCALES = {torch.float32: "fp32", torch.float8_e8m0fnu: "e8m0", torch.float8_e4m3fn: "e4m3"}
 
 
-def coding(format: Format | None, crosswise: bool, has_factor: bool) -> Coding:
+def coding(format: Format | None, crosswise: bool, factors: int) -> Coding:
     if format is None:
-        return Coding(has_factor=has_factor)
-    kind = _SCALES[format.scale_dtype]
+        return Coding(factors=factors)
+    kind = _SCALES.get(format.scale_dtype, "16-bit")
     outer, k = format.lines, format.span
     if crosswise:
         outer, k = k, 0 if format.block == "tensor" else outer
-    at = "element" if kind != "fp32" or k % STEP else "step" if k else "end"
-    return Coding(format.element, format.packing, crosswise, kind, outer, k, at, has_factor)
+    at = "element" if kind != "fp32" or format.packing > 1 or k % STEP else "step" if k else "end"
+    return Coding(format.element, format.packing, crosswise, kind, outer, k, at, factors)
 
 
 def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers:
     """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. fp8 needs `has_fp8`, or is bytes."""
     if isinstance(t, Tensor):
-        return Pointers(t, *_strides(t, columns), t, 0, 0, 0, t, 0)
+        return Pointers(t, *_strides(t, columns), t, 0, 0, 0, t, 0, 0)
     data, scale, factor, scale_strides = t.data, t.scale, t.global_scale, (0, 0, 0)
     if scale is not None:
         if data.stride(t.axis) != 1:  # never from a cast. Triton cannot compile some such layouts.
@@ -88,7 +89,10 @@ def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers
             data = data.view(torch.uint8)
         if scale.dtype == torch.float8_e8m0fnu or (scale.dtype == torch.float8_e4m3fn and not has_fp8):
             scale = scale.view(torch.uint8)
-    factors = (data, 0) if factor is None else (factor, factor.stride(0) if factor.shape[0] > 1 else 0)
+    factors = data, 0, 0
+    if factor is not None:
+        by_group = factor.stride(0) if factor.shape[0] > 1 else 0
+        factors = factor, by_group, factor.stride(1) if factor.ndim == 2 else 0
     return Pointers(
         data, *_strides(data, columns), data if scale is None else scale, *scale_strides, *factors
     )
@@ -120,8 +124,8 @@ def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
-    if C.scale == "fp32":
-        return raw
+    if C.scale == "fp32" or C.scale == "16-bit":
+        return raw.to(tl.float32)
     elif C.scale == "e4m3":
         return _widen_fp8(raw, False, DTYPE)
     else:
@@ -162,6 +166,14 @@ def _scale_e2m1(raw, scales):
         values = (((code & 7) << 22) | ((code & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
         values *= scales[:, :, None]
     return values.reshape(raw.shape[0], 2 * raw.shape[1])
+
+
+@triton.jit
+def _scale_int4(raw, scales):
+    """The same for int4, in fp32. A code in the low bits of 2^23 spares a conversion."""
+    code = raw.to(tl.uint32)
+    values = (tl.join(code & 15, code >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+    return (values * scales[:, :, None]).reshape(raw.shape[0], 2 * raw.shape[1])
 
 
 @triton.jit
@@ -224,6 +236,12 @@ def stored_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexp
 
 
 @triton.jit
+def line_factors(op, group, first, end, LINES: tl.constexpr):
+    lines = first + tl.arange(0, LINES)
+    return tl.load(op.factor + group * op.factor_stride + lines * op.factor_line_stride, lines < end, 0.0)
+
+
+@triton.jit
 def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
     """That tile's values, [OUTER, K]. Scales that multiply sums are left out."""
     raw = stored_tile(op, w, k, C, OUTER, K)
@@ -237,8 +255,12 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
         scales = scales.reshape(raw.shape)
         if C.element == "e2m1":
             values = _scale_e2m1(raw, scales)
+        elif C.element == "int4":
+            values = _scale_int4(raw, scales).to(DTYPE)
         else:
             values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+    if C.crosswise and C.factors == 2:
+        values = (values.to(tl.float32) * line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]).to(DTYPE)
     return values.T if C.crosswise else values
 
 

@@ -30,10 +30,17 @@ class Operand(NamedTuple):
 
 
 def factor_of(*operands: Operand) -> Tensor | None:
-    """The product of their global scales, if either has one."""
+    """The product of their global scales, if either has one for each group."""
     casts = [each.values for each in operands if isinstance(each.values, Quantized)]
     factors = [cast.global_scale for cast in casts if cast.global_scale is not None]
+    factors = [factor for factor in factors if factor.ndim == 1]
     return factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
+
+
+def line_factors(w: Operand) -> Tensor | None:
+    """A weight's global scales, if it has one for each line."""
+    factor = w.values.global_scale if isinstance(w.values, Quantized) else None
+    return factor if factor is not None and factor.ndim == 2 else None
 
 
 class Kind(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
-from moe_gg.kernels.language import contract, narrow, tile_coordinates
+from moe_gg.kernels.language import add_update, contract, narrow, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
@@ -34,8 +34,8 @@ def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool
 
 @triton.jit(do_not_specialize=["row_tiles"])
 def _rows_kernel(
-    a_ptr, a_strides, tokens_ptr, w_ptr, w_strides, scale_ptr, tiles_ptr, row_tiles, K, io,
-    EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr,
+    a_ptr, a_strides, tokens_ptr, w_ptr, w_strides, scale_ptr, update, tiles_ptr, row_tiles, K, io,
+    RANK: tl.constexpr, EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BLOCK_N // 2
@@ -58,6 +58,9 @@ def _rows_kernel(
     acc = contract(a_ptrs, w_ptrs, rows[:, None] < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
     if scale_ptr is not None:
         acc *= tl.load(scale_ptr + group)
+    if update is not None:
+        lines += group.to(tl.int64) * (2 * io.width if PAIRED else io.width)
+        acc = add_update(acc, update.u, rows[:, None], rows[:, None] < end, update.b, lines, real, RANK)
 
     j = tl.arange(0, HALF)
     if PAIRED and ACT.interleaved:
@@ -75,8 +78,9 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     x, (_, N, K), row_tiles = a.data, w.data.shape, plan.tiles.shape[0]
     tiles = choose_tiles(N, x.itemsize, target, heavy_epilogue=epilogue.h is not None)
     work = tile_work(x, a.height, N, plan, epilogue, tiles.n // 2)
-    operands = x, x.stride(), a.tokens, w.data, w.data.stride(), factor_of(a, w), plan.tiles, row_tiles, K
-    arguments = *operands, work.io, work.function, work.activation, work.paired, TILE_ROWS, tiles.n, tiles.k
+    operands = x, x.stride(), a.tokens, w.data, w.data.stride(), factor_of(a, w), epilogue.update
+    finishing = work.io, epilogue.rank, work.function, work.activation, work.paired
+    arguments = *operands, plan.tiles, row_tiles, K, *finishing, TILE_ROWS, tiles.n, tiles.k
     grid = (row_tiles * cdiv(N, tiles.n),)
     launch(_rows_kernel, grid, x.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
     return work.outputs

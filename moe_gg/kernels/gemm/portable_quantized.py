@@ -12,7 +12,7 @@ from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
-from moe_gg.kernels.language import narrow, tile_coordinates
+from moe_gg.kernels.language import add_update, narrow, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
@@ -107,24 +107,38 @@ def _contract(
         acc *= sum_scales(a, aw, 0, A, M)[:, None]
     if B.scaled_at == "end":
         acc *= sum_scales(b, bw, 0, B, N)[None, :]
-    if A.has_factor:
+    if A.factors == 1:
         acc *= tl.load(a.factor + aw.group * a.factor_stride)
-    if B.has_factor:
+    elif A.factors == 2 and not A.crosswise:
+        acc *= decode.line_factors(a, aw.group, aw.outer, aw.outer_end, M)[:, None]
+    if B.factors == 1:
         acc *= tl.load(b.factor + bw.group * b.factor_stride)
+    elif B.factors == 2 and not B.crosswise:
+        acc *= decode.line_factors(b, bw.group, bw.outer, bw.outer_end, N)[None, :]
     return acc
 
 
 @triton.jit
 def _rows_tile(
-    x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x, xw, w, ww, update, bias_ptr, bias_stride, out_ptr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr,
+    RANK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
+    rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
+    lines, real_rows, real_lines = (
+        ww.group * ww.outer_end + columns,
+        rows < xw.outer_end,
+        columns < ww.outer_end,
+    )
     if HOW.route == "DECODED":
         # Hopper takes only its left operand from registers, so decoded weights go on that side.
-        acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K).T
+        acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K)
+        if update is not None:
+            acc = add_update(acc, update.b, lines.T, real_lines.T, update.u, rows.T, real_rows.T, RANK)
+        acc = acc.T
     else:
         acc = _contract(x, xw, w, ww, xw.k_end, X, W, HOW, M, N, K)
-    rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
+        if update is not None:
+            acc = add_update(acc, update.u, rows, real_rows, update.b, lines, real_lines, RANK)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + ww.group * bias_stride + columns, columns < ww.outer_end).to(tl.float32)
     inside = (rows < xw.outer_end) & (columns < ww.outer_end)
@@ -135,8 +149,8 @@ def _rows_tile(
 
 @triton.jit
 def _scaled_rows(
-    x, w, bias_ptr, bias_stride, out_ptr, tiles_ptr, N: tl.constexpr, K: tl.constexpr, X: tl.constexpr,
-    W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
+    x, w, update, bias_ptr, bias_stride, out_ptr, tiles_ptr, N: tl.constexpr, K: tl.constexpr,
+    RANK: tl.constexpr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = _TILE // T.m
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
@@ -149,7 +163,7 @@ def _scaled_rows(
     for level in tl.static_range(tl.constexpr(T.levels)):
         if (height <= T.m >> level) & (height > (T.m >> (level + 1) if level + 1 < T.levels else 0)):
             _rows_tile(
-                x, xw, w, ww, bias_ptr, bias_stride, out_ptr, X, W, HOW, T.m >> level, T.n,
+                x, xw, w, ww, update, bias_ptr, bias_stride, out_ptr, X, W, HOW, RANK, T.m >> level, T.n,
                 min(T.k << level, _STEP),
             )  # fmt: skip
 
@@ -189,13 +203,14 @@ class _Storage(NamedTuple):
     format: Format | None  # None if the data is plain or decoded
     dtype: torch.dtype
     axis: int | None  # None for a plain tensor
-    has_factor: bool
+    factors: int  # the axes of its global scale
 
 
 def _storage(t: Tensor | Quantized) -> _Storage:
     if isinstance(t, Tensor):
-        return _Storage(None, t.dtype, None, False)
-    return _Storage(None if t.scale is None else t.format, t.data.dtype, t.axis, t.global_scale is not None)
+        return _Storage(None, t.dtype, None, 0)
+    factors = 0 if t.global_scale is None else t.global_scale.ndim
+    return _Storage(None if t.scale is None else t.format, t.data.dtype, t.axis, factors)
 
 
 @functools.cache
@@ -204,8 +219,8 @@ def _specialise(
 ) -> tuple[Coding, Coding, _Method, Tiling]:
     crosswise = not wgrad and right.axis != -1
     A, B = (
-        decode.coding(left.format, False, left.has_factor),
-        decode.coding(right.format, crosswise, right.has_factor),
+        decode.coding(left.format, False, left.factors),
+        decode.coding(right.format, crosswise, right.factors),
     )
     how = route(left.format, None if crosswise else right.format, target.capability)
     plain = {kind.dtype for kind in (left, right) if kind.format is None}
@@ -235,7 +250,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     out = a.data.new_empty((M, N), dtype=epilogue.dtype)
     grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
     biases = (None, 0) if bias is None else (bias.contiguous(), N)
-    args = *pointers, *biases, out, plan.tiles, N, K, *fixed
+    args = *pointers, epilogue.update, *biases, out, plan.tiles, N, K, epilogue.rank, *fixed
     launch(_scaled_rows, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
     return Outputs(out)
 

@@ -4,12 +4,13 @@ The other choices that hang on this one are here too: whether casts are decoded,
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from moe_gg.formats import FORMATS
+from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.gemm import portable, portable_quantized, twin
 from moe_gg.kernels.gemm.operands import Kind, Operand, Problem, Route, describe, route
 from moe_gg.recipe import PRESETS, Product
@@ -21,6 +22,10 @@ COPY_FROM_WIDTH = 3072
 # In fp8, gathering slows the product by about a sixth, and saves a cast of K copies of each token. On an
 # H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
 GATHER_CASTS_BELOW = 2048
+# Decoding a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
+# run. Decoding in the loop costs a share of the product.
+UNPACK_FROM_ROWS = 384  # an expert, on average
+_MOST_SCRATCH = 2**32  # bytes
 
 
 class Choice(NamedTuple):
@@ -96,6 +101,13 @@ def decodes(product: Product, target: Target) -> bool:
 def copies_first(product: Product | None, h_width: int) -> bool:
     """Whether to copy the tokens into expert order. Casts gather as they read, and so do narrow products."""
     return product is None and h_width >= COPY_FROM_WIDTH
+
+
+def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Target) -> bool:
+    """Whether to decode a quantised weight before a product that no recipe casts."""
+    if not target.kernels or dtype.itemsize != 2 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
+        return False
+    return num_rows >= UNPACK_FROM_ROWS * w.shape[0]
 
 
 def casts_tokens(

@@ -1,6 +1,7 @@
 """The two products in plain torch: its grouped product in bf16, and a registered loop for other dtypes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from moe_gg.formats import Quantized, pieces, stored_values
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.gemm.operands import Operand, factor_of, line_factors
 from moe_gg.kernels.language import wide
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
 from moe_gg.runtime.op import Op
@@ -84,7 +85,7 @@ def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
 
 
 def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
-    """bf16 where it holds both operands exactly. An fp8 element times an fp32 scale is not such a value."""
+    """bf16 where it holds both operands' elements and scales. Only int4 times its scale is then rounded."""
     dtypes = [out_dtype, *(t.values.scale.dtype if t.is_stored else t.data.dtype for t in operands)]  # type: ignore[union-attr]
     if torch.float64 in dtypes:
         return torch.float64
@@ -99,15 +100,21 @@ def _unscaled(w: Quantized) -> Quantized:
 
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, weight, bias, G = a.data, w.values if w.is_stored else w.data, epilogue.bias, plan.groups.shape[0]
+    by_line: Any = line_factors(w)
+    crosswise = by_line is not None and w.values.axis != -1  # type: ignore[union-attr]
     if a.is_stored or w.is_stored:
         dtype = _exact_dtype(epilogue.dtype, a, w)
+        dtype = torch.promote_types(dtype, torch.float32) if crosswise else dtype
         x = (stored_values(a.values) if isinstance(a.values, Quantized) else x).to(dtype)
+        if crosswise:
+            x = x * by_line.expand(G, -1)[row_groups(plan, x.shape[0])[0]]
         if dtype == torch.bfloat16:
             weight = (weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)).expand(
                 G, -1, -1
             )
     x, factor = x if x.dtype == epilogue.dtype else wide(x), factor_of(a, w)  # or the sums would be rounded
-    if bias is not None and factor is None and x.element_size() == 2 and isinstance(weight, Tensor):
+    unscaled = factor is None and by_line is None
+    if bias is not None and unscaled and x.element_size() == 2 and isinstance(weight, Tensor):
         # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
         x, weight, bias = (
             F.pad(x, (0, 1), value=1),
@@ -117,6 +124,10 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     y = _rows_product(x, weight, plan.ends.contiguous())
     if factor is not None:
         y = y * factor.expand(G)[row_groups(plan, y.shape[0])[0], None]
+    if by_line is not None and not crosswise:
+        y = y * by_line.expand(G, -1)[row_groups(plan, y.shape[0])[0]]
+    if epilogue.update is not None:
+        y = wide(y) + _rows_product(*epilogue.update, plan.ends.contiguous())
     if bias is not None:
         y = y + bias[row_groups(plan, y.shape[0])[0]]
     return Outputs(y.to(epilogue.dtype).contiguous())

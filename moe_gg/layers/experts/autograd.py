@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import is_transposed
+from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import passes
 from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
+from moe_gg.lora import LoRA
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.tensors import plain
 from moe_gg.runtime.torch_private import in_forward_mode
@@ -21,9 +23,11 @@ _FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
 def _forward_layout(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> Any:
     x, p, up, down, _ = inputs
     out = x.new_empty(x.shape[0], (up if down is None else down).weight.shape[1], dtype=settings.out_dtype)
-    h = x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype) if down and keep else None
+    h = down and x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype)
+    ranks = [each and each.lora and padded_rank(each.lora.a.shape[1]) for each in (up, down)]
+    us = [None if rank is None else x.new_empty(num_rows, rank, dtype=settings.dtype) for rank in ranks]
     plan = new_buffer(routes, up.weight.shape[0], num_rows, None if p is None else p.numel())
-    return [out, h, plan] if keep else [out, h]
+    return [out, h, *us, plan] if keep else [out]
 
 
 def _backward_layout(settings: Settings, inputs: Inputs, d_out: Tensor, needs: Needs, *saved: Any) -> Any:
@@ -34,6 +38,8 @@ def _backward_layout(settings: Settings, inputs: Inputs, d_out: Tensor, needs: N
     for each, wanted in (inputs.up, needs.up), (inputs.down or inputs.up, needs.down):
         dw = like(each.weight if wanted.transposed else each.weight.mT, wanted.weight)
         gradients += [dw.mT if wanted.weight and wanted.transposed else dw, like(each.bias, wanted.bias)]
+        lora: Any = each.lora
+        gradients += [wanted.a and torch.empty_like(lora.a.mT).mT, wanted.b and torch.empty_like(lora.b)]
     return gradients
 
 
@@ -50,35 +56,44 @@ class Call(NamedTuple):
     held: WeightCasts | None = None
 
 
+_UP, _DOWN = slice(2, 6), slice(6, 10)  # among a call's tensors: a weight, its bias and its two factors
+
+
 def _tensors(inputs: Inputs) -> list[Tensor | None]:
     """What autograd is to see, in the order of the gradients. A quantised weight is frozen."""
-    x, p, up, down, _ = inputs
-    parts = x, p, up.weight, up.bias, *((None, None) if down is None else (down.weight, down.bias))
-    return [part if isinstance(part, Tensor) else None for part in parts]
+    tensors = [inputs.x, inputs.p]
+    for each in inputs.up, inputs.down:
+        _, weight, bias, lora = each or (None,) * 4
+        tensors += weight if isinstance(weight, Tensor) else None, bias, lora and lora.a, lora and lora.b
+    return tensors
 
 
 def _without_tensors(call: Call) -> Call:
     """Those must be saved by autograd alone, or checkpointing and FSDP could not free them."""
-    up, down = (
-        each and Projection(each.name, None if isinstance(each.weight, Tensor) else each.weight)
-        for each in (call.inputs.up, call.inputs.down)
-    )
-    return Call(call.settings, Inputs(None, None, up, down), None, call.num_rows, call.held)  # type: ignore[arg-type]
+
+    def emptied(name: str, weight: Any, bias: Tensor | None, lora: Any) -> Projection:
+        lora = lora and lora._replace(a=None, b=None)
+        return Projection(name, None if isinstance(weight, Tensor) else weight, None, lora)
+
+    up, down = call.inputs.up, call.inputs.down
+    inputs = Inputs(None, None, emptied(*up), down and emptied(*down))  # type: ignore[arg-type]
+    return Call(call.settings, inputs, None, call.num_rows, call.held)  # type: ignore[arg-type]
 
 
 def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inputs:
     """With each weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being held."""
 
-    def restored(projection: Projection, w: Tensor | None, bias: Tensor | None) -> Projection:
+    def restored(projection: Projection, w: Tensor | None, bias: Any, a: Tensor, b: Tensor) -> Projection:
         weight: Any = call.held and call.held.find(call.settings.recipe, product, projection.name, w)
         if weight is None:
             weight = projection.weight if w is None else w
             weight = weight.mT if product == "dgrad" else weight
-        return Projection(projection.name, weight, bias)
+        return Projection(
+            projection.name, weight, bias, projection.lora and LoRA(a, b, projection.lora.scale)
+        )
 
-    x, p, w_up, b_up, w_down, b_down = tensors
-    up, down = call.inputs.up, call.inputs.down
-    return Inputs(x, p, restored(up, w_up, b_up), down and restored(down, w_down, b_down), seeds)
+    up, down = restored(call.inputs.up, *tensors[_UP]), call.inputs.down
+    return Inputs(tensors[0], tensors[1], up, down and restored(down, *tensors[_DOWN]), seeds)
 
 
 def _seeds(call: Call, device: torch.device) -> tuple[Any, Any]:
@@ -107,12 +122,12 @@ class _Experts(torch.autograd.Function):
         refuse_second_derivatives()
         d_out, call = plain("the result's gradient", d_out), ctx.call
         saved = [plain("a tensor saved for backward", t) for t in ctx.saved_tensors]
-        tensors, seeds, kept = saved[:6], saved[6], saved[7:]
-        dx, dp, dw_up, db_up, dw_down, db_down = (
+        tensors, (seeds, *kept) = saved[: _DOWN.stop], saved[_DOWN.stop :]
+        dtypes: list[Any] = [
             t.dtype if needed else None for t, needed in zip(tensors, ctx.needs_input_grad[3:], strict=True)
-        )
-        up, down = (w is not None and is_transposed(w) for w in tensors[2::2])
-        needs = Needs(dx, dp, Wanted(dw_up, db_up, up), Wanted(dw_down, db_down, down))
+        ]
+        up, down = (w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start]))
+        needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
         inputs = _inputs(call, tensors, seeds, "dgrad")
         return None, None, None, *_BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, *kept)
 
@@ -131,7 +146,7 @@ def apply(call: Call) -> Tensor:
     settings, tensors = call.settings, _tensors(call.inputs)
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if call.held is not None:
-        call.held.fill(settings, {"up": tensors[2], "down": tensors[4]}, keep)
+        call.held.fill(settings, {"up": tensors[_UP.start], "down": tensors[_DOWN.start]}, keep)
     if is_differentiated():
         return _Experts.apply(_without_tensors(call), keep, call.routes, *tensors)
     inputs = _inputs(call, tensors, _seeds(call, call.routes.device)[0], "forward")

@@ -11,8 +11,10 @@ from moe_gg.layers import checks
 from moe_gg.layers.checks import Weight, expect, expect_weight
 from moe_gg.layers.experts.autograd import FORWARD, Call, apply, is_differentiated
 from moe_gg.layers.experts.held_casts import WeightCasts
+from moe_gg.layers.experts.lora_checks import expect_lora, plain_lora
 from moe_gg.layers.experts.passes import Inputs, Settings
 from moe_gg.layers.experts.projection import Projection
+from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import resolve_backend
@@ -21,14 +23,12 @@ from moe_gg.runtime.tensors import is_traced, plain
 RecipeLike = str | PathLike[str] | Recipe
 
 
-def _inputs(x: Tensor, p: Tensor | None, w_up: Weight, w_down: Weight, b_up: Any, b_down: Any) -> Inputs:
-    up = Projection("up", plain("w_up", w_up), plain("b_up", b_up))
-    down = Projection("down", plain("w_down", w_down), plain("b_down", b_down))
-    return Inputs(plain("x", x), plain("expert_weights", p), up, down)
+def _projection(name: str, w: Weight, bias: Tensor | None, lora: LoRA | None) -> Projection:
+    return Projection(name, plain("w_" + name, w), plain("b_" + name, bias), plain_lora("lora_" + name, lora))
 
 
 def _settings(inputs: Any, activation: Activation, recipe: Recipe, backend: str) -> Settings:
-    x, _, (_, w_up, b_up), (_, w_down, b_down), _ = inputs
+    x, _, (_, w_up, b_up, lora_up), (_, w_down, b_down, lora_down), _ = inputs
     dtype = checks.compute_dtype(x, {"w_up": w_up, "w_down": w_down, "b_up": b_up, "b_down": b_down})
     if x.ndim == 0:
         raise ValueError("x must be [..., D]; got a scalar")
@@ -37,6 +37,8 @@ def _settings(inputs: Any, activation: Activation, recipe: Recipe, backend: str)
     expect_weight("w_up", w_up, f"E, {width}, D", E, F * (1 + activation.gated), x.shape[-1])
     expect("b_up", b_up, f"E, {width}", E, w_up.shape[1])
     expect("b_down", b_down, "E, D", E, D)
+    expect_lora("lora_up", lora_up, w_up.shape, x, dtype)
+    expect_lora("lora_down", lora_down, w_down.shape, x, dtype)
     return Settings(recipe, activation, resolve_backend(backend, x), dtype, dtype)
 
 
@@ -67,7 +69,8 @@ _DECODE = Op(_decode)  # decoding waits for the host, so even its checks are on 
 
 def moe_experts(
     x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Weight, w_down: Weight, *,
-    b_up: Tensor | None = None, b_down: Tensor | None = None, activation: str | Activation = "swiglu",
+    b_up: Tensor | None = None, b_down: Tensor | None = None, lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None, activation: str | Activation = "swiglu",
     recipe: RecipeLike = "bf16", backend: str = "auto", weight_casts: WeightCasts | None = None,
     _max_rows: int | None = None,
 ) -> Tensor:  # fmt: skip
@@ -76,7 +79,9 @@ def moe_experts(
     `w_up` is [E, 2F, D], gate first, or [E, F, D] if ungated, and `w_down` is [E, D, F]. A slot whose id is
     outside [0, E) is skipped: it has no output and no gradient. A quantised weight is frozen.
     """
-    inputs, ids = _inputs(x, expert_weights, w_up, w_down, b_up, b_down), plain("expert_ids", expert_ids)
+    up, down = _projection("up", w_up, b_up, lora_up), _projection("down", w_down, b_down, lora_down)
+    inputs = Inputs(plain("x", x), plain("expert_weights", expert_weights), up, down)
+    ids = plain("expert_ids", expert_ids)
     options = Activation.load(activation), Recipe.load(recipe), backend
     decoding = not (is_differentiated() or is_traced(inputs.x) or weight_casts or options[1].stochastic)
     if decoding and resolve_backend(backend, x) == "triton":
@@ -88,11 +93,13 @@ def moe_experts(
 
 def grouped_experts(
     x: Tensor, w_up: Weight, w_down: Weight, *, sizes: Tensor | None = None, ends: Tensor | None = None,
-    b_up: Tensor | None = None, b_down: Tensor | None = None, activation: str | Activation = "swiglu",
+    b_up: Tensor | None = None, b_down: Tensor | None = None, lora_up: LoRA | None = None,
+    lora_down: LoRA | None = None, activation: str | Activation = "swiglu",
     recipe: RecipeLike = "bf16", backend: str = "auto", weight_casts: WeightCasts | None = None,
 ) -> Tensor:  # fmt: skip
     """`moe_experts` for the rows of x [M, D] that are already sorted by expert. Later rows give 0."""
-    inputs = _inputs(x, None, w_up, w_down, b_up, b_down)
+    up, down = _projection("up", w_up, b_up, lora_up), _projection("down", w_down, b_down, lora_down)
+    inputs = Inputs(plain("x", x), None, up, down)
     settings = _settings(inputs, Activation.load(activation), Recipe.load(recipe), backend)
     expect("x", x, "M, D", None, None)
     running = checks.group_ends(sizes, ends, x.shape[0], x.device)

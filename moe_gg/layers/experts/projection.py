@@ -6,52 +6,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.activation import Activation
 from moe_gg.formats import Quantized
 from moe_gg.kernels import permute
 from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
 from moe_gg.kernels.cast.twin import along_last_axis, cast_rows_torch, cast_weight_torch
-from moe_gg.kernels.epilogue.request import Casts, Epilogue, Outputs
+from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.products import contraction, rows
-from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes
-from moe_gg.kernels.plan import Plan
-from moe_gg.recipe import Cast, Product, Recipe
+from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, unpacks_first
+from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_torch
+from moe_gg.layers.experts import low_rank
+from moe_gg.layers.experts.run import Run
+from moe_gg.lora import LoRA
+from moe_gg.recipe import Cast, Product
 from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
-from moe_gg.runtime.target import Target
 
 
 @crosses
 class Projection(NamedTuple):
-    """`x @ weight[g].T + bias[g]`. In backward the weight is transposed, as dgrad multiplies by it."""
+    """`x @ weight[g].T + bias[g]`. In backward the weight alone is transposed, as dgrad multiplies by it."""
 
     name: str
     weight: Any  # [G, N, K]: a tensor, or a Quantized that stands for its values
     bias: Tensor | None = None
+    lora: LoRA | None = None
 
 
 @crosses
 class Wanted(NamedTuple):
     """The dtypes of a projection's gradients, or None for those that are not wanted."""
 
-    weight: Any = None
-    bias: torch.dtype | None = None
-    transposed: bool = False  # whether the weight was passed as an `.mT` view, as its gradient then is
-
-
-class Run(NamedTuple):
-    """What every step of one pass shares."""
-
-    plan: Plan
-    target: Target
-    recipe: Recipe
-    dtype: torch.dtype  # of activations, and of products that the recipe does not cast
-    h_width: int  # what the up projection gives
-    seeds: list[Tensor]  # one for each stochastic cast
-
-    def seed(self, *casts: Cast | None) -> Tensor | None:
-        return self.seeds.pop() if any(cast is not None and cast.stochastic for cast in casts) else None
+    transposed: bool  # whether the weight was passed as an `.mT` view, as its gradient then is
+    weight: Any
+    bias: torch.dtype | None
+    a: torch.dtype | None
+    b: torch.dtype | None
 
 
 def by_expert(t: Tensor, product: Product | None, run: Run) -> Operand:
@@ -66,14 +56,18 @@ def by_expert(t: Tensor, product: Product | None, run: Run) -> Operand:
 
 def weight_for(projection: Projection, product: Product | None, run: Run) -> Operand:
     w = projection.weight
-    if product is None:
-        return Operand(w if isinstance(w, Quantized) else w.to(run.dtype))
     if isinstance(w, Quantized):
+        decode = run.target.pick(unpack, unpack_torch)
+        if product is None:
+            first = unpacks_first(w, run.num_rows, run.dtype, run.target)
+            return Operand(decode(w, run.dtype, run.plan, run.target) if first else w)
         # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
         fits = w.axis == -1 or (w.format.lines > 1 and w.format.packing == 1 and not w.hadamard)
         if fits and w.format == product.right.format and w.hadamard == product.right.hadamard:
-            return Operand(along_last_axis(w))
-        w = w.dequantize(torch.bfloat16)
+            return Operand(w if w.axis == -1 else run.target.pick(transpose_blocks, along_last_axis)(w))
+        w = decode(w, torch.bfloat16, run.plan, run.target)
+    elif product is None:
+        return Operand(w.to(run.dtype))
     make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(product, run.target)
     return Operand(make(w, product.right, plan=run.plan, seed=run.seed(product.right), decoded=decoded))
 
@@ -116,25 +110,32 @@ def cast_input(x: Operand, run: Run) -> Operand:
     return cast(x, None, run, run.recipe.wgrad.right if run.recipe.wgrad else None)[1]
 
 
-def project(x: Tensor | Operand, projection: Projection, run: Run, epilogue: Epilogue) -> Outputs:
-    """The forward product of the caller's rows. An activation comes back cast for the next one."""
+def project(
+    x: Tensor | Operand, projection: Projection, p: Tensor | None, run: Run, epilogue: Epilogue, casting: bool
+) -> tuple[Any, Any, Tensor | None]:
+    """The forward product of the caller's rows, its activation, and a LoRA's u, times the router's p.
+
+    If `casting`, the activation comes back as the next product reads it.
+    """
     label(projection.name)
-    product = run.recipe.forward
+    product, casts = run.recipe.forward, Casts()
     w = weight_for(projection, product, run)
-    a = cast(x if isinstance(x, Operand) else by_expert(x, product, run), product, run, meets=w)[0]
-    casts = Casts(product.left, decoded=decodes(product, run.target)) if product else Casts()
-    out = rows(a, w, run.plan, epilogue._replace(bias=projection.bias, casts=casts), run.target)
-    return out if out.a is None else out._replace(a=cast(Operand(out.a), product, run)[0])
+    x = x if isinstance(x, Operand) else by_expert(x, product, run)
+    update, u = low_rank.forward(x, projection.lora, p, run)
+    x = cast(x, product, run, meets=w)[0]
+    if product and casting:
+        casts = Casts(product.left, decoded=decodes(product, run.target))
+    epilogue = epilogue._replace(bias=projection.bias, casts=casts, update=update)
+    y, a, *_ = rows(x, w, run.plan, epilogue, run.target)
+    return y, a if a is None else cast(Operand(a), product if casting else None, run)[0], u
 
 
-def derivative(
-    activation: Activation, h: Tensor, p: Tensor | None, up: Wanted, down: Wanted, run: Run
-) -> Epilogue:
-    """From da to dh and p * a, with the casts of them that the products still to come will read."""
-    dgrad, wgrad, casts = run.recipe.dgrad, run.recipe.wgrad, Casts()
-    if dgrad and wgrad and not (decodes(dgrad, run.target) or decodes(wgrad, run.target)):
-        casts = Casts(wgrad.right if down.weight else None, dgrad.left, wgrad.left if up.weight else None)
-    return Epilogue(run.dtype, None, activation, up.bias is not None, casts, h, p)
+def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
+    """The casts of dh and of p * a that the products still to come will read."""
+    dgrad, wgrad = run.recipe.dgrad, run.recipe.wgrad
+    if not (dgrad and wgrad) or decodes(dgrad, run.target) or decodes(wgrad, run.target):
+        return Casts()
+    return Casts(wgrad.right if down.weight else None, dgrad.left, wgrad.left if up.weight else None)
 
 
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, run: Run) -> Tensor:

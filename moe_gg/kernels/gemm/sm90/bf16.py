@@ -17,7 +17,7 @@ from moe_gg.formats import is_transposed
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import Buffers, tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
-from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline, update
 from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finish_gradient
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
@@ -50,7 +50,7 @@ def _box(b, job, k, column):
 
 
 @gluon.jit
-def _load(ring, mail, pair, a, source, b, width, APART: gl.constexpr):
+def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APART: gl.constexpr):
     """Past a group's end real rows repeat, since masks would triple the instructions.
 
     Their products are dropped, or meet the zeros that TMA gives the other operand.
@@ -82,6 +82,8 @@ def _load(ring, mail, pair, a, source, b, width, APART: gl.constexpr):
                 if RAGGED:
                     tokens = upcoming
             stage, phase = pipeline.advance(stage, phase)
+        if MORE:
+            stage, phase = update.load(ring, stage, phase, u, u_b, job, left, right, MORE, a is None)
         turn += 1
         job = receive(mail, turn)
     multicast.outlast(ring, link, stage, phase)
@@ -115,7 +117,7 @@ def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.conste
 
 @gluon.jit
 def _multiply(
-    ring, staging, mail, pair, scale, bias, width, GROUP: gl.constexpr,
+    ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
     N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     staged, ready, drained = staging
@@ -129,6 +131,9 @@ def _multiply(
             value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N)
             if scale is not None:
                 value *= gl.load(scale + job.group, steps > 0, 0.0)
+            if MORE:
+                sums, stage, phase = update.add((value,), ring, link, stage, phase, u, MORE, GROUP)
+                value = sums[0]
             mbarrier.wait(drained.index(GROUP), drained_phase)
             if staged.shape[1] == 2 * HALF:
                 staged.index(GROUP).store(value.to(staged.dtype).permute(1, 0))
@@ -142,7 +147,7 @@ def _multiply(
             mbarrier.arrive(ready.index(GROUP))
             drained_phase ^= 1
         else:
-            stage, phase = multicast.pass_by(ring, link, stage, phase, steps, GROUP, 1)
+            stage, phase = multicast.pass_by(ring, link, stage, phase, steps + MORE, GROUP, 1)
         turn += 1
         job = receive(mail, turn)
     if GROUP == FIRST:
@@ -165,20 +170,21 @@ def _allocate(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr, TRANSPOSE: g
 
 @gluon.jit(do_not_specialize=["pair"])
 def _rows_kernel(
-    w, a, source, schedule, scale, bias, io, EPILOGUE: gl.constexpr, ACT: gl.constexpr, PAIRED: gl.constexpr,
-    WARPS: gl.constexpr, pair,
+    w, a, source, schedule, scale, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
+    ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, pair,
 ):  # fmt: skip
+    """An update, u times u_b, takes MORE steps."""
     GATHERED: gl.constexpr = a is None
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
     ring, staging, mail, spare = _allocate(w, pair, ROWS, 32 * WARPS if GATHERED else 0, False)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, mail, pair, scale, bias, io.width, FIRST, N, PAIRED, ACT)),
-            (_multiply, (ring, staging, mail, pair, scale, bias, io.width, SECOND, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, SECOND, N, PAIRED, ACT)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
-            (_load, (ring, mail, pair, a, source, w, io.width, APART)),
+            (_load, (ring, mail, pair, a, source, w, u, u_b, io.width, MORE, APART)),
         ],
         [4, WARPS, WARPS],
         [168, 168, 168] if WARPS == 2 else [160, 144, 48],
@@ -192,11 +198,11 @@ def _contraction_kernel(b, a, source, schedule, scale, io, height, TRANSPOSE: gl
     ring, staging, mail, spare = _allocate(b, pair, _K, 64 if GATHERED else 0, TRANSPOSE)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, mail, pair, scale, None, 0, FIRST, 256, False, None)),
-            (_multiply, (ring, staging, mail, pair, scale, None, 0, SECOND, 256, False, None)),
+            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None)),
+            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish_gradient),
                              (staging, io, height, TRANSPOSE))),
-            (_load, (ring, mail, pair, a, source, b, 0, False)),
+            (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
         ],
         [4, 2, 2],
         [168, 168, 168],
@@ -212,7 +218,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
-    arguments = *operands, schedule, factor_of(a, w), *finishing
+    arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing
     multicast.launch_persistent(_rows_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
     return work.outputs
 

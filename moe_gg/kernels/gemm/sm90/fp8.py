@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline, update
 from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, new_outbox, store
 from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, line_scales, load
 from moe_gg.kernels.gemm.sm90.gather import source_of
@@ -41,8 +41,8 @@ def _column_scales(scales, job, WHICH: gl.constexpr, width, PAIRED: gl.constexpr
 
 @gluon.jit
 def _multiply(
-    ring, scale_stages, outbox, mail, pair, b_scales, out_scales, bias, width, GROUP: gl.constexpr,
-    B_SCALES: gl.constexpr, KEEP: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+    ring, scale_stages, outbox, mail, pair, b_scales, u, out_scales, bias, width, MORE: gl.constexpr,
+    GROUP: gl.constexpr, B_SCALES: gl.constexpr, KEEP: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     link, stage, phase, turn, count = multicast.meet(pair), 0, 0, 0, 0
     if GROUP == SECOND:
@@ -57,9 +57,12 @@ def _multiply(
             if B_SCALES == "end":
                 left *= _column_scales(b_scales, job, 0, width, PAIRED)
                 right *= _column_scales(b_scales, job, 1, width, PAIRED)
+            if MORE:
+                sums, stage, phase = update.add((left, right), ring, link, stage, phase, u, MORE, GROUP)
+                left, right = sums
             count = finish(left, right, job, row, outbox, count, out_scales, bias, width, KEEP, PAIRED, ACT)
         else:
-            stage, phase = multicast.pass_by(ring, link, stage, phase, steps, GROUP, 2)
+            stage, phase = multicast.pass_by(ring, link, stage, phase, steps + MORE, GROUP, 2)
         turn += 1
         job = receive(mail, turn)
     if GROUP == FIRST:
@@ -68,8 +71,8 @@ def _multiply(
 
 @gluon.jit
 def _run(
-    a, source, b, y, out, schedule, a_scales, b_scales, out_scales, bias, width, pair,
-    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
+    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
+    MORE: gl.constexpr, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     PAIRED: gl.constexpr = ACT is not None and ACT.gated
     STACKED: gl.constexpr = B_SCALES == "column"
@@ -86,12 +89,12 @@ def _run(
     upper, lower = new_outbox(DTYPE), new_outbox(DTYPE)
     gl.warp_specialize(
         [
-            (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, out_scales, bias, width,
-                         FIRST, B_SCALES, KEEP, PAIRED, ACT)),
-            (_multiply, (ring, scale_stages, lower, mail, pair, b_scales, out_scales, bias, width,
-                         SECOND, B_SCALES, KEEP, PAIRED, ACT)),
-            (load, (ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, width,
-                    B_SCALES, PAIRED)),
+            (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, u, out_scales, bias, width,
+                         MORE, FIRST, B_SCALES, KEEP, PAIRED, ACT)),
+            (_multiply, (ring, scale_stages, lower, mail, pair, b_scales, u, out_scales, bias, width,
+                         MORE, SECOND, B_SCALES, KEEP, PAIRED, ACT)),
+            (load, (ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
+                    MORE, B_SCALES, PAIRED)),
             (run_scheduler, (schedule, mail, pair, True, gl.constexpr(store),
                              (upper, schedule.height, y, out, width, FIRST, STACKED, PAIRED))),
             (follow, (mail, pair, gl.constexpr(store),
@@ -106,17 +109,20 @@ def _run(
 @gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride", "pair"])
 def _fp8_rows_kernel(
     b, a, source, y, out, schedule, a_scale, a_line_stride, a_block_stride, b_scales, out_scale,
-    out_block_stride, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr, pair,
+    out_block_stride, u, u_b, MORE: gl.constexpr, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
+    ACT: gl.constexpr, pair,
 ):  # fmt: skip
+    """An update, u times u_b, takes MORE steps."""
     _run(
-        a, source, b, y, out, schedule, Scales(a_scale, 0, a_line_stride, a_block_stride), b_scales,
-        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, B_SCALES, DTYPE, ACT,
+        a, source, b, y, out, schedule, Scales(a_scale, 0, a_line_stride, a_block_stride), b_scales, u, u_b,
+        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["pair"])
 def _fp8_wgrad_kernel(b, a, y, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, pair):
-    _run(a, None, b, y, None, schedule, a_scales, b_scales, None, None, width, pair, B_SCALES, y.dtype, None)
+    operands = a, None, b, y, None, schedule, a_scales, b_scales
+    _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, y.dtype, None)
 
 
 _OUT_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
@@ -126,7 +132,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     """An activation comes in the `fp8` format. Gathered rows have w's element type."""
     x: Any = a.values
     weight: Any = w.values
-    (dtype, bias, activation, keep, casts, _, _), M, (_, N, K) = epilogue, a.height, weight.shape
+    (dtype, bias, activation, keep, casts, *_), M, (_, N, K) = epilogue, a.height, weight.shape
     width, blockwise = N // 2 if activation and activation.gated else N, bool(x.format.span)
     out: Any = allocate_grouped(x.data, (M, width), plan, casts.a, -1).result
     y = x.data.new_empty(M, N, dtype=dtype) if keep or out is None else None
@@ -144,7 +150,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     )
     bias = None if bias is None else bias.contiguous()
     finishing = bias, width, "tile" if blockwise else "end", _OUT_DTYPES[dtype], activation
-    arguments = *operands, *results, schedule, *scales, *finishing
+    arguments = *operands, *results, schedule, *scales, *update.describe(epilogue.update), *finishing
     multicast.launch_persistent(_fp8_rows_kernel, tiles, target, arguments, maxnreg=168)
     return Outputs(y, out)
 

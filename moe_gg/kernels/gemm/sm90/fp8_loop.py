@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline, update
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather
 from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS
 from moe_gg.kernels.gemm.sm90.schedule import first_tokens, receive
@@ -41,8 +41,8 @@ def line_scales(scales, group, lines, end):
 
 @gluon.jit
 def load(
-    ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, width,
-    B_SCALES: gl.constexpr, PAIRED: gl.constexpr,
+    ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
+    MORE: gl.constexpr, B_SCALES: gl.constexpr, PAIRED: gl.constexpr,
 ):  # fmt: skip
     """Scales travel with their stage: for "column" by TMA, which needs aligned rows, else by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
@@ -82,6 +82,8 @@ def load(
                     b_ptrs += b_scales.block_stride
                 async_copy.mbarrier_arrive(landed, increment_count=False)
             stage, phase = pipeline.advance(stage, phase)
+        if MORE:
+            stage, phase = update.load(ring, stage, phase, u, u_b, job, left, right, MORE, True)
         turn += 1
         job = receive(mail, turn)
     multicast.outlast(ring, link, stage, phase)

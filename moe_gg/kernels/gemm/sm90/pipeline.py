@@ -110,7 +110,7 @@ def add_bias(value, bias, group, n, width, SECOND: gl.constexpr, PAIRED: gl.cons
 
 @functools.cache
 def _blank(dtype: torch.dtype, box: tuple[int, ...], swizzled: bool) -> Any:
-    layout = gl.NVMMASharedLayout(128 * swizzled, 8 * dtype.itemsize, len(box))
+    layout = gl.NVMMASharedLayout(min(box[-1] * dtype.itemsize, 128) * swizzled, 8 * dtype.itemsize, len(box))
     return TensorDescriptor.from_tensor(torch.empty(box, dtype=dtype, device="cpu"), list(box), layout)
 
 

@@ -1,0 +1,69 @@
+"""A low-rank update as the last steps of a tile, through the same ring of stages as the main product.
+
+Its operands are 16-bit whatever the ring holds, and a step takes only as much of a stage as the rank needs.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from moe_gg.kernels.epilogue.request import Update
+from moe_gg.kernels.gemm.sm90 import multicast, pipeline
+from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, STAGES
+from moe_gg.runtime.launch import cdiv, power_of_two
+
+
+def describe(update: Update | None) -> tuple[Any, Any, int]:
+    """A kernel's arguments: the descriptors of u and b, and the number of steps."""
+    if update is None:
+        return None, None, 0
+    rank = update.u.shape[1]
+    step = min(power_of_two(rank), 64)
+    return *(pipeline.describe(t, 128, step) for t in update), cdiv(rank, step)
+
+
+@gluon.jit
+def _part(stages, stage, u, LINES: gl.constexpr, STAGE_LINES: gl.constexpr, part):
+    """LINES lines of a stage that has room for STAGE_LINES of 64 elements, as a matrix like u's box."""
+    STEP: gl.constexpr = u.block_type.shape[1]
+    EACH: gl.constexpr = STAGE_LINES * 64 // (LINES * STEP)
+    return pipeline.view(stages, u.dtype, [STAGES * EACH, LINES, STEP], u.layout).index(stage * EACH + part)
+
+
+@gluon.jit
+def load(ring, stage, phase, u, b, job, left, right, STEPS: gl.constexpr, COPIERS: gl.constexpr):
+    """If the main product's stages also wait for COPIERS, so do these."""
+    STEP: gl.constexpr = u.block_type.shape[1]
+    for k in range(0, STEPS * STEP, STEP):
+        landed = ring.full.index(stage)
+        mbarrier.wait(ring.free.index(stage), phase)
+        mbarrier.expect(landed, 2 * STEP * (ROWS + 2 * HALF))
+        pipeline.load_box(u, (job.row, k), landed, _part(ring.a, stage, u, ROWS, ROWS, 0))
+        pipeline.load_box(b, (job.group, left, k), landed, _part(ring.b, stage, u, HALF, 2 * HALF, 0))
+        pipeline.load_box(b, (job.group, right, k), landed, _part(ring.b, stage, u, HALF, 2 * HALF, 1))
+        if COPIERS:
+            async_copy.mbarrier_arrive(landed, increment_count=False)
+        stage, phase = pipeline.advance(stage, phase)
+    return stage, phase
+
+
+@gluon.jit
+def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.constexpr):
+    """To a warp group's 64 rows, whose `sums` are a tuple of the whole tile or of its halves."""
+    COLUMNS: gl.constexpr = 2 * HALF // len(sums)
+    for _ in gl.static_range(STEPS):
+        multicast.wait_full(ring, link, stage, phase)
+        rows, added = _part(ring.a, stage, u, 64, ROWS, GROUP), ()
+        for i in gl.static_range(len(sums)):
+            columns = _part(ring.b, stage, u, COLUMNS, 2 * HALF, i).permute((1, 0))
+            pipeline.take_turn(GROUP)
+            running = hopper.warpgroup_mma(rows, columns, sums[i], is_async=True)
+            pipeline.pass_turn(GROUP)
+            added += (hopper.warpgroup_mma_wait(0, (running,)),)
+        multicast.release(ring, link, stage)
+        sums = added
+        stage, phase = pipeline.advance(stage, phase)
+    return sums, stage, phase

@@ -1,0 +1,63 @@
+"""A stack of quantised weights, rewritten for one product: decoded, or with its square blocks transposed."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Quantized, as_bytes, round_up
+from moe_gg.kernels.gemm import decode
+from moe_gg.kernels.gemm.decode import Window, decoded_tile, line_factors
+from moe_gg.kernels.language import narrow
+from moe_gg.kernels.layout import copy
+from moe_gg.kernels.plan import Plan
+from moe_gg.runtime import tl, triton
+from moe_gg.runtime.launch import cdiv, launch
+from moe_gg.runtime.target import Target
+
+_LINES, _RUN = 16, 256
+
+
+@triton.jit
+def _unpack(
+    w, groups_ptr, out_ptr, N: tl.constexpr, K: tl.constexpr, C: tl.constexpr, EXACT: tl.constexpr,
+    LINES: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    DOWN: tl.constexpr = (N + LINES - 1) // LINES
+    ACROSS: tl.constexpr = (K + RUN - 1) // RUN
+    group = (tl.program_id(0) // (DOWN * ACROSS)).to(tl.int64)
+    if tl.load(groups_ptr + 4 * group) == tl.load(groups_ptr + 4 * group + 1):
+        return
+    line, k = tl.program_id(0) // ACROSS % DOWN * LINES, tl.program_id(0) % ACROSS * RUN
+    values = decoded_tile(w, Window(group, line, N, 0, K), k, C, LINES, RUN, EXACT)
+    if C.factors > 0:
+        values = values.to(tl.float32) * line_factors(w, group, line, N, LINES)[:, None]
+    lines, columns = line + tl.arange(0, LINES)[:, None], k + tl.arange(0, RUN)[None, :]
+    out_ptr += (group * N + lines) * K + columns
+    tl.store(out_ptr, narrow(values, out_ptr.dtype.element_ty), (lines < N) & (columns < K))
+
+
+def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tensor:
+    """Its values, each rounded once. Those of a group with no rows are left unwritten."""
+    q = w if w.axis == -1 else w.mT
+    (G, N, K), factors = q.shape, 0 if q.global_scale is None else q.global_scale.ndim
+    words = q.format.packing == 2 and decode.in_words(q.data)
+    edges: dict[str, Any] = {"mask_outer": N % _LINES != 0, "mask_k": K % _RUN != 0, "in_words": words}
+    coding = replace(decode.coding(q.format, False, factors), scaled_at="element", **edges)
+    exact = tl.bfloat16 if target.capability and q.format.element == "e2m1" else tl.float32
+    out, grid = q.data.new_empty(G, N, K, dtype=dtype), (G * cdiv(N, _LINES) * cdiv(K, _RUN),)
+    source = decode.pointers(q, columns=False, has_fp8=target.capability >= 89)
+    launch(_unpack, grid, out.device, source, plan.groups, out, N, K, coding, exact, _LINES, _RUN)
+    return out if w.axis == -1 else out.mT
+
+
+def unpack_torch(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tensor:
+    return w.dequantize(dtype)
+
+
+def transpose_blocks(w: Any) -> Quantized:
+    """The `.mT` of a stack in square fp8 blocks, laid out as a cast along its last axis. No value changes."""
+    (G, N, K), data = w.shape, as_bytes(w.data)
+    data = copy(data, data.new_empty(G, N, round_up(K, 16)))[..., :K].view(w.data.dtype)
+    return replace(w, data=data, scale=copy(w.scale, w.scale.new_empty(w.scale.shape)), axis=-1)

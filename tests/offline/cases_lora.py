@@ -1,0 +1,48 @@
+"""LoRA, over plain and packed weights: both passes of a layer, with the kernels that the GPU would get."""
+
+import torch
+
+from moe_gg import Activation, LoRA, Recipe, quantize
+from moe_gg.layers.experts import passes
+from moe_gg.layers.experts.passes import Inputs, Needs, Settings
+from moe_gg.layers.experts.projection import Projection, Wanted
+
+BF16, FP32 = torch.bfloat16, torch.float32
+E, D, F = 32, 512, 256
+
+
+def step(rank, format=None, recipe="bf16", tokens=256, dtype=BF16):
+    def projection(name, N, K):
+        w = torch.ones(E, N, K, dtype=dtype)
+        lora = LoRA(torch.empty(E, rank, K), torch.empty(N, rank, E).permute(2, 0, 1), 2.0)
+        return Projection(name, quantize(w, format, backend="torch") if format else w, None, lora)
+
+    x, ids = torch.empty(tokens, D, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.int64)
+    inputs = Inputs(x, torch.empty(tokens, 2), projection("up", 2 * F, D), projection("down", D, F))
+    settings = Settings(Recipe.load(recipe), Activation(), "triton", dtype, dtype)
+    out, *kept = passes.forward(settings, inputs, ids, ids.numel(), True)
+    up, down = (each._replace(weight=each.weight.mT) for each in inputs[2:4])
+    factors = Wanted(False, None, None, FP32, FP32)
+    passes.backward(
+        settings, inputs._replace(up=up, down=down), out, Needs(dtype, FP32, factors, factors), *kept
+    )
+
+
+def case_plain(capability):
+    step(16)
+    yield None
+    step(128)
+    yield None
+
+
+def case_fp8(capability):
+    step(32, "fp8_128x128", "fp8")
+    yield None
+
+
+def case_packed(capability):
+    for format in "nvfp4", "mxfp4", "fp8_128x128":
+        step(16, format)
+        yield None
+    step(16, "nvfp4", tokens=2**14)
+    yield None

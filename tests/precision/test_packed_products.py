@@ -1,0 +1,73 @@
+"""Products with weights as checkpoints store them, decoded in the loop or first, under a LoRA."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import GPT_OSS, experts_inputs, run
+from lora_cases import check_lora, taking_factors, with_factors
+from support import relative_error
+
+import moe_gg
+from moe_gg import Format, Quantized, reference
+from moe_gg.kernels.gemm import select
+from moe_gg.kernels.gemm.unpack import unpack
+from moe_gg.kernels.plan import plan_groups_torch
+from moe_gg.runtime.target import target_of
+
+pytestmark = pytest.mark.usefixtures("dirty_memory")
+BF16 = torch.bfloat16
+KINDS = ["mxfp4", "nvfp4", "nvfp4_by_line", "fp8_128x128", "fp8_rowwise", "int4_32_bf16", "int4_128_fp32"]
+
+
+def packed(w, kind):
+    G, N, K = w.shape
+    if kind.startswith("int4"):
+        format = Format("int4", int(kind.split("_")[1]), kind.split("_")[2])
+        scale = (0.5 + torch.rand(G, N, -(-K // format.span), device=w.device)) * w.float().std() / 4
+        data = torch.randint(256, (G, N, K // 2), dtype=torch.uint8, device=w.device)
+        return Quantized(data, scale.to(format.scale_dtype), None, format, (G, N, K))
+    q = moe_gg.quantize(w, kind.removesuffix("_by_line"))
+    if kind.endswith("by_line"):
+        return replace(q, global_scale=q.global_scale[:, None] * (0.5 + torch.rand(G, N, device=w.device)))
+    return q
+
+
+@pytest.mark.slow_except("torch", "triton-nvfp4_by_line-loop")
+@pytest.mark.parametrize("when", ["loop", "first"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_output_and_gradients(device, backend, kind, when, monkeypatch):
+    monkeypatch.setattr(select, "UNPACK_FROM_ROWS", 0 if when == "first" else 10**6)
+    ids = torch.tensor([0] * 140 + [2] * 20)[torch.randperm(160), None]
+    inputs = with_factors(experts_inputs(device, BF16, D=160, F=96, E=3, ids=ids), 8)
+    frozen = {name: packed(inputs[name], kind) for name in ("w_up", "w_down")}
+    check_lora("moe_experts", inputs, backend, frozen=frozen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS[:4])
+def test_whole_tiles_with_biases_and_interleaved_gates(device, kind):
+    inputs = with_factors(experts_inputs(device, BF16, T=100, D=256, F=256, E=2, bias=True), 16)
+    frozen = {name: packed(inputs[name], kind) for name in ("w_up", "w_down")}
+    check_lora("moe_experts", inputs, "triton", frozen=frozen, activation=GPT_OSS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_unpacking_rounds_each_value_once(device, kind):
+    q = packed(torch.randn(2, 20, 288, device=device), kind)
+    plan = plan_groups_torch(torch.tensor([1, 2], device=device), 2)
+    target = target_of(q.device, "triton")
+    assert torch.equal(unpack(q, BF16, plan, target), q.dequantize().bfloat16())
+    assert torch.equal(unpack(q.mT, torch.float16, plan, target), q.dequantize().half().mT)
+
+
+@pytest.mark.slow_except("torch")
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensorwise", "nvfp4"])
+@pytest.mark.parametrize("kind", ["fp8_128x128", "nvfp4_by_line", "int4_32_bf16"])
+def test_under_a_recipe_with_an_idle_expert(device, backend, kind, recipe):
+    inputs = with_factors(experts_inputs(device, BF16, D=128, F=128, E=3, ids=[[0, 2]] * 40), 8)
+    frozen = {name: packed(inputs.pop(name), kind) for name in ("w_up", "w_down")}
+    ours = run(taking_factors(moe_gg.moe_experts, **frozen), inputs, recipe=recipe, backend=backend)
+    values = {name: q.dequantize(torch.float64) for name, q in frozen.items()}
+    exact = run(taking_factors(reference.moe_experts, **values), inputs, dtype=torch.float64)
+    assert all(relative_error(ours[k], exact[k]) < (0.35 if recipe == "nvfp4" else 0.13) for k in exact)
