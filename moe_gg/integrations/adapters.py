@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.integrations.lending import SwappedLoans
-from moe_gg.integrations.running import checked, follow_gate, lent, product, run_experts
+from moe_gg.integrations.running import checked, follow_gate, product, run_experts
 from moe_gg.integrations.swapping import sites
 from moe_gg.integrations.swapping.gates import ANY_WIDTH, Finding, examine
 from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
 from moe_gg.integrations.swapping.sites import WRAPPERS, Site, foreign_forward, origin, stored
 from moe_gg.layers.moe import Experts, SharedExpert
-from moe_gg.layers.training.loans import of_experts
+from moe_gg.layers.training.loans import lent, of_experts
 from moe_gg.lora import LoRA
 from moe_gg.runtime.torch_private import assert_async, children, own_parameters, untraced
 

@@ -15,6 +15,7 @@ from moe_gg.integrations.swapping.snapshots import Snapshot
 from moe_gg.layers.checks import Weight
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.grouped_gemm import grouped_gemm
+from moe_gg.layers.training.loans import lent
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 
@@ -88,16 +89,6 @@ def _cast(t: Any, dtype: torch.dtype) -> Any:
     return t if not t.is_meta and torch.is_autocast_enabled(t.device.type) else t.to(dtype)
 
 
-def lent(module: Any, count: int) -> list[LoRA | None]:
-    """The updates of its `count` weights that peft has lent for this call."""
-    loans = getattr(module, "moe_gg_loans", None)
-    return [None] * count if loans is None else loans.updates()
-
-
-def _given(**updates: LoRA | None) -> dict[str, Any]:
-    return {name: update for name, update in updates.items() if update is not None}
-
-
 def product(
     module: Any, rows: Tensor, weight: Weight, lora: LoRA | None, bias: Tensor | None = None, **groups: Any
 ) -> Tensor:
@@ -106,7 +97,7 @@ def product(
     options, dtype = module.moe_gg_options, _dtype(rows, weight)
     rows, bias = _cast(rows, dtype), _cast(bias, dtype)
     return grouped_gemm(
-        rows, weight, **groups, bias=bias, **_given(lora=lora), recipe=options.recipe, backend=options.backend
+        rows, weight, **groups, bias=bias, lora=lora, recipe=options.recipe, backend=options.backend
     )
 
 
@@ -136,7 +127,7 @@ def run_experts(
         return moe_experts(
             _cast(x_TD, dtype), ids_TK, weights_TK, _cast(ups[0], dtype), _cast(w_down, dtype),
             b_up=_cast(b_up, dtype), b_down=_cast(b_down, dtype),
-            **_given(lora_up=lora_ups[0], lora_down=lora_down),
+            lora_up=lora_ups[0], lora_down=lora_down,
             activation=options.activation, recipe=options.recipe, backend=options.backend,
             weight_casts=getattr(module, "weight_casts", None),
         ).to(x_TD.dtype)  # fmt: skip

@@ -12,6 +12,7 @@ from moe_gg.layers.experts.functions import grouped_experts, moe_experts
 from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.router import Router, RoutingConfig, checked_size, refuse_routing_field
+from moe_gg.layers.training.loans import Loans, lent
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
 from moe_gg.runtime.torch_private import children, unsafe_view
@@ -36,7 +37,11 @@ class _FeedForward(Drawn):
             self.register_parameter(
                 name, nn.Parameter(torch.empty(*stack, *shape, **factory)) if wanted else None
             )
+        self.moe_gg_loans = Loans(self._names[:2])
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"moe_gg_loans": Loans(state["_names"][:2])} | state)  # older pickles lack it
 
     def weights(self) -> tuple[Any, Any, Any, Any]:
         """`w_up, w_down, b_up, b_down`, read on each call because FSDP and LoRA replace them."""
@@ -45,7 +50,8 @@ class _FeedForward(Drawn):
 
     def options(self) -> dict[str, Any]:
         settings = {"activation": self.activation, "recipe": self.recipe, "backend": self.backend}
-        return settings | {"weight_casts": self.weight_casts}
+        lora_up, lora_down = lent(self, 2)
+        return settings | {"lora_up": lora_up, "lora_down": lora_down, "weight_casts": self.weight_casts}
 
     def extra_repr(self) -> str:
         recipe = Recipe.load(self.recipe).name
