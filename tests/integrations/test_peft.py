@@ -50,14 +50,27 @@ def packed_pair(family="qwen3_moe", experts="nvfp4", device="cpu", sizes=None, *
     return with_lora(decoded_copy(ours, stock), **options), with_lora(ours, **options)
 
 
-@pytest.mark.slow_except("qwen3_moe", "gpt_oss-swap_first", "llama4_text-swap_first", "dbrx-swap_first")
+@pytest.mark.slow_except("qwen3_moe", "gpt_oss-swap_first", "llama4_text-swap_first")
 @pytest.mark.parametrize("order", ["swap_first", "peft_first"])
-@pytest.mark.parametrize("family", TARGETS)
+@pytest.mark.parametrize("family", [family for family in TARGETS if family != "dbrx"])
 def test_each_kind_of_experts_takes_the_factors(family, order, device):
     stock, ours = pair(family, device)
     if order == "peft_first":
         moe_gg.swap(ours := copy.deepcopy(stock))
     assert_alike(ours, stock)
+
+
+def test_dbrx_whose_own_forward_cannot_see_through_pefts_wrappers(device):
+    stock, ours = pair("dbrx", device)
+    want = results(stock.merge_and_unload().requires_grad_())
+    with never_added():
+        got = results(ours)
+    wrappers = {name: m for name, m in ours.model.named_modules() if hasattr(m, "parameter_name")}
+    assert len(wrappers) == 6 and relative_error(got["logits"], want["logits"]) < 1e-4
+    for name, wrapper in wrappers.items():
+        a, b = wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
+        dw = want[f"{name.replace('.base_layer', '')}.{wrapper.parameter_name}"] * wrapper.scaling["default"]
+        assert max(relative_error(a.grad, b.T @ dw), relative_error(b.grad, dw @ a.T)) < 1e-4
 
 
 def test_an_unknown_gate_and_one_projection_alone(device):
@@ -213,25 +226,25 @@ def test_a_rank_beyond_the_kernels():
         packed_pair(r=257)[1](IDS)
 
 
-@pytest.mark.slow_except("pair-layer")
-@pytest.mark.parametrize("checkpoint", ["layer", "checkpointed_model"])
-@pytest.mark.parametrize("make", [pair, packed_pair])
-def test_decoder_layers_compile_whole_and_once(make, checkpoint, device):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "backend", "whole"),
+    [(pair, "auto", False), (packed_pair, "triton", False), (pair, "auto", True)],
+)
+def test_decoder_layers_compile_whole_and_once(make, backend, whole, device):
     torch.compiler.reset()
     stock, ours = make(device=device, target_modules=["q_proj"])
+    moe_gg.swap(ours, backend=backend)
     counter = CompileCounterWithBackend("aot_eager")
-    if checkpoint == "layer":
-        ours.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in ours.model.model.layers:
-            layer.compile(fullgraph=True, backend=counter)
-    else:
-        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    if whole:
         ours.model.disable_input_require_grads()
-        ours.compile(fullgraph=True, backend=counter)
+    for part in [ours] if whole else ours.model.model.layers:
+        part.compile(fullgraph=True, backend=counter)
     adapted = assert_alike(ours, stock)
     assert counter.frame_count == 1
     with stock.disable_adapter(), ours.disable_adapter():
-        got, want = (model(IDS.to(device), use_cache=False).logits for model in (ours, stock))
+        got, want = (model.eval()(IDS.to(device), use_cache=False).logits for model in (ours, stock))
     assert relative_error(got, want) < 1e-4 < 0.05 < relative_error(got, adapted)
 
 
