@@ -42,6 +42,13 @@ class Checkpoint:
         """The weight's name if `key` holds its codes, and otherwise `key`."""
         return key if self.layout is None else key.removesuffix(self.layout.parts[0].suffix)
 
+    def missing_codes(self, key: str) -> str | None:
+        """The key of the codes whose scales are under `key`, if the files lack it."""
+        if self.layout is None or not key.endswith(suffix := self.layout.parts[1].suffix):
+            return None
+        codes = key.removesuffix(suffix) + self.layout.parts[0].suffix
+        return None if codes in self.files else codes
+
     def find(self, key: str) -> Stored:
         """The weight whose values or codes are under `key`."""
         name, (dtype, shape) = self.name_of(key), self._header(key)

@@ -1,7 +1,8 @@
 """Pack, decode or recode a stack of weights, a few experts at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from moe_gg.layers.quantize import quantize
 
 _CHOICES = ("nvfp4", "mxfp4", "fp8_128x128", "bf16")
 # Elements cast at once, unless one expert has more: enough to hide a GPU's launches, few for a CPU's cache.
-_GPU_BATCH, _CPU_BATCH = 2**25, 2**18
+_GPU_BATCH, _CPU_BATCH = 2**24, 2**18
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,16 @@ def packed(w: Weight, format: Format) -> list[Tensor]:
     """The bytes of a weight [E, out, in] in `format`. One that is in it already keeps its own."""
     if isinstance(w, Quantized) and w.format == format:
         return storage.parts_of(w)
-    parts = storage.empty(format, w.shape, w.device)
-    for experts, values in _batches(w):
+    return packed_in_batches(partial(_values, w), w.shape, w.device, format)
+
+
+def packed_in_batches(
+    read: Callable[[slice], Tensor], shape: Sequence[int], device: torch.device, format: Format
+) -> list[Tensor]:
+    """The same for a weight that need not exist whole: `read` gives the values of a run of its experts."""
+    parts = storage.empty(format, shape, device)
+    for experts in _batches(shape, device):
+        values = read(experts)
         q = cast_searched(values, format) if format.element == "e2m1" else quantize(values, format)
         for part, made in zip(parts, storage.parts_of(q), strict=True):
             part[experts] = made
@@ -53,20 +62,21 @@ def decoded(module: Any, w: Quantized, dtype: torch.dtype) -> Tensor:
     """The float weight that the module would hold."""
     out = storage.oriented(module, w.data.new_empty(()).expand(w.shape))
     out = out.new_empty(out.shape, dtype=dtype)
-    for experts, values in _batches(w):
-        storage.oriented(module, out)[experts] = values
+    for experts in _batches(w.shape, w.device):
+        storage.oriented(module, out)[experts] = _values(w, experts)
     return out
 
 
-def _batches(w: Weight) -> Iterator[tuple[slice, Tensor]]:
-    E, N, K = w.shape
-    step = max(1, (_CPU_BATCH if w.device.type == "cpu" else _GPU_BATCH) // (N * K))
-    for first in range(0, 0 if w.device.type == "meta" else E, step):
-        experts = slice(first, first + step)
-        if isinstance(w, Tensor):
-            yield experts, w[experts]
-        else:
-            yield experts, storage.view(w.format, *(t[experts] for t in storage.parts_of(w))).dequantize()
+def _batches(shape: Sequence[int], device: torch.device) -> list[slice]:
+    E, N, K = shape
+    step = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // (N * K))
+    return [slice(first, first + step) for first in range(0, 0 if device.type == "meta" else E, step)]
+
+
+def _values(w: Weight, experts: slice) -> Tensor:
+    if isinstance(w, Tensor):
+        return w[experts]
+    return storage.view(w.format, *(t[experts] for t in storage.parts_of(w))).dequantize()
 
 
 def odd_width(module: Any, format: Format) -> str | None:

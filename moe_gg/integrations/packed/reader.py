@@ -67,9 +67,8 @@ class Reader:
         return formats
 
     def _stored_format(self, target: str) -> Format | None:
-        if (
-            layout := self.checkpoint.layout
-        ) is None or target not in self.experts.keys() & self.sources.keys():
+        layout = self.checkpoint.layout
+        if layout is None or target not in self.experts or target not in self.sources:
             return None
         return self.sources[target].stacked_format(self.experts[target].is_transposed, layout.stacked)
 
@@ -80,25 +79,44 @@ class Reader:
         if (format := self._stored_format(target)) is not None:
             module, stack = self.experts[target], self._stack(target, source, format, device)
             if target in self.formats:
-                return self._held(target, stack)
+                return self._held(target, packing.packed(stack, self.formats[target]))
             return {target: packing.decoded(module, stack, dtype)}
+        if target in self.formats and source.is_apart and not self.experts[target].is_transposed:
+            return self._held(target, self._streamed(target, source, dtype, device))
         tensors: dict[str, Tensor] = {}
         for name, weight in self._converted(target, source, dtype, device).items():
             check_shape(name, weight.shape, self.like[name].shape)
             if name in self.formats:
-                tensors |= self._held(name, storage.oriented(self.experts[name], weight))
+                lines = storage.oriented(self.experts[name], weight)
+                tensors |= self._held(name, packing.packed(lines, self.formats[name]))
             else:
                 tensors[name] = weight
         return tensors
 
+    def _joined_shape(self, target: str, source: Source) -> tuple[int, ...]:
+        """The parameter's [E, out, in], which its pieces must fill."""
+        expected = storage.oriented(self.experts[target], self.like[target]).shape
+        *stacked, N, K = source.every[0].shape
+        check_shape(target, (*(stacked or expected[:1]), N * len(source.weights), K), expected)
+        return expected
+
     def _stack(self, target: str, source: Source, format: Format, device: torch.device) -> Quantized:
         """The stored bytes, joined."""
-        pieces, expected = source.pieces(), storage.oriented(self.experts[target], self.like[target]).shape
-        *stacked, N, K = pieces[0].shape
-        E = stacked[0] if stacked else expected[0]
-        check_shape(target, (E, N * len(source.weights), K), expected)
-        columns = zip(*map(self.checkpoint.parts, pieces), storage.shapes(format, expected), strict=True)
+        shapes = storage.shapes(format, self._joined_shape(target, source))
+        columns = zip(*map(self.checkpoint.parts, source.pieces()), shapes, strict=True)
         return storage.view(format, *(torch.cat(parts).view(shape).to(device) for *parts, shape in columns))
+
+    def _streamed(
+        self, target: str, source: Source, dtype: torch.dtype, device: torch.device
+    ) -> list[Tensor]:
+        """Experts that are stored apart, packed as they are read. One layer's floats can take 20 GiB."""
+        shape = self._joined_shape(target, source)
+
+        def read(experts: slice) -> Tensor:
+            pieces = [self.checkpoint.floats(piece, dtype, device) for piece in source.pieces(experts)]
+            return torch.cat(pieces).view(-1, *shape[1:])
+
+        return packing.packed_in_batches(read, shape, device, self.formats[target])
 
     def _converted(
         self, target: str, source: Source, dtype: torch.dtype, device: torch.device
@@ -113,8 +131,7 @@ class Reader:
                 converter.add_tensor(target, weight.name, pattern, partial(load, weight))
         return converter.convert(target, model=self.model, config=self.model.config)
 
-    def _held(self, target: str, weight: Tensor | Quantized) -> dict[str, Tensor]:
-        """The weight's packed parts, for which its module now has places."""
-        parts = packing.packed(weight, self.formats[target])
+    def _held(self, target: str, parts: list[Tensor]) -> dict[str, Tensor]:
+        """A weight's packed parts by their keys, for which its module now has places."""
         storage.hold(self.experts[target], target.rpartition(".")[2], [part.to("meta") for part in parts])
         return {target + suffix: part for suffix, part in zip(storage.SUFFIXES, parts, strict=False)}

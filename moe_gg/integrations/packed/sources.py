@@ -42,12 +42,17 @@ class Source:
     def is_quantised(self) -> bool:
         return any(weight.format for weight in self.every)
 
-    def pieces(self) -> list[Stored]:
+    @property
+    def is_apart(self) -> bool:
+        """Whether the parameter is its experts' own matrices, one below the other."""
+        steps = [(type(op), getattr(op, "dim", None)) for op in getattr(self.converter, "operations", ())]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def pieces(self, experts: slice = slice(None)) -> list[Stored]:
         """In the order of the parameter's lines: each expert's gate, then its up."""
         patterns = self.converter.source_patterns if self.converter else self.weights
-        return [
-            piece for expert in zip(*map(self.weights.__getitem__, patterns), strict=True) for piece in expert
-        ]
+        columns = (self.weights[pattern][experts] for pattern in patterns)
+        return [piece for expert in zip(*columns, strict=True) for piece in expert]
 
     def stacked_format(self, transposed: bool, stacked: bool) -> Format | None:
         """The format in which the bytes can be joined into [E, out, in] without decoding them, if any."""
@@ -56,10 +61,8 @@ class Source:
             return None
         if len(first.shape) == 3:
             return first.format if stacked or not (self.converter or transposed) else None
-        steps = [(type(op), getattr(op, "dim", None)) for op in getattr(self.converter, "operations", ())]
-        alone, joined = steps == [(MergeModulelist, 0)], steps == [(MergeModulelist, 0), (Concatenate, 1)]
-        whole_blocks = alone or (joined and first.shape[0] % first.format.lines == 0)
-        return first.format if whole_blocks and not transposed else None
+        whole_blocks = len(self.weights) == 1 or first.shape[0] % first.format.lines == 0
+        return first.format if self.is_apart and whole_blocks and not transposed else None
 
 
 class Keys:
@@ -89,6 +92,9 @@ def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
     for key in sorted(checkpoint.files, key=dot_natural_key):
         target, pattern = keys.target(checkpoint.name_of(key))
         if target not in keys.tensors:
+            codes = checkpoint.missing_codes(key)
+            if codes and keys.target(checkpoint.name_of(codes))[0] in keys.tensors:
+                raise ValueError(f"the checkpoint has {key}, but lacks {codes}. {DAMAGED}")
             others.append(key)
         elif keys.tensors[target].is_floating_point():
             source = sources.setdefault(target, Source(keys.by_pattern.get(pattern)))
