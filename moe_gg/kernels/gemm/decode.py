@@ -123,7 +123,7 @@ def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
+def widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
     if C.scale == "fp32" or C.scale == "16-bit":
         return raw.to(tl.float32)
     elif C.scale == "e4m3":
@@ -134,7 +134,7 @@ def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
             scales = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
         else:
             scales = (bits << 16).to(tl.float32, bitcast=True)
-        return tl.fma(scales, tl.zeros_like(scales), scales)  # code 255 is NaN, not Inf
+        return scales * 0.0 + scales  # code 255 is NaN, not Inf
 
 
 # Two multiplications move a byte's magnitudes and signs to their places in a pair of bf16 values, which
@@ -172,8 +172,20 @@ def _scale_e2m1(raw, scales):
 def _scale_int4(raw, scales):
     """The same for int4, in fp32. A code in the low bits of 2^23 spares a conversion."""
     code = raw.to(tl.uint32)
-    values = (tl.join(code & 15, code >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
-    return (values * scales[:, :, None]).reshape(raw.shape[0], 2 * raw.shape[1])
+    even = ((code & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
+    odd = ((code >> 4 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
+    return tl.join(even, odd).reshape(raw.shape[0], 2 * raw.shape[1])
+
+
+@triton.jit
+def scale_elements(raw, scales, C: tl.constexpr, DTYPE: tl.constexpr):
+    """Stored bytes [L, R] times a widened scale for each."""
+    if C.element == "e2m1":
+        return _scale_e2m1(raw, scales)
+    elif C.element == "int4":
+        return _scale_int4(raw, scales).to(DTYPE)
+    else:
+        return (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
 
 
 @triton.jit
@@ -250,15 +262,9 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
     elif C.scaled_at != "element":
         values = _widen_fp8(raw, C.element == "e5m2", DTYPE)
     else:
-        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
+        blocks = widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
         scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
-        scales = scales.reshape(raw.shape)
-        if C.element == "e2m1":
-            values = _scale_e2m1(raw, scales)
-        elif C.element == "int4":
-            values = _scale_int4(raw, scales).to(DTYPE)
-        else:
-            values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+        values = scale_elements(raw, scales.reshape(raw.shape), C, DTYPE)
     if C.crosswise and C.factors == 2:
         values = (values.to(tl.float32) * line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]).to(DTYPE)
     return values.T if C.crosswise else values

@@ -57,6 +57,16 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     return Choice("Gluon kernels", fp8, Route.FP8, not problem.contraction, problem.cast == FORMATS["fp8"])
 
 
+def _sm90_packed(problem: Problem, target: Target) -> Choice | None:
+    left, right = problem.left, problem.right
+    plain = left.format is None and left.aligned and left.dtype == problem.dtype == torch.bfloat16
+    if not (target.gluon and plain and right.in_squares and not right.transformed):
+        return None
+    from moe_gg.kernels.gemm.sm90 import packed
+
+    return Choice("Gluon kernels", packed, Route.DECODED, gathers=True, fuses=True)
+
+
 def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
     if not (problem.left.format or problem.right.format):
         return None
@@ -80,7 +90,7 @@ def _fits_sm90(problem: Problem, target: Target) -> bool:
     return target.gluon and problem.dtype.itemsize == 2 and problem.left.aligned and problem.right.aligned
 
 
-_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portable_quantized, _sm90_bf16]
+_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _sm90_packed, _portable_quantized, _sm90_bf16]
 
 
 @functools.cache
@@ -105,7 +115,7 @@ def copies_first(product: Product | None, h_width: int) -> bool:
 
 def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Target) -> bool:
     """Whether to decode a quantised weight before a product that no recipe casts."""
-    if not target.kernels or dtype.itemsize != 2 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
+    if not target.kernels or dtype != torch.bfloat16 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
         return False
     return num_rows >= UNPACK_FROM_ROWS * w.shape[0]
 

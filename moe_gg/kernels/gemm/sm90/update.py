@@ -50,19 +50,27 @@ def load(ring, stage, phase, u, b, job, left, right, STEPS: gl.constexpr, COPIER
     return stage, phase
 
 
+@gluon.constexpr_function
+def _for_16_bits(layout):
+    """The same registers, but a layout also says how long its instruction's contraction is."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, layout.instr_shape[1], 16])
+
+
 @gluon.jit
 def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.constexpr):
     """To a warp group's 64 rows, whose `sums` are a tuple of the whole tile or of its halves."""
     COLUMNS: gl.constexpr = 2 * HALF // len(sums)
+    LAYOUT: gl.constexpr = sums[0].type.layout
     for _ in gl.static_range(STEPS):
         multicast.wait_full(ring, link, stage, phase)
         rows, added = _part(ring.a, stage, u, 64, ROWS, GROUP), ()
         for i in gl.static_range(len(sums)):
             columns = _part(ring.b, stage, u, COLUMNS, 2 * HALF, i).permute((1, 0))
+            acc = gl.convert_layout(sums[i], _for_16_bits(LAYOUT), assert_trivial=True)
             pipeline.take_turn(GROUP)
-            running = hopper.warpgroup_mma(rows, columns, sums[i], is_async=True)
+            running = hopper.warpgroup_mma(rows, columns, acc, is_async=True)
             pipeline.pass_turn(GROUP)
-            added += (hopper.warpgroup_mma_wait(0, (running,)),)
+            added += (gl.convert_layout(hopper.warpgroup_mma_wait(0, (running,)), LAYOUT, assert_trivial=True),)
         multicast.release(ring, link, stage)
         sums = added
         stage, phase = pipeline.advance(stage, phase)
