@@ -21,8 +21,8 @@ class SwappedLoans(Loans):
         _guard_later_tuners()
 
     def adopt(self, wrapper: nn.Module) -> None:
-        methods = {"_activate_lora": lend, "get_param": _described, "merge": _merge, "unmerge": _unmerge}
-        patch(wrapper, **{name: Method(function, wrapper) for name, function in methods.items()})
+        patch(wrapper, _activate_lora=Method(lend, wrapper), get_param=Method(_described, wrapper))
+        patch(wrapper, merge=Method(_merge, wrapper), unmerge=Method(_unmerge, wrapper))
 
     def accepts(self, module: nn.Module, rank: int) -> bool:
         if rank > MAX_RANK and storage.is_packed(module):

@@ -129,8 +129,8 @@ def _layer_rows(
     for source, backend in product(args.recipe, args.backend):
         recipe = Recipe.load(source)
         name = f"{recipe.name} {resolve_backend(backend, inputs.x)}"
-        make = partial(layers.ours, recipe=source, backend=backend)
-        entries.append((name, make, timing.narrowest_bits(recipe)))
+        ours = partial(layers.ours, recipe=source, backend=backend)
+        entries.append((name, ours, timing.narrowest_bits(recipe)))
     baseline_ms = None
     for name, make, bits in entries:
         contender = make(inputs)
@@ -167,12 +167,7 @@ def _show_headings(title: str, table: str = "layer") -> None:
 
 
 def _validate_lora(args: argparse.Namespace) -> None:
-    if not args.model and (args.tokens, args.layers, args.head, args.compile) != (
-        _TOKENS,
-        None,
-        False,
-        False,
-    ):
+    if not args.model and (args.tokens != _TOKENS or args.layers is not None or args.head or args.compile):
         raise ValueError("--tokens, --layers, --head and --compile need --model")
     if args.lora is None:
         if args.model or args.experts != ["bf16"]:

@@ -13,7 +13,6 @@ from moe_gg import reference
 from moe_gg.cli.bench import layers, timing
 from moe_gg.cli.bench.floors import Kernel, launches, name_steps
 from moe_gg.cli.shapes import Shape
-from moe_gg.layers.checks import Weight
 from moe_gg.recipe import Recipe
 
 Row = dict[str, Any]
@@ -30,7 +29,7 @@ class Case(NamedTuple):
     ids: Tensor
     p: Tensor
     dout: Tensor
-    weights: Sequence[Weight]
+    weights: Sequence[Any]  # tensors, or their quantised forms
     factors: Sequence[Tensor]  # a and b of the up projection, then of the down one; none without LoRA
 
     def forward(self, experts: Callable[..., Tensor]) -> Tensor:

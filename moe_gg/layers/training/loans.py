@@ -41,7 +41,8 @@ class Loans:
 
     def __init__(self, names: Sequence[str], transposed: bool = False) -> None:
         self.transposed = transposed
-        self.open: dict[str, list[Any]] = {name: [] for name in names}  # a list, since threads may overlap
+        # The wrapper and its active adapters, for each call in progress: threads may overlap.
+        self.open: dict[str, list[tuple[Any, list[str]]]] = {name: [] for name in names}
         _adopt_later_wrappers()
 
     def __reduce__(self) -> tuple[Any, ...]:
