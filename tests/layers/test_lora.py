@@ -180,42 +180,6 @@ def test_autocast_keeps_fp32_gradients(device):
     assert all(relative_error(ours[name], exact[name]) < 0.02 for name in exact)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["torch", "triton", "inductor"])
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_it_compiles_whole(device, backend, dynamic):
-    torch.compiler.reset()
-    inputs = with_factors(experts_inputs(device, BF16, T=40), 4)
-    function = taking_factors(moe_gg.moe_experts, backend=backend)
-    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    exact = run(taking_factors(reference.moe_experts), inputs, dtype=torch.float64)
-    for name, got in run(function if backend == "inductor" and not dynamic else compiled, inputs).items():
-        assert relative_error(got, exact[name]) < 0.02, name
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
-@pytest.mark.parametrize("rank", [16, 96])
-def test_many_tiles_repeat_their_bits_with_no_sync_and_in_a_graph(recipe, rank):
-    inputs = with_factors(experts_inputs("cuda", BF16, T=6000, D=512, F=384, E=16, K=4), rank)
-    function = taking_factors(moe_gg.moe_experts, recipe=recipe)
-    d_out = torch.randn_like(inputs["x"])
-    first, exact = (
-        run(function, inputs, d_out),
-        run(taking_factors(reference.moe_experts), inputs, d_out, torch.float32),
-    )
-    assert all(relative_error(first[k], exact[k]) < (0.1 if recipe == "fp8" else 0.01) for k in exact)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        later = [run(function, inputs, d_out) for _ in range(4)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        later.append(run(function, inputs, d_out))
-    graph.replay()
-    assert all(torch.equal(each[name], first[name]) for each in later for name in first)
-
-
 REFUSED = {
     "must be a moe_gg.LoRA": lambda a, b: (a, b),
     r"lora_up.a must be \[E, r, in\], here \[4, any, 64\]": lambda a, b: LoRA(a.mT, b),

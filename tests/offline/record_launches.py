@@ -49,7 +49,7 @@ def _cast(spec):
 
 
 def _coding(coding):
-    extras = [name for name in ("crosswise", "has_factor", "in_words", "mask_k") if getattr(coding, name)]
+    extras = [name for name in ("crosswise", "factors", "in_words", "mask_k") if getattr(coding, name)]
     blocks = f":{coding.scale}:{coding.scale_outer}x{coding.scale_k}" * (coding.scale != "none")
     return "+".join([coding.element + blocks, *extras])
 

@@ -45,11 +45,14 @@ def test_output_and_gradients(device, backend, kind, when, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS[:4])
-def test_whole_tiles_with_biases_and_interleaved_gates(device, kind):
-    inputs = with_factors(experts_inputs(device, BF16, T=100, D=256, F=256, E=2, bias=True), 16)
+@pytest.mark.parametrize("kind", KINDS)
+def test_widths_that_hopper_decodes_with_biases(device, kind):
+    """As in GPT-OSS, they are multiples of 64 and no more."""
+    inputs = with_factors(experts_inputs(device, BF16, T=150, D=320, F=192, E=3, bias=True), 16)
     frozen = {name: packed(inputs[name], kind) for name in ("w_up", "w_down")}
-    check_lora("moe_experts", inputs, "triton", frozen=frozen, activation=GPT_OSS)
+    check_lora(
+        "moe_experts", inputs, "triton", frozen=frozen, activation=GPT_OSS if kind == "mxfp4" else "swiglu"
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

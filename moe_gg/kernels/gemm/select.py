@@ -90,7 +90,12 @@ def _fits_sm90(problem: Problem, target: Target) -> bool:
     return target.gluon and problem.dtype.itemsize == 2 and problem.left.aligned and problem.right.aligned
 
 
-_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _sm90_packed, _portable_quantized, _sm90_bf16]
+_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [
+    _sm90_fp8,
+    _sm90_packed,
+    _portable_quantized,
+    _sm90_bf16,
+]
 
 
 @functools.cache

@@ -155,7 +155,14 @@ def multiply(
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr, B_ROWS: gl.constexpr, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr, TRANSPOSE: gl.constexpr):
+def allocate(
+    DTYPE: gl.constexpr,
+    B_ROWS: gl.constexpr,
+    pair,
+    A_ROWS: gl.constexpr,
+    COPIERS: gl.constexpr,
+    TRANSPOSE: gl.constexpr,
+):
     """A stage is full after the TMA and the copies of each of COPIERS threads."""
     a_stages = gl.allocate_shared_memory(DTYPE, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
     b_stages = gl.allocate_shared_memory(DTYPE, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)
@@ -176,7 +183,9 @@ def _rows_kernel(
     GATHERED: gl.constexpr = a is None
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
-    ring, staging, mail, spare = allocate(w.dtype, w.block_type.shape[1], pair, ROWS, 32 * WARPS if GATHERED else 0, False)
+    ring, staging, mail, spare = allocate(
+        w.dtype, w.block_type.shape[1], pair, ROWS, 32 * WARPS if GATHERED else 0, False
+    )
     gl.warp_specialize(
         [
             (multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),

@@ -46,7 +46,11 @@ def _runs(shape, k, column, C: gl.constexpr, ITEMS: gl.constexpr):
     line, start = (k, column) if C.crosswise else (column, k)
     i = gl.arange(0, 2 * _SIDE, gl.SliceLayout(1, LAYOUT))[:, None]
     starts = gl.minimum(start // _SIDE, shape[1] // _SIDE - 1) * _SIDE + i % 2 * _RUN
-    return gl.minimum(line + i // 2, shape[0] - 1), starts, gl.arange(0, ITEMS, gl.SliceLayout(0, LAYOUT))[None, :]
+    return (
+        gl.minimum(line + i // 2, shape[0] - 1),
+        starts,
+        gl.arange(0, ITEMS, gl.SliceLayout(0, LAYOUT))[None, :],
+    )
 
 
 @gluon.jit
@@ -79,7 +83,9 @@ def _fetch(w, shape, group, k, column, C: gl.constexpr):
 
 @gluon.jit
 def _prefetch(pointers):
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1
+    )
 
 
 @gluon.jit
@@ -101,7 +107,9 @@ def _spread(blocks, t):
 
 
 @gluon.jit
-def _load(ring, mail, a, source, w, shape, u, u_b, width, MORE: gl.constexpr, C: gl.constexpr, APART: gl.constexpr):
+def _load(
+    ring, mail, a, source, w, shape, u, u_b, width, MORE: gl.constexpr, C: gl.constexpr, APART: gl.constexpr
+):
     squares = pipeline.view(ring.b, gl.bfloat16, [4 * STAGES, _SIDE, _SIDE], SMEM_16BIT)
     stage, phase, turn = 0, 1, 0
     job = receive(mail, turn)
@@ -144,7 +152,9 @@ def _packed_rows_kernel(
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128
     COPIERS: gl.constexpr = 32 * WARPS if a is None else 0
-    ring, staging, mail, spare = allocate(gl.bfloat16, _SIDE if C.crosswise else HALF, None, ROWS, COPIERS, False)
+    ring, staging, mail, spare = allocate(
+        gl.bfloat16, _SIDE if C.crosswise else HALF, None, ROWS, COPIERS, False
+    )
     gl.warp_specialize(
         [
             (multiply, (ring, staging, mail, None, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),
@@ -170,7 +180,17 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     weights = decode.pointers(stored, columns=False, has_fp8=True), tuple(stored.shape[1:])
     operands = *weights, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired
-    arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing, coding, WARPS
+    arguments = (
+        *operands,
+        schedule,
+        factor_of(a, w),
+        *update.describe(epilogue.update),
+        *finishing,
+        coding,
+        WARPS,
+    )
     alone = tiles._replace(in_pairs=False)
-    multicast.launch_persistent(_packed_rows_kernel, alone, target, arguments, maxnreg=168 if WARPS == 2 else 128)
+    multicast.launch_persistent(
+        _packed_rows_kernel, alone, target, arguments, maxnreg=168 if WARPS == 2 else 128
+    )
     return work.outputs

@@ -70,7 +70,9 @@ def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.conste
             pipeline.take_turn(GROUP)
             running = hopper.warpgroup_mma(rows, columns, acc, is_async=True)
             pipeline.pass_turn(GROUP)
-            added += (gl.convert_layout(hopper.warpgroup_mma_wait(0, (running,)), LAYOUT, assert_trivial=True),)
+            added += (
+                gl.convert_layout(hopper.warpgroup_mma_wait(0, (running,)), LAYOUT, assert_trivial=True),
+            )
         multicast.release(ring, link, stage)
         sums = added
         stage, phase = pipeline.advance(stage, phase)
