@@ -11,6 +11,7 @@ import torch
 pytest.importorskip("transformers")
 
 import tiny_models
+import transformers
 from loaded import IDS, assert_same_bits, expert_weights, packed_modules, response, stock
 from support import relative_error, sqnr
 
@@ -18,7 +19,9 @@ import moe_gg
 from moe_gg.integrations.packed import packing
 
 DECIBELS = {"nvfp4": 21.0, "mxfp4": 18.7, "fp8_128x128": 31.0}
-OFF_THE_INTERFACE = {"llama4_text", "dbrx", "jetmoe", "aria_text", "longcat_flash"}  # in 5.17
+OFF_THE_INTERFACE = {"llama4_text", "dbrx", "jetmoe"}
+if transformers.__version__.startswith("5.17."):
+    OFF_THE_INTERFACE |= {"aria_text", "longcat_flash"}
 
 
 def check_packing(family, experts, folder, device):
@@ -41,16 +44,39 @@ def check_packing(family, experts, folder, device):
         assert relative_error(got, want) < 1e-4
 
 
+@pytest.mark.slow_except("qwen3_moe", "nvfp4")
 @pytest.mark.parametrize("experts", DECIBELS)
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_loading_and_swap_pack_alike(family, experts, tmp_path, device):
     check_packing(family, experts, tmp_path, device)
 
 
-@pytest.mark.slow_except("granitemoe", "nemotron_h")
+@pytest.mark.slow_except("nemotron_h")
 @pytest.mark.parametrize("family", sorted({*tiny_models.FAMILIES} - OFF_THE_INTERFACE))
 def test_every_family_on_the_interface(family, tmp_path, device):
     check_packing(family, "nvfp4", tmp_path, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "text"), [("qwen3_vl_moe", "qwen3_moe"), ("qwen3_5_moe", "qwen3_5_moe_text")]
+)
+def test_models_with_a_vision_tower(kind, text, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=tiny_models.FAMILIES[text] | rope, vision_config=vision
+    )
+    whole = transformers.AutoModelForImageTextToText
+    model = whole.from_config(config).eval()
+    model.save_pretrained(tmp_path / "floats")
+    moe_gg.swap(model, experts="nvfp4")
+    model.save_pretrained(tmp_path / "packed")
+    for folder in tmp_path / "floats", tmp_path / "packed":
+        assert_same_bits(moe_gg.from_pretrained(folder, experts="nvfp4", auto_class=whole), model)
+        if kind == "qwen3_5_moe":  # whose language model loads alone
+            alone = moe_gg.from_pretrained(folder, experts="nvfp4")
+            assert_same_bits(alone.model, model.model.language_model)
 
 
 @pytest.mark.parametrize("experts", DECIBELS)

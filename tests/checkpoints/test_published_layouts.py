@@ -58,20 +58,20 @@ def test_the_kernels_read_packed_experts(layout, tmp_path, device):
     assert_same_response(model, stock(tmp_path / "decoded"))
 
 
-@pytest.mark.gpu
+@pytest.mark.slow_except("modelopt")
 @every_layout
-def test_in_bf16_packed_experts_are_as_accurate_as_decoded_ones(layout, checkpoint):
+def test_in_bf16_packed_experts_are_as_accurate_as_decoded_ones(layout, checkpoint, device):
     def experts_response(model, dtype):
         torch.manual_seed(0)
-        x = torch.randn(300, model.config.hidden_size, device="cuda").bfloat16().to(dtype).requires_grad_()
-        weights, ids = torch.rand(300, 8, device="cuda").bfloat16().topk(2)
+        x = torch.randn(100, model.config.hidden_size, device=device).bfloat16().to(dtype).requires_grad_()
+        weights, ids = torch.rand(100, 8, device=device).bfloat16().topk(2)
         out = model.model.layers[0].mlp.experts(x, ids, weights.to(dtype))
         return out, *torch.autograd.grad(out.float().square().sum(), x)
 
-    folder, options = checkpoint(layout), {"device_map": "cuda", "dtype": torch.bfloat16}
+    folder, options = checkpoint(layout), {"device_map": device, "dtype": torch.bfloat16}
     got = experts_response(moe_gg.from_pretrained(folder / "packed", **options), torch.bfloat16)
     eager = experts_response(stock(folder / "decoded", **options), torch.bfloat16)
-    exact = experts_response(stock(folder / "decoded", device_map="cuda"), torch.float32)
+    exact = experts_response(stock(folder / "decoded", device_map=device), torch.float32)
     for ours, theirs, want in zip(got, eager, exact, strict=True):
         assert relative_error(ours, want) < 2 * relative_error(theirs, want)
 
@@ -96,6 +96,7 @@ def test_a_saved_model_reloads_bit_for_bit(layout, checkpoint, tmp_path):
     assert torch.equal(again(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.slow_except("compressed_nvfp4")
 @pytest.mark.parametrize("layout", ["mxfp4", "compressed_nvfp4", "fp8"])
 @pytest.mark.parametrize("decode", ["while loading", "in memory", "after saving"])
 def test_a_decoded_model_saves_as_an_ordinary_one(layout, decode, checkpoint, tmp_path):

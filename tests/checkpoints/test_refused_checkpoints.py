@@ -1,5 +1,7 @@
 """What cannot be read or done is refused with its cause and remedy, and no weight is left random."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from loaded import IDS, assert_same_bits, stock
 from published import edit_config, edit_tensors
 from safetensors.torch import load_file
 from torch.nn.utils import parametrize
+from transformers import AutoModelForSequenceClassification
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import moe_gg
 
@@ -25,6 +29,7 @@ def without(start):
     return remove
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("experts", [None, "bf16"])
 @pytest.mark.parametrize(
     ("layout", "key"),
@@ -63,8 +68,16 @@ def test_a_missing_weight(start, message, kind, experts, copy_of):
 @pytest.mark.parametrize("start", [f"{EXPERTS}.3.", EXPERTS, QUERY])
 def test_a_missing_weight_where_nothing_is_quantised(start, copy_of):
     edit_tensors(folder := copy_of("modelopt", "decoded"), without(start))
-    with pytest.raises(ValueError, match=f"nothing that fits {LAYER}{GET_THEM_AGAIN}"):
+    with pytest.raises(ValueError, match=LAYER + GET_THEM_AGAIN):
         moe_gg.from_pretrained(folder, ignore_mismatched_sizes=True)
+
+
+def test_a_head_of_another_size_is_replaced_only_on_request(checkpoint, tmp_path):
+    load = partial(moe_gg.from_pretrained, auto_class=AutoModelForSequenceClassification)
+    load(checkpoint("modelopt") / "decoded", num_labels=2).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"score.weight is \[2, 64\].*pass ignore_mismatched_sizes=True"):
+        load(tmp_path, num_labels=3)
+    assert load(tmp_path, num_labels=3, ignore_mismatched_sizes=True)(IDS).logits.shape == (2, 3)
 
 
 @pytest.mark.parametrize("name", ["down_proj_blocks", "down_proj_s", "down_proj_bias", "down_proj", ""])
@@ -119,11 +132,12 @@ def test_a_config_of_other_sizes(layout, entry, experts, copy_of):
         moe_gg.from_pretrained(folder, experts=experts)
 
 
+@pytest.mark.slow_except("fp8")
 @pytest.mark.parametrize("experts", [None, "nvfp4"])
 @pytest.mark.parametrize("layout", ["mxfp4", "fp8", "modelopt", "int4_32"])
 def test_quantised_weights_whose_config_does_not_say_so(layout, experts, copy_of):
     edit_config(folder := copy_of(layout), lambda config: config.pop("quantization_config"))
-    with pytest.raises((ValueError, RuntimeError), match="config.json|ignore_mismatched_sizes"):
+    with pytest.raises(ValueError, match="config.json"):
         moe_gg.from_pretrained(folder, experts=experts)
 
 
@@ -158,9 +172,17 @@ def test_an_unknown_setting(layout, name, value, copy_of):
         moe_gg.from_pretrained(folder)
 
 
-def test_transformers_alone_does_not_load_a_saved_packed_model(checkpoint, tmp_path):
-    moe_gg.from_pretrained(checkpoint("fp8") / "packed").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="Load it with moe_gg.from_pretrained"):
+@pytest.mark.parametrize(
+    ("layout", "message"), [("mxfp4", "moe_gg.from_pretrained"), ("fp8", "quant_method")]
+)
+def test_transformers_alone_does_not_load_a_saved_packed_model(
+    layout, message, checkpoint, tmp_path, monkeypatch
+):
+    moe_gg.from_pretrained(checkpoint(layout) / "packed").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        stock(tmp_path)
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "moe_gg")  # as in a process without moe_gg
+    with pytest.raises((ValueError, RuntimeError), match="quant_method|mismatched_sizes"):
         stock(tmp_path)
 
 

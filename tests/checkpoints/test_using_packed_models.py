@@ -5,14 +5,16 @@ import torch
 
 pytest.importorskip("transformers")
 
-from loaded import IDS, assert_same_bits, response, stock
+from loaded import IDS, assert_same_bits, expert_weights, stock
 from published import LAYOUTS
 from support import relative_error
 from transformers import Trainer, TrainingArguments
 
 import moe_gg
+from moe_gg.layers.experts import projection
 
 
+@pytest.mark.slow_except("mxfp4", "modelopt")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_generate_gives_the_decoded_models_tokens(layout, checkpoint):
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
@@ -30,6 +32,7 @@ def train(model, folder, **options):
     return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
+@pytest.mark.slow_except("mxfp4")
 @pytest.mark.parametrize("layout", ["mxfp4", "modelopt"])
 def test_trainer_trains_the_other_weights_as_it_does_around_frozen_floats(layout, checkpoint, tmp_path):
     model, floats = (
@@ -43,6 +46,7 @@ def test_trainer_trains_the_other_weights_as_it_does_around_frozen_floats(layout
     assert_same_bits(moe_gg.from_pretrained(tmp_path / "ours" / "checkpoint-4"), model)
 
 
+@pytest.mark.slow
 def test_trainer_resumes(checkpoint, tmp_path):
     first, second = (moe_gg.from_pretrained(checkpoint("compressed_nvfp4") / "packed") for _ in range(2))
     train(first, tmp_path, save_steps=2)
@@ -50,6 +54,7 @@ def test_trainer_resumes(checkpoint, tmp_path):
     assert_same_bits(second, first)
 
 
+@pytest.mark.slow
 def test_trainer_trains_lora_as_stock_peft_does_on_the_decoded_model(checkpoint, tmp_path):
     peft = pytest.importorskip("peft")
 
@@ -63,8 +68,24 @@ def test_trainer_trains_lora_as_stock_peft_does_on_the_decoded_model(checkpoint,
     assert got[-1] < got[0] and relative_error(got.diff(), want.diff()) < 1e-2
 
 
-def test_the_fp8_recipe_runs_stored_fp8_weights(checkpoint, device):
-    folder = checkpoint("fp8")
+def test_the_fp8_recipe_multiplies_by_the_stored_bytes(checkpoint, device, monkeypatch):
+    folder, seen, rows = checkpoint("fp8"), set(), projection.rows
     model = moe_gg.from_pretrained(folder / "packed", recipe="fp8", backend="torch", device_map=device)
-    for got, want in zip(response(model), response(stock(folder / "decoded")), strict=True):
-        assert 1e-3 < relative_error(got, want) < 0.4
+
+    def watched(x, w, *args):
+        seen.add(w.data.data_ptr())
+        return rows(x, w, *args)
+
+    monkeypatch.setattr(projection, "rows", watched)
+    got, want = model(IDS.to(device)).logits, stock(folder / "decoded")(IDS).logits
+    assert seen == {t.data_ptr() for t in expert_weights(model).values()}
+    assert 1e-3 < relative_error(got, want) < 0.2
+
+
+@pytest.mark.slow
+def test_a_packed_block_traces_whole(checkpoint):
+    block = moe_gg.from_pretrained(checkpoint("modelopt") / "packed").model.layers[0].mlp
+    x = torch.randn(1, 9, 64, requires_grad=True)
+    got, want = torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x)
+    assert relative_error(got, want) < 1e-6
+    assert relative_error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want))) < 1e-6

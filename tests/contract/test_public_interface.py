@@ -13,7 +13,8 @@ import pytest
 import moe_gg
 
 ROOT = Path(__file__).parents[2]
-EXPERTS = "b_up=None, b_down=None, activation='swiglu', recipe='bf16', backend='auto', weight_casts=None"
+EXTRAS = "b_up=None, b_down=None, lora_up=None, lora_down=None, activation='swiglu'"
+EXPERTS = f"{EXTRAS}, recipe='bf16', backend='auto', weight_casts=None"
 CAST = "sizes=None, ends=None, rounding='nearest', hadamard=None, backend='auto'"
 SIGNATURES = {
     "MoE": "dim, hidden_dim, num_experts, top_k, *, activation='swiglu', bias=False, shared_hidden_dim=0, "
@@ -28,7 +29,7 @@ SIGNATURES = {
     "LoRA": "a, b, scale=1.0",
     "moe_experts": f"x, expert_ids, expert_weights, w_up, w_down, *, {EXPERTS}",
     "grouped_experts": f"x, w_up, w_down, *, sizes=None, ends=None, {EXPERTS}",
-    "grouped_gemm": "x, w, *, sizes=None, ends=None, bias=None, out_dtype=None, "
+    "grouped_gemm": "x, w, *, sizes=None, ends=None, bias=None, lora=None, out_dtype=None, "
     "recipe='bf16', backend='auto'",
     "grouped_gemm_static": "xs, ws, *, backend='auto'",
     "grouped_gemm_dynamic": "x, w, valid_rows, *, backend='auto'",
@@ -51,11 +52,9 @@ SIGNATURES = {
     "unswap": "model",
     "expert_parallel": "model, mesh",
     "clip_grad_norm_": "parameters, max_norm",
-    "reference.moe_experts": "x, expert_ids, expert_weights, w_up, w_down, *, b_up=None, b_down=None, "
-    "activation='swiglu'",
-    "reference.moe": "x, w_router, w_up, w_down, top_k, *, b_up=None, b_down=None, activation='swiglu', "
-    "expert_ids=None",
-    "reference.grouped_gemm": "x, w, *, sizes=None, ends=None, bias=None",
+    "reference.moe_experts": f"x, expert_ids, expert_weights, w_up, w_down, *, {EXTRAS}",
+    "reference.moe": f"x, w_router, w_up, w_down, top_k, *, {EXTRAS}, expert_ids=None",
+    "reference.grouped_gemm": "x, w, *, sizes=None, ends=None, bias=None, lora=None",
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from ops import opcheck
 from support import relative_error, sqnr
 
-from moe_gg import Format, quantize, quantize_both
+from moe_gg import Format, Quantized, quantize, quantize_both
 from moe_gg.formats import FORMATS
 
 GROUPABLE = [name for name, format in FORMATS.items() if format.lines == 1]
@@ -80,6 +80,23 @@ def test_nvfp4_keeps_rows_far_below_the_largest(power, least, backend, device):
     x = torch.randn(64, 256, device=device)
     x[32:] *= 2.0**power
     assert sqnr(quantize(x, "nvfp4", backend=backend).dequantize()[32:], x[32:]) > least
+
+
+@pytest.mark.parametrize(("span", "rule"), [(32, "bf16"), (128, "fp16"), (32, "fp32")])
+def test_int4_decodes_exactly_along_each_axis(span, rule):
+    format, codes = Format("int4", span, rule), torch.randint(16, (2, 24, 160))
+    scale = torch.randn(2, 24, -(-160 // span)).to(format.scale_dtype)
+    q = Quantized((codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scale, None, format, (2, 24, 160))
+    want = (codes - 8) * scale.float().repeat_interleave(span, -1)[..., :160]
+    assert torch.equal(q.dequantize(), want) and torch.equal(q.mT.dequantize(), want.mT)
+    assert Format.from_spec(format.spec) == format
+
+
+def test_a_global_scale_for_each_line_follows_its_line():
+    q = replace(quantize(torch.randn(2, 96, 96), "nvfp4"), global_scale=None)  # decoded in several pieces
+    factors = torch.rand(2, 96)
+    want, q = q.dequantize() * factors[..., None], replace(q, global_scale=factors)
+    assert torch.equal(q.dequantize(), want) and torch.equal(q.mT.dequantize(), want.mT)
 
 
 def test_a_format_is_given_by_name():
@@ -229,6 +246,7 @@ def test_registered_op(name, shape, ends, device):
     ("x", "format", "options", "message"),
     [
         (torch.ones(4, 32), "fp6", {}, "format must be one of 'fp8'.*got 'fp6'"),
+        (torch.ones(4, 32), Format("int4", 32), {}, 'nothing is cast to int4.*use "nvfp4"'),
         (torch.ones(4, 32), "fp8", {"rounding": None}, "rounding must be one of 'nearest', 'stochastic'"),
         (torch.ones(4, 32), "fp8", {"hadamard": 24}, "hadamard must be one of 16, 32, 64; got 24"),
         (torch.ones(2, 4, 32), "fp8", {"axis": 0}, "axis must be one of the last two"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from moe_gg.formats import FORMATS, Format
 
-OWN_METHOD = "moe_gg"
+OWN_METHOD, _LOADER = "moe_gg", "moe_gg.from_pretrained"
 _FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}  # safetensors' names, and int4's scale rules
 _REMEDY = 'Use an unquantised release of the model, with experts="nvfp4" if it is too large'
 
@@ -66,14 +66,21 @@ _OWN = Layout(
 
 
 def own_config(formats: Mapping[str, Format]) -> dict[str, Any]:
-    """The `quantization_config` of a saved model, whose packed weights have these names and formats."""
-    return {"quant_method": OWN_METHOD, "formats": {name: format.spec for name, format in formats.items()}}
+    """The `quantization_config` of a saved model, whose packed weights have these names and formats.
+
+    transformers passes over a method that it does not know, and would take fp8 codes for the weights, since
+    their shapes fit. It stops at a config that names no method.
+    """
+    method = {"quant_method": OWN_METHOD} if any(each.packing > 1 for each in formats.values()) else {}
+    return method | {"load_with": _LOADER, "formats": {name: each.spec for name, each in formats.items()}}
 
 
 def layout_of(config: Mapping[str, Any]) -> Layout:
     """Only what decides the weights' values is read. The tensors themselves show which are quantised."""
     if not isinstance(config, Mapping):
         raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
+    if config.get("load_with") == _LOADER:
+        return _own(config)
     config = {**config, **(config.get("quantization") or {})}  # as modelopt nests it in hf_quant_config.json
     method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
     return _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
@@ -158,5 +165,4 @@ _READERS = {
     "modelopt_fp4": _modelopt,
     "compressed-tensors": _compressed_tensors,
     "compressed_tensors": _compressed_tensors,
-    OWN_METHOD: _own,
 }

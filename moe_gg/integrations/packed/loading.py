@@ -50,7 +50,9 @@ def from_pretrained(
         raise ImportError("from_pretrained needs transformers: pip install 'moe-gg[transformers]'") from error
     from moe_gg.integrations.packed.quantizer import Request
 
-    with_info = kwargs.pop("output_loading_info", False)
+    with_info, new_head = (
+        kwargs.pop(name, False) for name in ("output_loading_info", "ignore_mismatched_sizes")
+    )
     config, kwargs = _config(path, kwargs)
     layout = _take_layout(path, config, kwargs)
     if layout or wanted.format:
@@ -59,8 +61,8 @@ def from_pretrained(
         kwargs["quantization_config"] = Request(layout, wanted, skip)
     kwargs.setdefault("use_kernels", False)  # a hub kernel on the block would bypass the experts
     load = (auto_class or AutoModelForCausalLM).from_pretrained
-    model, info = load(path, config=config, output_loading_info=True, **kwargs)
-    _check_complete(model, info)
+    model, info = load(path, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    _check_complete(model, info, new_head)
     swap(model, recipe, skip=skip, backend=backend)
     return (model, info) if with_info else model
 
@@ -95,14 +97,26 @@ def _take_layout(path: str | PathLike[str], config: Any, kwargs: dict[str, Any])
     return None if beside is None else layout_of(json.loads(Path(beside).read_bytes()))
 
 
-def _check_complete(model: Any, info: dict[str, Any]) -> None:
-    """transformers only logs these. A new head for another task is the one thing that may start random."""
+def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
+    """transformers only logs these. A head for another task is the one thing that may start random."""
     from moe_gg.integrations.packed.checkpoint import DAMAGED
+    from moe_gg.integrations.packed.reader import check_shape
 
     pretrained = {*model.base_model.modules(), model.get_output_embeddings()}
-    for key in sorted({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}):
-        if model.get_submodule(key.rpartition(".")[0]) in pretrained:
-            raise ValueError(f"the checkpoint has nothing that fits {key}, which would be random. {DAMAGED}")
+
+    def is_pretrained(key: str) -> bool:
+        return model.get_submodule(key.rpartition(".")[0]) in pretrained
+
+    for key, found, expected in sorted(info["mismatched_keys"]):
+        if is_pretrained(key):
+            check_shape(key, found, expected)
+        elif not new_head:
+            raise ValueError(
+                f"{key} is {list(found)} in the checkpoint, and {list(expected)} in the model. For a new, "
+                "random head, pass ignore_mismatched_sizes=True"
+            )
+    for key in filter(is_pretrained, sorted(info["missing_keys"])):
+        raise ValueError(f"the checkpoint has nothing that fits {key}, which would be random. {DAMAGED}")
     loaded = model.state_dict().keys()
     for key in sorted(info["unexpected_keys"]):
         if re.sub(r"_scales?(_inv)?$", "", key) in loaded:

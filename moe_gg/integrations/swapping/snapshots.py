@@ -46,7 +46,8 @@ class Snapshot:
 
     def _read(self, holder: Any) -> list[Any]:
         own, kind = vars(holder), type(holder)
-        values = [*map(own.get, self._names), *[getattr(kind, name, None) for name in self._methods]]
+        values: list[Any] = [*map(own.get, self._names)]
+        values += [getattr(kind, name, None) for name in self._methods]
         if self._lookups:
             values += [scope.get(name) for scope, name in self._lookups]
         values += [cell.cell_contents for cell in self._cells]
