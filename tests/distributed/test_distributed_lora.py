@@ -67,6 +67,11 @@ def compare():
             assert max(errors) < tolerance, (experts, spread.__name__, errors)
 
     layer = with_lora(moe_gg.MoE(16, 8, 4, 2))
+    fully_shard(layer.model.experts.lora_A["default"], mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="wrap each decoder layer"):
+        layer(torch.randn(3, 16))
+
+    layer = with_lora(moe_gg.MoE(16, 8, 4, 2))
     moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
     with pytest.raises(ValueError, match="take no LoRA"):
         layer(torch.randn(3, 16))

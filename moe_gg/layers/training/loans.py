@@ -121,6 +121,11 @@ def _update(wrapper: Any, adapters: list[str], transposed: bool) -> LoRA:
 def _factors(wrapper: Any, adapter: str) -> LoRA:
     """Views of peft's weights. Its A is [E * r, in], expert by expert, and its B [out, r * E], by rank."""
     a, b, E = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
+    if any(each.ndim != 2 or hasattr(each, "placements") for each in (a, b)):
+        raise ValueError(
+            f"the LoRA factors of {wrapper.parameter_name} are still sharded when the experts read them. "
+            "Have FSDP wrap each decoder layer, and not lora_A or lora_B, which are never called"
+        )
     a_ErK, b_NrE = a.view(E, -1, a.shape[1]), b.view(b.shape[0], -1, E)
     return LoRA(a_ErK, b_NrE.permute(2, 0, 1), wrapper.scaling[adapter])
 
