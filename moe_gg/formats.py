@@ -330,7 +330,7 @@ class Quantized:
             out[..., rows, :] = self._rearranged(stored_values(self, rows), rows)
         return out
 
-    def _rearranged(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
+    def _rearranged(self, values: Tensor, rows: slice | None = None) -> Tensor:
         """The stored values of `rows` without their transform and padding, times `global_scale`."""
         if self.hadamard:
             lines = values if self.axis == -1 else values.mT
@@ -345,7 +345,9 @@ class Quantized:
                 return values
             if factor.ndim == 1:
                 return values * factor.view(-1, *[1] * (self.ndim - 1))
-            return values * (factor[:, rows, None] if self.axis == -1 else factor[:, None])
+            if self.axis != -1:
+                return values * factor[:, None]
+            return values * (factor if rows is None else factor[:, rows])[..., None]
         group, owned = row_groups(self.ends, self.shape[0])
         if self.axis != -1:
             starts, padded = padded_starts(self.ends)

@@ -66,7 +66,7 @@ def _linears(w: Tensor, bias: Tensor | None, lora: _LoRA | None, count: int) -> 
         y = F.linear(x, w, bias)
         return y if lora is None else y + lora[2] * F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype))
 
-    factors = [_each(lora and lora[i], count, 2) for i in (0, 1)]
+    factors = [_each(factor, count, 2) for factor in (lora[:2] if lora else (None, None))]
     groups = zip(_each(w, count, 2), _each(bias, count, 1), *factors, strict=True)
     return [functools.partial(linear, *group) for group in groups]
 

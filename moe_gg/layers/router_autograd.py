@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_gg.kernels.router import logits, losses, top_k
 from moe_gg.kernels.router.losses import Losses
 from moe_gg.kernels.router.scores import Routing, Rule
-from moe_gg.layers.experts.autograd import refuse_second_derivatives
+from moe_gg.layers.experts.autograd import is_differentiated, refuse_second_derivatives
 from moe_gg.layers.training.watch import watch_backward
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.op import Op
@@ -170,6 +170,8 @@ def route(
     x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
     """Tokens to ids and weights. In training, a router that will have no backward is counted at once."""
+    if not (router.training or is_differentiated()):  # decoding, to which a Function's time would matter
+        return _kept(*_choose(router, _rules(router, x_TD), x_TD, w_ED, mask_T, ids_TK))
     if x_TD.requires_grad or w_ED.requires_grad or not (router.training and torch.is_grad_enabled()):
         return _Route.apply(x_TD, w_ED, router, mask_T, ids_TK, sequences)
     routing, over_TK = _choose(router, _rules(router, x_TD), x_TD, w_ED, mask_T, ids_TK)

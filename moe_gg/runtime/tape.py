@@ -195,11 +195,13 @@ tapes: dict[Hashable, Tape | None] = {}  # None after the first call of a kind
 def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
     """Add the tensors among the values to `inputs`, and all else that a call may depend on to `kind`."""
     for value in values:
-        if isinstance(value, Tensor):
-            inputs.append(value)
-            kind.append((value.shape, value.stride(), value.dtype, value.get_device()))
+        if value is None:
+            kind.append(None)
         elif isinstance(value, tuple):
             collect(value, kind, inputs)
+        elif isinstance(value, Tensor):
+            inputs.append(value)
+            kind += value.shape, value.stride(), value.dtype, value.get_device()
         elif type(value) is Quantized:
             kind.append((value.format.spec, value.axis, value.hadamard, value.hadamard_seed, value.shape))
             collect((value.data, value.scale, value.global_scale, value.ends is None), kind, inputs)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 from moe_gg.formats import Quantized
 from moe_gg.runtime.launch import listener
@@ -15,7 +16,7 @@ _T = TypeVar("_T")
 
 def is_tracing() -> bool:
     """Whether anything watches the ops that run. If not, a call can skip the dispatcher."""
-    return torch.compiler.is_compiling() or (dispatch_modes() > 0 and listener.on_launch is None)
+    return is_compiling() or (dispatch_modes() > 0 and listener.on_launch is None)
 
 
 def is_traced(x: torch.Tensor) -> bool:
@@ -24,7 +25,7 @@ def is_traced(x: torch.Tensor) -> bool:
 
 def is_plain(t: torch.Tensor) -> bool:
     """Whether t's memory is sure to hold its values. It is the quick test that `plain` starts with."""
-    if torch.compiler.is_compiling() or type(t) not in PLAIN:
+    if is_compiling() or type(t) not in PLAIN:
         return False
     return has_storage(t) and t.data_ptr() != 0 and not t.is_neg()
 
@@ -34,12 +35,14 @@ def plain(name: str, t: _T) -> _T:
 
     Triton launches with whatever `data_ptr()` says, and for a tensor that wraps another that is null.
     """
+    if t is None or is_plain(t):  # type: ignore[arg-type]
+        return t
     if isinstance(t, Quantized):
         others = {k: plain(f"{name}.{k}", v) for k, v in t.parts.items() if not is_plain(v)}
         return replace(t, **others) if others else t
-    if not isinstance(t, torch.Tensor) or is_plain(t):
+    if not isinstance(t, torch.Tensor):
         return t
-    if torch.compiler.is_compiling():  # then kernels are behind ops, for which the dispatcher unwraps
+    if is_compiling():  # then kernels are behind ops, for which the dispatcher unwraps
         return _local(name, t) if hasattr(t, "placements") else t  # type: ignore[return-value]
     return _materialised(name, t)  # type: ignore[return-value]
 
@@ -73,4 +76,4 @@ def _materialised(name: str, t: torch.Tensor) -> torch.Tensor:
 
 def is_readable(t: torch.Tensor) -> bool:
     """Whether looking at the values is free. Where it is not, they are asserted on the device."""
-    return not torch.compiler.is_compiling() and type(t) is torch.Tensor and t.is_cpu
+    return not is_compiling() and type(t) is torch.Tensor and t.is_cpu

@@ -46,8 +46,8 @@ def test_output_and_gradients(device, backend, kind, when, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_widths_that_hopper_decodes_with_biases(device, kind):
-    """As in GPT-OSS, they are multiples of 64 and no more."""
+def test_gpt_oss_widths_with_biases(device, kind):
+    """They are multiples of 64 and no more."""
     inputs = with_factors(experts_inputs(device, BF16, T=150, D=320, F=192, E=3, bias=True), 16)
     frozen = {name: packed(inputs[name], kind) for name in ("w_up", "w_down")}
     check_lora(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.kernels.language import INTERPRETED
+from moe_gg.kernels.language import INTERPRETED, narrow
 from moe_gg.runtime import tl, triton
 
 STEP = 128  # fp32 scales that cover at least this much of k multiply sums, not elements
@@ -22,12 +22,13 @@ class Coding:
     """What a kernel is specialised on for one operand."""
 
     element: str = "plain"  # or a key of formats.ELEMENTS
-    packing: int = 1
+    packing: int = 1  # elements in an item: a byte, or for fp8 that is read in pairs, two
     crosswise: bool = False  # stored, and packed, along the outer axis
     scale: str = "none"  # "fp32", "16-bit", "e8m0" or "e4m3"
     scale_outer: int = 0  # the extent of a scale's block; 0 stands for the whole axis
     scale_k: int = 0
-    scaled_at: str = "never"  # a scale multiplies each "element", each "step"'s sum, or the "end" result
+    # A scale multiplies each "element", all those of a "tile", each "step"'s sum, or the "end" result.
+    scaled_at: str = "never"
     factors: int = 0  # axes of the global scale: none, one for each group, or also one for each stored line
     aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
     mask_outer: bool = True  # whether a tile can cross the end of that axis
@@ -98,10 +99,18 @@ def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers
     )
 
 
-def in_words(t: Tensor) -> bool:
-    """Whether the last axis is bytes that make aligned words: only so does Triton move fp4 at full width."""
+def in_words(q: Quantized) -> bool:
+    """Whether its lines are bytes that make aligned words: only so does Triton move them at full width."""
+    t = q.data if q.axis == -1 else q.data.mT
     *strides, last = t.stride()
-    return t.dtype == torch.uint8 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
+    return t.itemsize == 1 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
+
+
+def in_pairs(source: Pointers, crosswise: bool) -> Pointers:
+    """fp8 that is `in_words`, as items of two elements. Like bytes of fp4, they decode to one register."""
+    data = source.data.mT.view(torch.uint16).mT if crosswise else source.data.view(torch.uint16)
+    group, outer, k = _strides(data, False)
+    return source._replace(data=data, group_stride=group, outer_stride=outer, k_stride=k)
 
 
 def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
@@ -123,7 +132,7 @@ def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
+def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
     if C.scale == "fp32" or C.scale == "16-bit":
         return raw.to(tl.float32)
     elif C.scale == "e4m3":
@@ -177,15 +186,32 @@ def _scale_int4(raw, scales):
     return tl.join(even, odd).reshape(raw.shape[0], 2 * raw.shape[1])
 
 
+_SCALED_E4M3_PAIR = tl.constexpr("""{
+    .reg .b16 codes, low, high;
+    .reg .b32 pair;
+    .reg .f32 even, odd;
+    cvt.u16.u32 codes, $1;
+    cvt.rn.f16x2.e4m3x2 pair, codes;
+    mov.b32 {low, high}, pair;
+    cvt.f32.f16 even, low;
+    cvt.f32.f16 odd, high;
+    mul.f32 even, even, $2;
+    mul.f32 odd, odd, $2;
+    cvt.rn.bf16x2.f32 $0, odd, even;
+}""")
+
+
 @triton.jit
-def scale_elements(raw, scales, C: tl.constexpr, DTYPE: tl.constexpr):
-    """Stored bytes [L, R] times a widened scale for each."""
-    if C.element == "e2m1":
-        return _scale_e2m1(raw, scales)
-    elif C.element == "int4":
-        return _scale_int4(raw, scales).to(DTYPE)
+def _scale_e4m3_pairs(raw, scales):
+    """The same for pairs of E4M3 and one fp32 scale. Each value is rounded to bf16."""
+    code = raw.to(tl.uint32)
+    if INTERPRETED:
+        values = _widen_fp8(tl.join(code, code >> 8).to(tl.uint8), False, tl.float32) * scales[:, :, None]
+        values = narrow(values, tl.bfloat16)
     else:
-        return (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+        pair = tl.inline_asm_elementwise(_SCALED_E4M3_PAIR, "=r,r,f", [code, scales], tl.uint32, True, 1)
+        values = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    return values.reshape(raw.shape[0], 2 * raw.shape[1])
 
 
 @triton.jit
@@ -209,7 +235,8 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
     if C.mask_k if C.crosswise else C.mask_outer:
         inside &= lines < box[1]
     WORDS: tl.constexpr = C.in_words and not SCALES
-    ITEM: tl.constexpr = 4 * PER if WORDS else PER
+    PARTS: tl.constexpr = 32 // base.dtype.element_ty.primitive_bitwidth if WORDS else 1
+    ITEM: tl.constexpr = PARTS * PER
     pointers = base + offsets
     if PER != 0:
         items = box[2] // ITEM + tl.arange(0, (RUN + ITEM - 1) // ITEM)[None, :]
@@ -220,19 +247,19 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
         if C.mask_outer if C.crosswise else C.mask_k:
             inside &= items < (box[3] + ITEM - 1) // ITEM
     loaded = tl.load(pointers, inside, 0.0)
-    return _bytes(loaded) if WORDS else loaded
+    return _split(loaded, PARTS) if WORDS else loaded
 
 
 @triton.jit
-def _bytes(words):
-    """Words [L, R] as their bytes [L, 4R]. They stay in 32 bits, which saves a mask."""
-    index = tl.arange(0, 4)[None, None, :]
+def _split(words, PARTS: tl.constexpr):
+    """Words [L, R] as their bytes [L, 4R] or halves [L, 2R]. They stay in 32 bits, which saves a mask."""
+    index = tl.arange(0, PARTS)[None, None, :]
     if INTERPRETED:
-        parts = (words[:, :, None] >> 8 * index) & 0xFF
+        parts = (words[:, :, None] >> 32 // PARTS * index) & (0xFF if PARTS == 4 else 0xFFFF)
     else:
-        arguments = words[:, :, None], 0x4440 + index
+        arguments = words[:, :, None], 0x4440 + index if PARTS == 4 else 0x4410 + 0x22 * index
         parts = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", arguments, tl.uint32, True, 1)
-    return parts.reshape(words.shape[0], 4 * words.shape[1])
+    return parts.reshape(words.shape[0], PARTS * words.shape[1])
 
 
 @triton.jit
@@ -259,12 +286,20 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
     raw = stored_tile(op, w, k, C, OUTER, K)
     if C.element == "plain":
         values = raw.to(DTYPE)
+    elif C.scaled_at == "tile":
+        values = _scale_e4m3_pairs(raw, sum_scales(op, w, k, C, OUTER)[:, None]).to(DTYPE)
     elif C.scaled_at != "element":
         values = _widen_fp8(raw, C.element == "e5m2", DTYPE)
     else:
-        blocks = widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
+        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
         scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
-        values = scale_elements(raw, scales.reshape(raw.shape), C, DTYPE)
+        scales = scales.reshape(raw.shape)
+        if C.element == "e2m1":
+            values = _scale_e2m1(raw, scales)
+        elif C.element == "int4":
+            values = _scale_int4(raw, scales).to(DTYPE)
+        else:
+            values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
     if C.crosswise and C.factors == 2:
         values = (values.to(tl.float32) * line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]).to(DTYPE)
     return values.T if C.crosswise else values

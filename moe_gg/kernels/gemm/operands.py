@@ -51,7 +51,6 @@ class Kind(NamedTuple):
     crosswise: bool = False  # whether its blocks lie across the contraction
     transformed: bool = False
     aligned: bool = True  # whether TMA and 16-byte copies can move it
-    in_squares: bool = False  # whether it is a stored stack whose lines are aligned runs of 64 elements
 
 
 class Problem(NamedTuple):
@@ -78,15 +77,7 @@ def describe(operand: Operand, contraction: bool, right: bool) -> Kind:
         return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(lines))
     parts = [t.mT, *[q.scale] * bool(q.format.span)] if contraction else [t]
     aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - contraction))
-    crosswise = not contraction and q.axis != -1
-    return Kind(t.dtype, q.format, crosswise, bool(q.hadamard), aligned, q.ndim == 3 and _in_squares(q))
-
-
-def _in_squares(q: Quantized) -> bool:
-    """Offsets within a group must also fit 32 bits."""
-    lines = q.data if q.axis == -1 else q.data.mT
-    whole = q.shape[q.axis] % 64 == 0 and lines.shape[1] % 16 == 0
-    return whole and lines.shape[1] * lines.stride(1) < 2**31 and _fits_tma(lines)
+    return Kind(t.dtype, q.format, not contraction and q.axis != -1, bool(q.hadamard), aligned)
 
 
 class Route(enum.Enum):

@@ -48,7 +48,7 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
         return Tiling(64, 128, 64, 8, 3, 2 if left.element == "plain" else 1)
     if wgrad or left.element != "plain":
         return Tiling(128, 128, 64, 8, 3)
-    if target.capability != 90 or right.element != "e2m1":
+    if target.capability != 90 or right.packing == 1:
         return Tiling(128, 128, 64, 8, 3, 3)
     # With MXFP4 at 32 rows an expert on an H100, a fourth stage helps, and crosswise so do fewer warps.
     return Tiling(128, 128, 64, 4, 3, 3) if right.crosswise else Tiling(128, 128, 64, 8, 4, 3)
@@ -215,8 +215,16 @@ def _storage(t: Tensor | Quantized) -> _Storage:
 
 @functools.cache
 def _specialise(
-    left: _Storage, right: _Storage, N: int, K: int, wgrad: bool, target: Target, words: bool = False
+    left: _Storage,
+    right: _Storage,
+    N: int,
+    K: int,
+    wgrad: bool,
+    target: Target,
+    words: bool = False,
+    rounding: bool = False,
 ) -> tuple[Coding, Coding, _Method, Tiling]:
+    """`words` says that the weight is `in_words`, and `rounding` that the result is bf16."""
     crosswise = not wgrad and right.axis != -1
     A, B = (
         decode.coding(left.format, False, left.factors),
@@ -227,6 +235,11 @@ def _specialise(
     # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 product.
     wide = bool(plain - {torch.bfloat16}) or not target.capability
     precision = "ieee" if torch.float32 in plain else "tf32"
+    blocks_of_fp8 = (
+        B.element == "e4m3" and B.scale_outer == B.scale_k == STEP and not 0 < target.capability < 89
+    )
+    if blocks_of_fp8 and words and rounding and plain == {torch.bfloat16}:
+        B = replace(B, scaled_at="tile", packing=2)  # scaled sums would need a second accumulator
     T = choose_tiles(how, A, B, wgrad, wide, target)
     dtype = tl.float32 if wide else tl.bfloat16
     method = _Method(how.name, dtype, precision, T.stages, drain=target.capability == 90)
@@ -244,9 +257,12 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     """The weight's blocks may lie along either axis. One [N, K] serves all groups."""
     x, weight, bias = a.values, w.values, epilogue.bias
     M, N, K = x.shape[0], weight.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length
-    words = isinstance(weight, Quantized) and decode.in_words(weight.data)
-    *_, T = fixed = _specialise(_storage(x), _storage(weight), N, K, False, target, words)
+    words = isinstance(weight, Quantized) and decode.in_words(weight)
+    rounding = epilogue.dtype == torch.bfloat16
+    _, W, _, T = fixed = _specialise(_storage(x), _storage(weight), N, K, False, target, words, rounding)
     pointers = [decode.pointers(t, columns=False, has_fp8=target.capability >= 89) for t in (x, weight)]
+    if W.scaled_at == "tile":
+        pointers[1] = decode.in_pairs(pointers[1], W.crosswise)
     out = a.data.new_empty((M, N), dtype=epilogue.dtype)
     grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
     biases = (None, 0) if bias is None else (bias.contiguous(), N)

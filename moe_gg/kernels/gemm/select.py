@@ -23,8 +23,8 @@ COPY_FROM_WIDTH = 3072
 # H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
 GATHER_CASTS_BELOW = 2048
 # Decoding a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
-# run. Decoding in the loop costs a share of the product.
-UNPACK_FROM_ROWS = 384  # an expert, on average
+# run. Decoding in the loop costs a share of the product. On an H100 they meet near 350 rows an expert.
+UNPACK_FROM_ROWS = 384
 _MOST_SCRATCH = 2**32  # bytes
 
 
@@ -57,16 +57,6 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     return Choice("Gluon kernels", fp8, Route.FP8, not problem.contraction, problem.cast == FORMATS["fp8"])
 
 
-def _sm90_packed(problem: Problem, target: Target) -> Choice | None:
-    left, right = problem.left, problem.right
-    plain = left.format is None and left.aligned and left.dtype == problem.dtype == torch.bfloat16
-    if not (target.gluon and plain and right.in_squares and not right.transformed):
-        return None
-    from moe_gg.kernels.gemm.sm90 import packed
-
-    return Choice("Gluon kernels", packed, Route.DECODED, gathers=True, fuses=True)
-
-
 def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
     if not (problem.left.format or problem.right.format):
         return None
@@ -90,12 +80,7 @@ def _fits_sm90(problem: Problem, target: Target) -> bool:
     return target.gluon and problem.dtype.itemsize == 2 and problem.left.aligned and problem.right.aligned
 
 
-_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [
-    _sm90_fp8,
-    _sm90_packed,
-    _portable_quantized,
-    _sm90_bf16,
-]
+_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portable_quantized, _sm90_bf16]
 
 
 @functools.cache

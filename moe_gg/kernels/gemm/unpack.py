@@ -42,7 +42,7 @@ def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tens
     """Its values, each rounded once. Those of a group with no rows are left unwritten."""
     q = w if w.axis == -1 else w.mT
     (G, N, K), factors = q.shape, 0 if q.global_scale is None else q.global_scale.ndim
-    words = q.format.packing == 2 and decode.in_words(q.data)
+    words = q.format.packing == 2 and decode.in_words(q)
     edges: dict[str, Any] = {"mask_outer": N % _LINES != 0, "mask_k": K % _RUN != 0, "in_words": words}
     coding = replace(decode.coding(q.format, False, factors), scaled_at="element", **edges)
     exact = tl.bfloat16 if target.capability and q.format.element == "e2m1" else tl.float32

@@ -116,7 +116,7 @@ def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.conste
 
 
 @gluon.jit
-def multiply(
+def _multiply(
     ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
     N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
@@ -155,19 +155,13 @@ def multiply(
 
 
 @gluon.jit
-def allocate(
-    DTYPE: gl.constexpr,
-    B_ROWS: gl.constexpr,
-    pair,
-    A_ROWS: gl.constexpr,
-    COPIERS: gl.constexpr,
-    TRANSPOSE: gl.constexpr,
-):
+def _allocate(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr, TRANSPOSE: gl.constexpr):
     """A stage is full after the TMA and the copies of each of COPIERS threads."""
-    a_stages = gl.allocate_shared_memory(DTYPE, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
-    b_stages = gl.allocate_shared_memory(DTYPE, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)
+    B_ROWS: gl.constexpr = b.block_type.shape[len(b.block_type.shape) - 2]
+    a_stages = gl.allocate_shared_memory(b.dtype, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
+    b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)
     staged = gl.allocate_shared_memory(
-        DTYPE, [2, 2 * HALF, 64] if TRANSPOSE else [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+        b.dtype, [2, 2 * HALF, 64] if TRANSPOSE else [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
     )
     full, free, spare = multicast.ring_barriers(pair, 1 + COPIERS)
     staging = staged, pipeline.barriers(2, 1), pipeline.barriers(2, 1)
@@ -183,13 +177,11 @@ def _rows_kernel(
     GATHERED: gl.constexpr = a is None
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
-    ring, staging, mail, spare = allocate(
-        w.dtype, w.block_type.shape[1], pair, ROWS, 32 * WARPS if GATHERED else 0, False
-    )
+    ring, staging, mail, spare = _allocate(w, pair, ROWS, 32 * WARPS if GATHERED else 0, False)
     gl.warp_specialize(
         [
-            (multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),
-            (multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, SECOND, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, SECOND, N, PAIRED, ACT)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
             (_load, (ring, mail, pair, a, source, w, u, u_b, io.width, MORE, APART)),
@@ -203,11 +195,11 @@ def _rows_kernel(
 @gluon.jit(do_not_specialize=["pair"])
 def _contraction_kernel(b, a, source, schedule, scale, io, height, TRANSPOSE: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
-    ring, staging, mail, spare = allocate(b.dtype, _K, pair, _K, 64 if GATHERED else 0, TRANSPOSE)
+    ring, staging, mail, spare = _allocate(b, pair, _K, 64 if GATHERED else 0, TRANSPOSE)
     gl.warp_specialize(
         [
-            (multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None)),
-            (multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None)),
+            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None)),
+            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish_gradient),
                              (staging, io, height, TRANSPOSE))),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),

@@ -170,7 +170,7 @@ def launch_persistent(
     kernel: Any, tiles: Any, target: Target, arguments: tuple[Any, ...], **options: Any
 ) -> None:
     """Run a persistent kernel over a `TileCount`, adding its last argument, `pair`."""
-    device, blocks, pair = tiles.device, min(target.sms, tiles.most), None
+    device, blocks, pair = arguments[0].base.device, min(target.sms, tiles.most), None
     if tiles.in_pairs and triton_private.KNOWN_INTERNALS:
         pair = triton_private.pair_up(compile_kernel(kernel, device, *arguments, 0, **options))
         blocks = cdiv(blocks, 2)  # Triton's grid counts clusters

@@ -48,20 +48,19 @@ _FIELDS = gl.constexpr(len(Job._fields))
 class TileCount(NamedTuple):
     most: int
     in_pairs: bool  # whether neighbouring blocks can share an operand
-    device: Any
 
 
 def rows_schedule(plan: Plan, width: int, length: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
     across = cdiv(width, 256)
     schedule = Schedule(plan.groups, plan.tiles, plan.groups.shape[0], across, length, None, tokens)
-    return schedule, TileCount(plan.tiles.shape[0] * across, True, plan.tiles.device)
+    return schedule, TileCount(plan.tiles.shape[0] * across, True)
 
 
 def contraction_schedule(plan: Plan, height: int, width: int, tokens: Any) -> tuple[Schedule, TileCount]:
     """A pair's contractions must be equally long, so no pair may straddle two groups."""
     G, down, across = plan.groups.shape[0], cdiv(height, TILE_ROWS), cdiv(width, 256)
     schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens)
-    return schedule, TileCount(G * down * across, down % 2 == 0, plan.tiles.device)
+    return schedule, TileCount(G * down * across, down % 2 == 0)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ def describe(update: Update | None) -> tuple[Any, Any, int]:
         return None, None, 0
     rank = update.u.shape[1]
     step = min(power_of_two(rank), 64)
-    return *(pipeline.describe(t, 128, step) for t in update), cdiv(rank, step)
+    return pipeline.describe(update.u, 128, step), pipeline.describe(update.b, 128, step), cdiv(rank, step)
 
 
 @gluon.jit
@@ -63,7 +63,8 @@ def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.conste
     LAYOUT: gl.constexpr = sums[0].type.layout
     for _ in gl.static_range(STEPS):
         multicast.wait_full(ring, link, stage, phase)
-        rows, added = _part(ring.a, stage, u, 64, ROWS, GROUP), ()
+        rows = _part(ring.a, stage, u, 64, ROWS, GROUP)
+        added = ()  # type: tuple
         for i in gl.static_range(len(sums)):
             columns = _part(ring.b, stage, u, COLUMNS, 2 * HALF, i).permute((1, 0))
             acc = gl.convert_layout(sums[i], _for_16_bits(LAYOUT), assert_trivial=True)
