@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_compiles_whole(device, backend, dynamic):
     torch.compiler.reset()
-    inputs = with_factors(experts_inputs(device, BF16, T=40), 4)
+    inputs = with_factors(experts_inputs(device, BF16, T=40), 8)
     function = taking_factors(moe_gg.moe_experts, backend=backend)
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     exact = run(taking_factors(reference.moe_experts), inputs, dtype=torch.float64)
