@@ -12,8 +12,9 @@ from moe_gg.layers.experts.autograd import is_differentiated, refuse_second_deri
 from moe_gg.layers.training.watch import watch_backward
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.op import Op
+from moe_gg.runtime.tape import holds_no_tensor
 from moe_gg.runtime.target import resolve_backend
-from moe_gg.runtime.tensors import plain
+from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_backward
 
 
@@ -31,6 +32,7 @@ _TOP_K_BACKWARD = Op(top_k.top_k_backward, top_k.top_k_backward_torch, fake=_dlo
 _ADD_LOSSES = Op(losses.add_losses, losses.add_losses_torch, fake=_dlogits_layout, updates=2)
 
 
+@holds_no_tensor
 class _Rules(NamedTuple):
     backend: str
     rule: Rule
@@ -128,7 +130,7 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
         refuse_second_derivatives()
-        x_TD, w_ED, mask_T, over_TK, *chosen = (plain("a saved tensor", t) for t in ctx.saved_tensors)
+        x_TD, w_ED, mask_T, over_TK, *chosen = all_plain("a saved tensor", ctx.saved_tensors)
         config, rules, tally, routing = ctx.config, ctx.rules, ctx.tally, Routing(*chosen)
         needs = ctx.needs_input_grad[0], ctx.needs_input_grad[1]
         dweights_TK = (

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from moe_gg.runtime.triton_private import binder, changed_descriptor
 Tensors = Sequence[Tensor | None]
 _Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a kernel argument
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+_Record = TypeVar("_Record", bound=type)
+_CONSTANTS: set[type] = {type(None), bool, int, float, str, torch.dtype}
 _MOST_TAPES = 256
 _SMALL = 2**20  # temporaries of fewer bytes share one allocation
 
@@ -192,11 +194,17 @@ def _extent(t: Tensor | None) -> range:
 tapes: dict[Hashable, Tape | None] = {}  # None after the first call of a kind
 
 
+def holds_no_tensor(record: _Record) -> _Record:
+    """For a hashable NamedTuple among a call's arguments, which `collect` then need not open."""
+    _CONSTANTS.add(record)
+    return record
+
+
 def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
     """Add the tensors among the values to `inputs`, and all else that a call may depend on to `kind`."""
     for value in values:
-        if value is None:
-            kind.append(None)
+        if type(value) in _CONSTANTS:
+            kind.append(value)
         elif isinstance(value, tuple):
             collect(value, kind, inputs)
         elif isinstance(value, Tensor):

@@ -1,5 +1,6 @@
 """What the kernels can read of a tensor, and what the host can."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -25,9 +26,10 @@ def is_traced(x: torch.Tensor) -> bool:
 
 def is_plain(t: torch.Tensor) -> bool:
     """Whether t's memory is sure to hold its values. It is the quick test that `plain` starts with."""
-    if is_compiling() or type(t) not in PLAIN:
+    try:
+        return not is_compiling() and type(t) in PLAIN and t.data_ptr() != 0 and not t.is_neg()
+    except RuntimeError:  # it has no storage
         return False
-    return has_storage(t) and t.data_ptr() != 0 and not t.is_neg()
 
 
 def plain(name: str, t: _T) -> _T:
@@ -45,6 +47,11 @@ def plain(name: str, t: _T) -> _T:
     if is_compiling():  # then kernels are behind ops, for which the dispatcher unwraps
         return _local(name, t) if hasattr(t, "placements") else t  # type: ignore[return-value]
     return _materialised(name, t)  # type: ignore[return-value]
+
+
+def all_plain(name: str, tensors: Sequence[Any]) -> Sequence[Any]:
+    """`plain` for each of a backward pass's saved tensors, which hooks may have replaced."""
+    return [t if t is None or is_plain(t) else plain(name, t) for t in tensors]
 
 
 def _local(name: str, t: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.lora import LoRA
 from moe_gg.runtime.op import Op
-from moe_gg.runtime.tensors import plain
+from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_forward_mode
 
 _FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
@@ -72,7 +72,7 @@ def _without_tensors(call: Call) -> Call:
     """Those must be saved by autograd alone, or checkpointing and FSDP could not free them."""
 
     def emptied(name: str, weight: Any, bias: Tensor | None, lora: Any) -> Projection:
-        lora = lora and lora._replace(a=None, b=None)
+        lora = lora and LoRA(None, None, lora.scale)  # type: ignore[arg-type]
         return Projection(name, None if isinstance(weight, Tensor) else weight, None, lora)
 
     up, down = call.inputs.up, call.inputs.down
@@ -121,7 +121,7 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         d_out, call = plain("the result's gradient", d_out), ctx.call
-        saved = [plain("a tensor saved for backward", t) for t in ctx.saved_tensors]
+        saved = all_plain("a tensor saved for backward", ctx.saved_tensors)
         tensors, (seeds, *kept) = saved[: _DOWN.stop], saved[_DOWN.stop :]
         dtypes: list[Any] = [
             t.dtype if needed else None for t, needed in zip(tensors, ctx.needs_input_grad[3:], strict=True)

@@ -56,7 +56,8 @@ def _routed(inputs: Any, ids: Tensor, options: Any, num_rows: int | None, held: 
     expect("expert_weights", p, "..., K", *ids.shape)
     if x.ndim != 2:
         inputs = Inputs(x.reshape(T, x.shape[-1]), p.reshape(T, K), inputs.up, inputs.down)
-    return Call(settings, inputs, ids.reshape(T, K), T * K if num_rows is None else num_rows, held)
+        ids = ids.reshape(T, K)
+    return Call(settings, inputs, ids, T * K if num_rows is None else num_rows, held)
 
 
 def _decode(inputs: Inputs, ids: Tensor, options: Any, num_rows: int | None) -> Tensor:

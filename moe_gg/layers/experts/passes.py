@@ -17,10 +17,12 @@ from moe_gg.layers.experts.run import Run
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
+from moe_gg.runtime.tape import holds_no_tensor
 from moe_gg.runtime.target import target_of
 
 
 @crosses
+@holds_no_tensor
 class Settings(NamedTuple):
     recipe: Recipe
     activation: Activation | None  # None for a single product, with no down projection
@@ -41,6 +43,7 @@ class Inputs(NamedTuple):
 
 
 @crosses
+@holds_no_tensor
 class Needs(NamedTuple):
     x: torch.dtype | None
     p: torch.dtype | None
