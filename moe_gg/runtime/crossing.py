@@ -1,7 +1,8 @@
 """A call's arguments as the flat ones of a registered op, and back.
 
-Their structure crosses as text, a line for each value, outer ones first. Dynamo may make a number symbolic,
-so none goes into the text.
+Their structure crosses as text, an entry for each value, outer ones first. Dynamo may make a number symbolic,
+so none goes into the text. Tabs part the entries: Inductor copies the text into comments of the code that it
+writes, where a line break would be a syntax error.
 """
 
 import functools
@@ -32,7 +33,7 @@ def crosses(record: _Record) -> _Record:
 
 
 class Flat(NamedTuple):
-    lines: list[str]
+    entries: list[str]
     tensors: list[Tensor]
     integers: list[Any]
     floats: list[float]
@@ -42,24 +43,24 @@ def flatten(value: Any, flat: Flat) -> None:
     parts: Any = ()
     if isinstance(value, Tensor):
         flat.tensors.append(as_bytes(value))  # Inductor cannot handle every narrow float
-        line = f"tensor {value.dtype}"
+        entry = f"tensor {value.dtype}"
     elif value is None or isinstance(value, bool | torch.dtype):
-        line = f"constant {value}"
+        entry = f"constant {value}"
     elif isinstance(value, str):
-        line = f"text {value}"
+        entry = f"text {value}"
     elif isinstance(value, Activation | Format | Recipe):
-        line = f"{type(value).__name__} {value.spec}"
+        entry = f"{type(value).__name__} {value.spec}"
     elif isinstance(value, float):
         flat.floats.append(value)
-        line = "float "
+        entry = "float "
     elif isinstance(value, int | torch.SymInt):
         flat.integers.append(value)
-        line = "integer "
+        entry = "integer "
     else:
         fields = _DATACLASSES.get(type(value))
         parts = value if fields is None else [getattr(value, name) for name in fields]
-        line = f"{type(value).__name__} {len(parts)}"
-    flat.lines.append(line)
+        entry = f"{type(value).__name__} {len(parts)}"
+    flat.entries.append(entry)
     for part in parts:
         flatten(part, flat)
 
@@ -67,7 +68,7 @@ def flatten(value: Any, flat: Flat) -> None:
 @functools.cache
 def _parsed(text: str) -> list[tuple[str, Any]]:
     parsed: list[tuple[str, Any]] = []
-    for kind, _, rest in (line.partition(" ") for line in text.split("\n")):
+    for kind, _, rest in (entry.partition(" ") for entry in text.split("\t")):
         if kind in ("constant", "tensor"):
             parsed.append((kind, _CONSTANTS[rest] if rest in _CONSTANTS else getattr(torch, rest[6:])))
         elif hasattr(_TYPES.get(kind), "from_spec"):
@@ -84,12 +85,12 @@ def unflatten(
     return _build(iter(_parsed(text)), leaves | {"tensor": iter(tensors)})
 
 
-def _build(lines: Iterator[tuple[str, Any]], leaves: dict[str, Iterator[Any]]) -> Any:
-    kind, rest = next(lines)
+def _build(entries: Iterator[tuple[str, Any]], leaves: dict[str, Iterator[Any]]) -> Any:
+    kind, rest = next(entries)
     if kind == "constant":
         return rest
     if kind in leaves:
         leaf = next(leaves[kind])
         return leaf.view(rest) if kind == "tensor" and leaf.dtype != rest else leaf
-    parts = [_build(lines, leaves) for _ in range(int(rest))]
+    parts = [_build(entries, leaves) for _ in range(int(rest))]
     return _TYPES[kind](*parts) if kind in _TYPES else tuple(parts)

@@ -83,7 +83,7 @@ class Op:
         flatten(args if at is None else args[:at] + args[at + 1 :], flat)
         updated = () if at is None else (args[at],)
         results = self._op(
-            "\n".join(flat.lines), flat.tensors, flat.integers or None, flat.floats or None, *updated
+            "\t".join(flat.entries), flat.tensors, flat.integers or None, flat.floats or None, *updated
         )
         return results if self._single else [None if t.dtype == torch.bool else t for t in results]
 

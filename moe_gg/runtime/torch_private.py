@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._inductor import inductor_prims
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch
@@ -26,6 +27,7 @@ INDEX_PARTS = {  # what the index of a distributed checkpoint pickles
 
 assert_async = torch._assert_async
 grouped_mm, scaled_mm = torch._grouped_mm, torch._scaled_mm
+force_strides = inductor_prims.force_stride_order
 unsafe_view = torch.ops.aten._unsafe_view.default
 has_storage, is_zero_tensor = torch._C._has_storage, Tensor._is_zerotensor
 dispatch_modes = torch._C._len_torch_dispatch_stack

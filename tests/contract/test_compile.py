@@ -91,6 +91,37 @@ def test_inductor_fuses_the_gather_the_activation_and_the_combine(device):
     assert any({"mul"} <= kernel and kernel & {"silu", "sigmoid"} for kernel in kernels), kernels
     assert any({"index", "mul", "sum"} <= kernel for kernel in kernels), kernels
     assert not re.search(r"= torch\.ops\.(moe_gg|aten\.(index|silu|sigmoid|mul|sum)\.)", "".join(sources))
+    # On a GPU, a contraction asserts that its ragged axis is not the contiguous one.
+    transposed = re.findall(
+        r"_grouped_mm[\w.]*\(reinterpret_tensor\(\w+, \((\d+), \d+\), \(1, \1\)", "".join(sources)
+    )
+    assert len(transposed) == 2
+
+
+def test_no_op_takes_text_that_would_break_a_comment_of_inductors(device):
+    texts = []
+
+    def record(graph, inputs):
+        nodes = [
+            node for module in graph.modules() if hasattr(module, "graph") for node in module.graph.nodes
+        ]
+        texts.extend(arg for node in nodes for arg in node.args if isinstance(arg, str))
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(make_layer("fp8", "triton", device), fullgraph=True, backend=record)(make_tokens(device))
+    assert any("Recipe" in text for text in texts)
+    assert all(len(text.splitlines()) == 1 for text in texts)
+
+
+@pytest.mark.slow
+def test_inductor_reads_a_slice_from_its_own_start(device):
+    x, w = (torch.randn(*shape, device=device).bfloat16() for shape in ((24, 16), (3, 8, 16)))
+
+    def product(x, w):
+        return moe_gg.grouped_gemm(x[8:], w[1:], sizes=torch.tensor([6, 10], device=device), backend="torch")
+
+    assert_close([torch.compile(product, fullgraph=True)(x, w)], [product(x, w)], 0.01)
 
 
 @pytest.mark.parametrize(

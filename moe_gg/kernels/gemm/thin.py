@@ -33,8 +33,7 @@ def pack(factor: Tensor, rank_axis: int, dtype: torch.dtype) -> Tensor:
 
 
 def pack_torch(factor: Tensor, rank_axis: int, dtype: torch.dtype) -> Tensor:
-    _, rows, columns = factor.shape  # Inductor would drop a plain `contiguous`
-    return factor.to(dtype).contiguous().as_strided(factor.shape, (rows * columns, columns, 1))
+    return twin.dense(factor.to(dtype))
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The two products in plain torch: its grouped product in bf16, and a registered loop for other dtypes."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from moe_gg.kernels.language import wide
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import Target
-from moe_gg.runtime.torch_private import grouped_mm
+from moe_gg.runtime.torch_private import force_strides, grouped_mm
 
 _MOST_GROUPS = 1023  # the CUDA kernel's limit
 
@@ -57,13 +58,21 @@ def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
     return a.dtype == torch.bfloat16 and a.numel() > 0 and b.numel() > 0 and ends.shape[0] <= _MOST_GROUPS
 
 
+def dense(t: Tensor) -> Tensor:
+    """`t.contiguous()`, which Inductor would drop, and then give `grouped_mm` a layout that it refuses."""
+    if not torch.compiler.is_compiling():
+        return t.contiguous()
+    # Not `as_strided`, with which torch 2.11's Inductor forgets a slice's offset.
+    return force_strides(t.contiguous(), [math.prod(t.shape[i + 1 :]) for i in range(t.ndim)])
+
+
 def _aligned(t: Tensor, *padding: int) -> Tensor:
     """`t` padded from its last axis back, dense, and starting on 16 bytes, as `grouped_mm` needs."""
     if any(padding):
-        return F.pad(t, [n for amount in padding for n in (0, amount)]).contiguous()
+        return dense(F.pad(t, [n for amount in padding for n in (0, amount)]))
     if not torch.compiler.is_compiling() and t.storage_offset() % 8:
         return t.clone(memory_format=torch.contiguous_format)
-    return t if t.ndim == 3 and t.mT.is_contiguous() else t.contiguous()
+    return t if t.ndim == 3 and t.mT.is_contiguous() else dense(t)
 
 
 def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
