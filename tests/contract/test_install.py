@@ -1,4 +1,4 @@
-"""Installed outside the checkout, from a wheel or from a git URL, `moe-gg train` runs."""
+"""Installed outside the checkout, from a wheel or from a git URL, `moe-gg train` and `moe-gg check` run."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ def modules(folder):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_train_runs_once_installed(tmp_path, package):
+def test_train_and_check_run_once_installed(tmp_path, package):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "moe_gg", source / "moe_gg")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -43,6 +43,10 @@ def test_train_runs_once_installed(tmp_path, package):
     assert modules(site) == modules(ROOT)
 
     command = [site / "bin/moe-gg", "train", *arguments(tmp_path), "--recipe", "fp8", "--steps", "2"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    subprocess.run(command, check=True, **outside)
     (folder,) = tmp_path.glob("runs/fp8-*")
     assert len(results(folder)["losses"]) == 2
+
+    command = [site / "bin/moe-gg", "check", "--only", "fp8", "lora-on-nvfp4"]
+    assert "2 of 2 within bounds" in subprocess.check_output(command, text=True, **outside)

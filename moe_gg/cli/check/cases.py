@@ -1,0 +1,146 @@
+"""What `moe-gg check` computes, and how far from the reference each result may lie."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gg import reference
+from moe_gg.kernels.gemm.select import UNPACK_FROM_ROWS
+from moe_gg.layers.experts.functions import moe_experts
+from moe_gg.layers.moe import MoE
+from moe_gg.layers.quantize import quantize
+from moe_gg.lora import LoRA
+from moe_gg.recipe import PRESETS
+
+Tensors = dict[str, Tensor]
+
+_EXPERTS, _TOP_K, _RANK = 4, 2, 8
+# Rows for each expert, around the 128 of a tile. The sums are equal, so the third call plays a tape.
+_ROWS = ((127, 0, 129, 128), (0, 384, 0, 0), (33, 257, 94, 0))
+# About 1.3 times the twins' worst error over 10 seeds.
+_BOUNDS = {
+    "bf16": 0.015,
+    "fp8": 0.16,
+    "fp8_rowwise": 0.15,
+    "fp8_tensorwise": 0.19,
+    "mxfp8": 0.15,
+    "mxfp4": 0.62,
+    "nvfp4": 0.55,
+}
+
+
+class Case(NamedTuple):
+    """Widths are few, since each compiles kernels of its own."""
+
+    recipe: str = "bf16"
+    dim: int = 384
+    hidden_dim: int = 128
+    lora: bool = False
+    packed: str | None = None  # the format of frozen weights
+    rows: tuple[tuple[int, ...], ...] = _ROWS
+    routed: bool = False  # whether the layer's own router chooses the experts
+
+    @property
+    def bound(self) -> float:
+        return _BOUNDS[self.recipe]
+
+
+CASES = {
+    "layer": Case(routed=True),
+    **{name: Case(name) for name in PRESETS},
+    "bf16-odd-widths": Case(dim=200, hidden_dim=72),
+    "lora": Case(lora=True),
+    "lora-on-nvfp4": Case(lora=True, packed="nvfp4"),
+    "lora-on-mxfp4": Case(lora=True, packed="mxfp4"),
+    "lora-on-fp8": Case(lora=True, packed="fp8_128x128"),
+    "lora-on-nvfp4-long": Case(lora=True, packed="nvfp4", rows=((1, 4 * UNPACK_FROM_ROWS, 0, 31),)),
+}
+
+
+def worst_error(case: Case, device: torch.device, backend: str, seed: int = 0) -> tuple[float, str]:
+    """The largest relative error of the output and the gradients, and which of them has it."""
+    torch.manual_seed(seed)  # for stochastic rounding
+    generator, errors = torch.Generator().manual_seed(seed), []
+    for rows in case.rows:
+        inputs = _inputs(case, sum(rows) // _TOP_K, generator)
+        d_out = torch.randn(inputs["x"].shape, generator=generator).bfloat16()
+        if case.routed:
+            ours, looped = _layers(case, device, backend)
+        else:
+            ids = torch.arange(_EXPERTS).repeat_interleave(torch.tensor(rows))
+            ids = ids[torch.randperm(len(ids), generator=generator)].view(-1, _TOP_K)
+            ours, looped = _experts(case, inputs, ids, device, backend)
+        got = _results(ours, {name: t.to(device) for name, t in inputs.items()}, d_out)
+        want = _results(looped, {name: t.double() for name, t in inputs.items()}, d_out)
+        errors += [(_error(got[name], want[name], name), name) for name in want]
+    return max(errors)
+
+
+def _inputs(case: Case, tokens: int, generator: torch.Generator) -> Tensors:
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+
+    E, D, F = _EXPERTS, case.dim, case.hidden_dim
+    inputs = {"x": drawn(tokens, D) * D**0.5, "w_up": drawn(E, 2 * F, D), "w_down": drawn(E, D, F)}
+    if case.routed:
+        inputs["w_router"] = drawn(E, D)
+    else:
+        inputs["expert_weights"] = 0.5 + torch.rand(tokens, _TOP_K, generator=generator)
+    inputs = {name: t.bfloat16() for name, t in inputs.items()}
+    if case.lora:
+        for name, N, K in ("lora_up", 2 * F, D), ("lora_down", D, F):
+            inputs |= {f"{name}.a": drawn(E, _RANK, K), f"{name}.b": drawn(E, N, _RANK)}
+    return inputs
+
+
+_Function = Callable[[Tensors], Tensor]
+
+
+def _layers(case: Case, device: torch.device, backend: str) -> tuple[_Function, _Function]:
+    layer = MoE(case.dim, case.hidden_dim, _EXPERTS, _TOP_K, backend=backend, device=device)
+    names = {"router.weight": "w_router", "experts.gate_up_proj": "w_up", "experts.down_proj": "w_down"}
+
+    def ours(t: Tensors) -> Tensor:
+        return torch.func.functional_call(layer, {key: t[name] for key, name in names.items()}, t["x"])
+
+    return ours, lambda t: reference.moe(t["x"], t["w_router"], t["w_up"], t["w_down"], _TOP_K)
+
+
+def _experts(
+    case: Case, inputs: Tensors, ids: Tensor, device: torch.device, backend: str
+) -> tuple[_Function, _Function]:
+    """Weights that the case packs are taken out of `inputs`: they have no gradient."""
+    packed = {
+        name: quantize(inputs.pop(name).to(device), case.packed, backend="torch")
+        for name in ("w_up", "w_down")
+        if case.packed
+    }
+    values = {name: q.dequantize().cpu().double() for name, q in packed.items()}
+
+    def bound(function: Callable[..., Tensor], **fixed: Any) -> _Function:
+        def call(t: Tensors) -> Tensor:
+            loras = {n: LoRA(t[f"{n}.a"], t[f"{n}.b"], 0.5) for n in ("lora_up", "lora_down") if case.lora}
+            return function(**{name: t[name] for name in t if "." not in name}, **loras, **fixed)
+
+        return call
+
+    ours = bound(moe_experts, expert_ids=ids.to(device), recipe=case.recipe, backend=backend, **packed)
+    return ours, bound(reference.moe_experts, expert_ids=ids, **values)
+
+
+def _results(function: _Function, inputs: Tensors, d_out: Tensor) -> Tensors:
+    leaves = {name: t.detach().requires_grad_() for name, t in inputs.items()}
+    out = function(leaves)
+    gradients = torch.autograd.grad(out, list(leaves.values()), d_out.to(out))
+    named = {f"the gradient of {name}": t for name, t in zip(leaves, gradients, strict=True)}
+    return {name: t.detach().cpu().double() for name, t in {"the output": out, **named}.items()}
+
+
+def _error(got: Tensor, want: Tensor, name: str) -> float:
+    """Of the worst token or expert, which the whole would hide. An idle expert's gradient must be zero."""
+    parts = 1 if name.endswith("expert_weights") else len(want)  # a token's two numbers can cancel
+    error, size = ((t.reshape(parts, -1)).norm(dim=1) for t in (got - want, want))
+    return torch.where(error == 0, 0, error / size).nan_to_num(math.inf, math.inf).max().item()

@@ -1,0 +1,91 @@
+"""Compare each recipe, LoRA and packed weights with the reference on this machine, and fail on a miss."""
+
+import argparse
+import contextlib
+import functools
+import multiprocessing
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from moe_gg import __version__
+from moe_gg.cli.arguments import Gather
+from moe_gg.cli.check.cases import CASES, worst_error
+from moe_gg.cli.train.config import device_from
+from moe_gg.layers.explain import explain
+from moe_gg.runtime import triton_private
+from moe_gg.runtime.target import BACKENDS
+
+_JOBS = 4  # Nearly all the time goes on compiling, and each process holds a CUDA context.
+_Result = Callable[[], tuple[float, str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        action=Gather,
+        type=str.lower,
+        choices=CASES,
+        default=list(CASES),
+        metavar="CASE",
+        help=f"some of {', '.join(CASES)}",
+    )
+    parser.add_argument("--backend", type=str.lower, choices=BACKENDS, default="auto")
+    parser.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), help="default: the GPU, if any")
+    parser.add_argument("--jobs", type=int, help=f"processes (default: up to {_JOBS} on a GPU, else 1)")
+
+
+def run(args: argparse.Namespace) -> int:
+    device, names, start = device_from(args), list(dict.fromkeys(args.only)), time.perf_counter()
+    if args.jobs is not None and args.jobs < 1:
+        raise ValueError(f"--jobs must be at least 1, got {args.jobs}")
+    jobs = args.jobs or (min(_JOBS, os.cpu_count() or 1) if device.type == "cuda" else 1)
+    paths = [explain(r, args.backend, device) for r in dict.fromkeys(CASES[name].recipe for name in names)]
+    print(_versions(), *paths, sep="\n")
+    print("\nThe worst token's or expert's relative error, against the reference in fp64:")
+    work = [functools.partial(worst_error, CASES[name], device, args.backend) for name in names]
+    with _started(work, min(jobs, len(names))) as results:
+        cases = zip(names, results, strict=True)
+        missed = [name for name, result in cases if not _passes(name, result, args.traceback)]
+    outcome = f"FAILED: {', '.join(missed)}" if missed else "passed"
+    where = f"backend {paths[0].backend}, on {paths[0].device}, in {time.perf_counter() - start:.0f} s"
+    print(f"{len(names) - len(missed)} of {len(names)} within bounds ({where}): {outcome}")
+    return 1 if missed else 0
+
+
+def _versions() -> str:
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'absent'}"
+    torch_and_triton = f"torch {torch.__version__} ({build}), Triton {triton_private.VERSION or 'absent'}"
+    return f"moe-gg {__version__}, Python {platform.python_version()}, {torch_and_triton}"
+
+
+@contextlib.contextmanager
+def _started(work: Sequence[_Result], jobs: int) -> Iterator[Sequence[_Result]]:
+    """For each piece of work, a function that gives its result."""
+    if jobs == 1:
+        yield work
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    try:
+        yield [pool.submit(piece).result for piece in work]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _passes(name: str, result: _Result, traceback: bool) -> bool:
+    print(f"  {name:<20}", end="", flush=True)
+    try:
+        error, tensor = result()
+    except Exception as failure:  # A kernel that does not compile is a miss, and the others may still run.
+        if traceback:
+            raise
+        print(f"MISS  {type(failure).__name__}:", *str(failure).strip().splitlines()[-1:], flush=True)
+        return False
+    bound = CASES[name].bound
+    print(f"{'ok' if error <= bound else 'MISS':<6}{error:.4f} of {bound:<6} in {tensor}", flush=True)
+    return error <= bound
