@@ -8,7 +8,8 @@ import torch
 from moe_gg.kernels.gemm.operands import Kind, Problem, Route
 from moe_gg.kernels.gemm.select import decodes, select
 from moe_gg.recipe import OPERANDS, Cast, Product, Recipe
-from moe_gg.runtime.target import Target, resolve_backend, target_of
+from moe_gg.runtime import triton_private
+from moe_gg.runtime.target import Target, checked_backend, resolve_backend, target_of, triton_obstacle
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Explanation:
     forward: ProductPath
     dgrad: ProductPath
     wgrad: ProductPath
+    reason: str | None = None  # why "auto" passed over the kernels on a GPU
 
     @property
     def emulated(self) -> bool:
@@ -44,6 +46,8 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"  {name + ':':<9}{getattr(self, name)}" for name in OPERANDS]
+        if self.reason:
+            lines.insert(0, f"  no kernels: {self.reason}")
         return "\n".join([f"recipe {self.recipe}, backend {self.backend}, on {self.device}", *lines])
 
 
@@ -57,11 +61,13 @@ def explain(
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {device}, but this machine has {torch.cuda.device_count()} GPUs")
+    chooses = checked_backend(backend) == "auto" and device.type == "cuda"
+    reason = triton_obstacle(device, torch.bfloat16) if chooses else None
     backend = resolve_backend(backend, torch.empty(0, dtype=torch.bfloat16, device=device))
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     target = target_of(device, backend)
     paths = [product_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
-    return Explanation(recipe.name, backend, where, *paths)
+    return Explanation(recipe.name, backend, where, paths[0], paths[1], paths[2], reason)
 
 
 def product_path(name: str, product: Product | None, target: Target, backend: str = "triton") -> ProductPath:
@@ -83,6 +89,8 @@ def product_path(name: str, product: Product | None, target: Target, backend: st
     if product.left.hadamard:
         operands += f", Hadamard {product.left.hadamard}"
     how = choice.route or Route.DECODED
+    if how is Route.FP8 and triton_private.widens_fp8(target.capability):
+        return ProductPath(operands, f"{kernels}, widened to fp16 by Triton {triton_private.VERSION}", True)
     return ProductPath(operands, f"{kernels}, {how.value}", not how.native)
 
 

@@ -56,7 +56,7 @@ def resolve_backend(backend: str, like: torch.Tensor) -> str:
     name = checked_backend(backend)
     if name in ("torch", "inductor"):
         return name
-    obstacle = _triton_obstacle(like.device, like.dtype)
+    obstacle = triton_obstacle(like.device, like.dtype)
     if name == "auto":
         return "triton" if like.is_cuda and obstacle is None else "torch"
     if obstacle is not None:
@@ -65,7 +65,10 @@ def resolve_backend(backend: str, like: torch.Tensor) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot compute there, if they cannot."""
+    if torch.version.hip and not INTERPRETING:
+        return "the kernels need an NVIDIA GPU, and this torch is built for ROCm"
     if not HAS_TRITON:
         return "Triton is not installed"
     if dtype == torch.float64:
@@ -74,4 +77,16 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return None
     if not (capability := _kernels_on(device, False).capability):
         return f"tensors on {device} need an NVIDIA GPU, or TRITON_INTERPRET=1 before moe_gg is imported"
-    return "the kernels need an Ampere GPU or a later one" if capability < 80 else None
+    if capability < 80:
+        return f"the kernels need an Ampere GPU or a later one, and this is sm_{capability}"
+    if not triton_private.compiles_for(capability):
+        return f"Triton {triton_private.VERSION} cannot compile for sm_{capability}"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def grouped_mm_waits(device: torch.device) -> bool:
+    """Whether torch's grouped product may read the sizes on the host, which no CUDA graph can hold."""
+    if device.type != "cuda":
+        return False
+    return bool(torch.version.hip) or torch.cuda.get_device_properties(device).major not in (9, 10)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import subprocess
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -25,6 +26,21 @@ def has_gluon() -> bool:
             stacklevel=2,
         )
     return _RELEASE in GLUON_RELEASES
+
+
+@functools.cache
+def compiles_for(capability: int) -> bool:
+    """Whether Triton's assembler knows this GPU. That of 3.6 lacks sm_110, for one."""
+    if capability in (80, 86, 89, 90, 100, 120):
+        return True
+    tools = triton.knobs.nvidia
+    ptxas = (capability >= 100 and getattr(tools, "ptxas_blackwell", None)) or tools.ptxas
+    return f"'sm_{capability}'" in subprocess.check_output([ptxas.path, "--help"], text=True)
+
+
+def widens_fp8(capability: int) -> bool:
+    """Whether Triton multiplies fp8 as fp16 on this GPU, although it has fp8 tensor cores."""
+    return capability == 121 and _RELEASE in ("3.6", "3.7")
 
 
 def gluon_names() -> SimpleNamespace:

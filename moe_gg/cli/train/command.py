@@ -14,7 +14,7 @@ from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.run_folder import RunFolder, holds_run, locked
 from moe_gg.cli.train.settings import digest, settings_of
 from moe_gg.cli.train.text_files import read_text
-from moe_gg.cli.train.trainer import WARM_STEPS, Trainer, check_finite
+from moe_gg.cli.train.trainer import WARM_STEPS, Trainer, check_finite, graph_obstacle
 from moe_gg.layers.explain import explain
 from moe_gg.layers.training.balancing import routing_stats
 
@@ -66,8 +66,8 @@ def _describe(config: Config, trainer: Trainer, backend: str) -> list[str]:
     cuda = trainer.device.type == "cuda"
     where = f"{torch.cuda.get_device_name()} under bf16 autocast" if cuda else "the CPU in fp32"
     ranks.say(f"{weights / 1e6:.1f}M weights, {trainer.corpus.size:,} bytes of text, on {where}")
-    if config.train.cuda_graph and not cuda:
-        ranks.say("train.cuda_graph has no effect on a CPU")
+    if config.train.cuda_graph and (place := graph_obstacle(trainer.device, backend)):
+        ranks.say(f"train.cuda_graph has no effect {place}")
     if ranks.world_size() > 1:
         ranks.say(f"{ranks.world_size()} processes, experts split {config.train.expert_parallel} ways")
     recipes = [layer.experts.recipe for layer in trainer.model.moe_layers()]

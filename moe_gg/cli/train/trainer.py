@@ -16,6 +16,7 @@ from moe_gg.cli.train.model import ByteModel
 from moe_gg.layers.experts.held_casts import reuse_weight_casts
 from moe_gg.layers.training.balancing import set_aux_loss_scale, update_balance
 from moe_gg.layers.training.clipping import clip_grad_norm_
+from moe_gg.runtime.target import resolve_backend
 
 # The first steps of a process compile kernels. They are not timed, and a CUDA graph is captured in the last.
 WARM_STEPS = 3
@@ -25,6 +26,15 @@ _DECAY_FRACTION = 0.4
 def check_finite(loss: float, step: int) -> None:
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss is {loss} at step {step}; lower train.learning_rate")
+
+
+def graph_obstacle(device: torch.device, backend: str) -> str | None:
+    """Where `train.cuda_graph` has no effect, if this is such a place."""
+    if device.type != "cuda":
+        return "on a CPU"
+    if (name := resolve_backend(backend, torch.empty(0, device=device))) != "triton":
+        return f"on the {name} backend, whose products may read the group sizes on the host"
+    return None
 
 
 class Trainer:
@@ -47,7 +57,7 @@ class Trainer:
         ranks.shard(self.model, settings.expert_parallel, device)
         set_aux_loss_scale(self.model, 1 / settings.micro_batches)
 
-        self._graphed = settings.cuda_graph and device.type == "cuda"
+        self._graphed = settings.cuda_graph and graph_obstacle(device, backend) is None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._eager_steps = 0
         # What changes between steps lives on the device, where a graph reads it.

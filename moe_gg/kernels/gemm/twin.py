@@ -14,13 +14,13 @@ from moe_gg.kernels.gemm.operands import Operand, factor_of, line_factors
 from moe_gg.kernels.language import wide
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
 from moe_gg.runtime.op import Op
-from moe_gg.runtime.target import Target
+from moe_gg.runtime.target import Target, grouped_mm_waits
 from moe_gg.runtime.torch_private import force_strides, grouped_mm
 
 _MOST_GROUPS = 1023  # the CUDA kernel's limit
 
 
-@torch.library.custom_op("moe_gg::looped_mm", mutates_args=())
+@torch.library.custom_op("moe_gg::looped_mm", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _looped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """`grouped_mm(a, b, ends)` for any dtype. It reads `ends` on the host."""
     out, stops = _looped_mm_result(a, b, ends).zero_(), ends.tolist()
@@ -55,6 +55,8 @@ _WIDENING = Op(_widening_mm, fake=lambda a, w, ends: a.new_empty(a.shape[0], w.s
 
 
 def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
+    if grouped_mm_waits(a.device):  # so does the loop, but Inductor knows to leave that out of a graph
+        return False
     return a.dtype == torch.bfloat16 and a.numel() > 0 and b.numel() > 0 and ends.shape[0] <= _MOST_GROUPS
 
 

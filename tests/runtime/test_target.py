@@ -1,0 +1,91 @@
+"""What `auto`, `explain` and the trainer make of GPUs that are not there."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from moe_gg import explain
+from moe_gg.cli.train.trainer import graph_obstacle
+from moe_gg.kernels.gemm import twin
+from moe_gg.recipe import PRESETS
+from moe_gg.runtime import target, triton_private
+
+GPU = torch.device("cuda", 0)
+FP8 = ["fp8", "fp8_rowwise", "fp8_tensorwise"]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def pretend(capability, hip=None):
+        major, minor = divmod(capability, 10)
+        gpu = SimpleNamespace(
+            major=major, minor=minor, multi_processor_count=80, shared_memory_per_block_optin=99 * 1024
+        )
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a pretended GPU")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.version, "hip", hip)
+
+    monkeypatch.setattr(target, "INTERPRETING", False)
+    monkeypatch.setattr(target, "_kernels_on", target._kernels_on.__wrapped__)
+    monkeypatch.setenv("MOE_GG_GLUON", "0")
+    with FakeTensorMode():
+        yield pretend
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "reason"),
+    [
+        (75, None, "Ampere GPU or a later one, and this is sm_75"),
+        (94, "7.1", "built for ROCm"),
+        (190, None, "cannot compile for sm_190"),
+    ],
+)
+def test_a_gpu_without_kernels_gets_the_twins_and_no_graph(pretend, capability, hip, reason):
+    pretend(capability, hip)
+    found = explain("fp8", device=GPU)
+    assert (found.backend, found.emulated) == ("torch", True)
+    assert reason in found.reason and f"no kernels: {found.reason}" in str(found)
+    assert explain("fp8", "torch", GPU).reason is None
+    with pytest.raises(RuntimeError, match=reason):
+        explain("fp8", "triton", GPU)
+    assert "on the torch backend" in graph_obstacle(GPU, "auto")
+
+
+def test_sm_110_needs_triton_3_7(pretend):
+    pretend(110)
+    assert explain(device=GPU).backend == ("torch" if triton_private.VERSION.startswith("3.6") else "triton")
+
+
+@pytest.mark.parametrize(
+    ("capability", "native"),
+    [
+        (80, []),
+        (86, []),
+        (87, []),
+        (89, FP8),
+        (90, FP8),
+        (100, [*PRESETS][1:]),
+        (103, [*PRESETS][1:]),
+        (120, FP8),
+    ],
+)
+def test_a_gpu_with_kernels_gets_them_and_a_graph(pretend, capability, native):
+    pretend(capability)
+    found = {name: explain(name, device=GPU) for name in PRESETS}
+    assert {(each.backend, each.reason) for each in found.values()} == {("triton", None)}
+    assert [name for name in PRESETS if not found[name].emulated] == ["bf16", *native]
+    assert graph_obstacle(GPU, "auto") is None and graph_obstacle(GPU, "inductor")
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "loops"),
+    [(80, None, True), (90, None, False), (90, "7.1", True), (120, None, True)],
+)
+def test_the_twins_read_the_host_only_in_an_op_that_graphs_leave_out(pretend, capability, hip, loops):
+    pretend(capability, hip)
+    a = torch.empty(16, 16, dtype=torch.bfloat16, device=GPU)
+    assert twin._is_native(a, a, torch.empty(2)) != loops
+    assert torch.Tag.cudagraph_unsafe in torch.ops.moe_gg.looped_mm.default.tags
