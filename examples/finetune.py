@@ -87,6 +87,7 @@ def main() -> None:
     if args.lora:
         model = with_lora(model, [layer.name for layer in report.layers], args.lora)
 
+    renamed = hasattr(TrainingArguments, "activation_checkpointing")  # in transformers 5.27, not in 5.17
     training = TrainingArguments(
         args.output,
         max_steps=args.steps,
@@ -94,11 +95,11 @@ def main() -> None:
         per_device_eval_batch_size=args.batch,
         learning_rate=args.learning_rate,
         bf16=on_gpu,
-        gradient_checkpointing=True,
         dataloader_pin_memory=on_gpu,
         logging_steps=max(1, args.steps // 20),
         save_strategy="no",
         report_to="none",
+        **{"activation_checkpointing" if renamed else "gradient_checkpointing": True},
     )
     trainer = Trainer(model, training, train_dataset=sequences)
     before = held_out and trainer.evaluate(held_out)["eval_loss"]

@@ -1,6 +1,7 @@
 """The README's examples give right results, its test command is CI's, and the docs' links lead to files."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,14 @@ def test_the_test_command_is_that_of_ci():
     assert len(installs) == 2 and all("-c .ci/constraints.txt" in step for step in installs)
     tests = next(step for step in steps if "-m pytest" in step)
     assert tests in (ROOT / ".ci/run").read_text(encoding="utf-8").splitlines()
+
+
+def test_installing_keeps_the_triton_that_came_with_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    lists = project["optional-dependencies"] | {"required": project["dependencies"]}
+    assert [name for name, needs in lists.items() if "triton" in " ".join(needs)] == ["triton"]
+    pins = dict(re.findall(r"^(torch|triton)==(.*)", (ROOT / ".ci/constraints.txt").read_text("utf-8"), re.M))
+    assert pins == {"torch": "2.13.0", "triton": "3.7.1"}, "pin the Triton that this torch's wheel asks for"
 
 
 @pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])

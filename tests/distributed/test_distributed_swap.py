@@ -43,7 +43,9 @@ def both_ways(folder):
     mesh = init_device_mesh("cpu", (2,))
     for module in (*sharded.model.layers, sharded):
         fully_shard(module, mesh=mesh)
-    parallel = load(folder, distributed_config=DistributedConfig(tp_size=2, enable_expert_parallel=True))
+    later = hasattr(DistributedConfig, "ep_size")
+    split = {"ep_size": 2, "tp_plan": {}} if later else {"enable_expert_parallel": True}
+    parallel = load(folder, distributed_config=DistributedConfig(tp_size=2, **split))
     moe_gg.swap(parallel)
 
     for model, part, experts in (sharded, slice(rank, rank + 1), 8), (parallel, slice(None), 4):

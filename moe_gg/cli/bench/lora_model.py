@@ -69,7 +69,8 @@ def _with_lora(model: Any, rank: int, device: torch.device) -> Any:
 
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
     with device:  # peft would draw the factors on the host
         return get_peft_model(model, LoraConfig(r=rank, target_modules=attention, target_parameters=stacks))
 
