@@ -23,6 +23,11 @@ class Target(NamedTuple):
     gluon: bool = False  # whether Hopper's own kernels run
     kernels: bool = True  # or else the twins do
 
+    @property
+    def warp_mma(self) -> bool:
+        """Whether the tensor cores take both operands from registers, as on Ampere, Ada and sm_120."""
+        return 0 < self.capability < 90 or self.capability >= 120
+
     def pick(self, kernel: _Step, twin: _Step) -> _Step:
         return kernel if self.kernels else twin
 

@@ -14,7 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 import moe_gg
 from moe_gg import Activation, LoRA, reference
+from moe_gg.kernels.gemm import thin
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import PRESETS
+from moe_gg.runtime.target import TWINS, Target
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 BF16 = torch.bfloat16
@@ -200,3 +204,13 @@ def test_refusals(device, message):
     lora = REFUSED[message](inputs.pop("Aup"), inputs.pop("Bup"))
     with pytest.raises((TypeError, ValueError), match=message):
         moe_gg.moe_experts(**inputs, lora_up=lora)
+
+
+@pytest.mark.parametrize("gathered", [False, True])
+def test_a_factors_gradient_as_ampere_loads_it(device, gathered):
+    plan = plan_routes_torch(torch.tensor([[0, 2]] * 70 + [[2, -1]] * 9, device=device), 3)
+    x = Operand(uneven(158, 200, device=device, dtype=BF16), plan.tokens if gathered else None)
+    u, like = uneven(158, 16, device=device, dtype=BF16), torch.empty(3, 200, 12, device=device)
+    got = thin.gradient(x, u, like, plan, Target(80))
+    want = thin.gradient_torch(x._replace(values=x.values.double()), u.double(), like, plan, TWINS)
+    assert relative_error(got, want[..., :12]) < 1e-5

@@ -1,6 +1,7 @@
 """The portable kernels of the unquantised layer."""
 
 import torch
+from pretend import GPUS
 
 from moe_gg import Activation
 from moe_gg.kernels import permute, plan
@@ -13,7 +14,7 @@ from moe_gg.runtime.target import target_of
 T, D, F, E, K = 256, 512, 256, 4, 2
 IDS = torch.zeros(T, K, dtype=torch.int32)
 PLAN, P, SWIGLU = plan.plan_routes_torch(IDS, E), torch.ones(T, K), Activation()
-TENSOR_CORES = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+TENSOR_CORES = dict.fromkeys(GPUS, "mma.sync.aligned.m16n8k16") | {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
 def target(gluon=True):

@@ -1,8 +1,9 @@
 import torch
+from pretend import GPUS
 
 from moe_gg.kernels.operators import jagged, static
 
-MMA = {80: "mma.sync", 89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+MMA = dict.fromkeys(GPUS, "mma.sync") | {90: "wgmma", 100: "tcgen05.mma"}
 
 
 def case_static(capability):

@@ -2,18 +2,25 @@
 
 import torch
 from cases_layer import target
+from pretend import GPUS
 
 from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.request import Epilogue
 from moe_gg.kernels.gemm import products
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_groups_torch
+from moe_gg.layers.explain import product_path
 from moe_gg.recipe import PRESETS, Cast
 
 X, W = torch.ones(32, 1024, dtype=torch.bfloat16), torch.ones(2, 320, 1024, dtype=torch.bfloat16)
 PLAN = plan_groups_torch(torch.tensor([16, 32]), 32)
-BF16 = {80: "f32.bf16.bf16.f32", 89: "f32.bf16.bf16.f32", 90: "k16.f32.bf16.bf16", 100: "kind::f16"}
-FP8 = BF16 | {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4"}
+BF16 = dict.fromkeys(GPUS, "f32.bf16.bf16.f32") | {90: "k16.f32.bf16.bf16", 100: "kind::f16"}
+FP8 = {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4", 120: "f32.e4m3.e4m3.f32"}
+
+
+def is_native(recipe):
+    """What `explain` says, which the instructions must bear out."""
+    return not product_path("dgrad", PRESETS[recipe].dgrad, target()).emulated
 
 
 def multiply(x, w):
@@ -31,17 +38,18 @@ def wgrad(format):
 
 
 def case_fp8(capability):
+    instruction = (FP8 if is_native("fp8") else BF16)[capability]
     rows("fp8", "fp8_128x128")
-    yield FP8[capability]
+    yield instruction
     wgrad("fp8")
-    yield FP8[capability]
+    yield instruction
     if capability == 90:
         rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
         yield "k32.f32.e5m2.e4m3"
 
 
 def case_block_scaled(capability):
-    if capability == 100:
+    if is_native("nvfp4"):
         for format, kind in ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4"):
             rows(format, format)
             yield f"kind::{kind}.block_scale"

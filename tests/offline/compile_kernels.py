@@ -2,7 +2,8 @@
 
 A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
 whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
-contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills.
+contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills,
+and the grouped products must keep two stages in flight.
 """
 
 import importlib
@@ -21,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import triton
 from pretend import GPUS, pretend
 
+PIPELINED = ("_rows_kernel", "_contraction_kernel", "_scaled_rows", "_scaled_wgrad", "_shrink", "_gradient")
 compiled = []
 _run = triton.runtime.JITFunction.run
 
@@ -65,6 +67,16 @@ def uneven_reductions(kernel):
     return [pattern for pattern in bits if "0" in pattern.strip("0")]
 
 
+def stalls(kernel):
+    """Where a product's loop waits for all its copies, or for a tile that it has just asked for."""
+    loops = re.findall(r"^( +)\S[^\n]*scf\.for (.*?)^\1\}", kernel.asm["ttgir"], re.M | re.S)
+    code = "".join(body for _, body in loops if re.search(r"tt\.dot|tc_gen5_mma", body))
+    carried = re.findall(r"%\w+", "".join(re.findall(r"scf\.yield.*", code)))
+    loads = re.findall(r"(%\w+) = tt\.load .*: tensor<(\d+)x(\d+)x", code)
+    waits = [name for name, rows, columns in loads if int(rows) * int(columns) > 1024 and name not in carried]
+    return waits + re.findall(r"async_wait.*num = 0", code)
+
+
 def check(kernel, capability):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
     shared = kernel.metadata.shared
@@ -76,13 +88,15 @@ def check(kernel, capability):
     if "multicast::cluster" in kernel.asm["ptx"]:
         assert "BRA.U.ANY" not in dump(kernel, "-sass"), f"ptxas takes {kernel.name} for divergent"
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
+    if kernel.name in PIPELINED and capability != 90:  # Hopper's stages are chosen by measurement
+        assert not stalls(kernel), f"{kernel.name} has no two stages in flight: {stalls(kernel)}"
 
 
 def main(module, *capabilities):
     cases = {
         name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")
     }
-    for capability in map(int, capabilities or (80, 90, 100)):
+    for capability in map(int, capabilities or GPUS):
         pretend(capability, compile_only)
         for name, case in cases.items():
             start = time.process_time()

@@ -10,6 +10,7 @@ from moe_gg.runtime.target import Target
 
 GPUS = {
     80: Target(80, 108, 163 * 1024),
+    86: Target(86, 84, 99 * 1024),
     89: Target(89, 128, 99 * 1024),
     90: Target(90, 132, 227 * 1024),
     100: Target(100, 148, 227 * 1024),

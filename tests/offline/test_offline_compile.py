@@ -9,6 +9,13 @@ import pytest
 
 OFFLINE = Path(__file__).parent
 CASES = sorted(path.stem for path in OFFLINE.glob("cases_*.py"))
+# All on all would take too long. sm_86 has sm_80's instructions, in the 99 KiB of sm_89 and sm_120.
+GPUS = dict.fromkeys(CASES, (80, 90, 100)) | {
+    "cases_layer": (80, 90, 100, 120),
+    "cases_lora": (86, 90, 100),
+    "cases_scaled": (80, 89, 90, 100, 120),
+    "cases_sm90": (90,),
+}
 
 
 def compile_cases(cases, capability, **environment):
@@ -19,10 +26,7 @@ def compile_cases(cases, capability, **environment):
 
 
 @pytest.mark.slow_except("cases_operators-90")
-@pytest.mark.parametrize(
-    ("cases", "capability"),
-    [(cases, sm) for cases in CASES for sm in (80, 90, 100) if sm == 90 or cases != "cases_sm90"],
-)
+@pytest.mark.parametrize(("cases", "capability"), [(cases, sm) for cases in CASES for sm in GPUS[cases]])
 def test_installed_triton(cases, capability):
     compile_cases(cases, capability)
 

@@ -27,7 +27,8 @@ class Tiles(NamedTuple):
 def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool = False) -> Tiles:
     if itemsize == 4:  # no tensor cores
         return Tiles(64, 16, 8, 3)
-    widest = 256 if target.capability >= 90 and not heavy_epilogue else 128
+    # sm_120's 99 KiB would hold only two stages of the wider tile, of which one is being multiplied.
+    widest = 256 if target.capability >= 90 and not (target.warp_mma or heavy_epilogue) else 128
     n, k = min(max(power_of_two(width), 32), widest), 64
     return Tiles(n, k, 8, min(4, (target.shared_memory - 1024) // ((TILE_ROWS + n) * k * itemsize)))
 

@@ -79,7 +79,7 @@ def shrink_torch(
 @triton.jit
 def _gradient(
     x_ptr, x_strides, tokens_ptr, u_ptr, u_stride, groups_ptr, out_ptr, out_strides, L, R,
-    ROWS: tl.constexpr, LINES: tl.constexpr, RANKS: tl.constexpr,
+    ROWS: tl.constexpr, LINES: tl.constexpr, RANKS: tl.constexpr, TURNED: tl.constexpr,
 ):  # fmt: skip
     group, block = tl.program_id(0) // tl.cdiv(L, LINES), tl.program_id(0) % tl.cdiv(L, LINES)
     first, end = tl.load(groups_ptr + 4 * group), tl.load(groups_ptr + 4 * group + 1)
@@ -89,9 +89,11 @@ def _gradient(
     for start in range(first, end, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
         sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
-        x = tl.load(x_ptrs + sources.to(tl.int64) * x_strides[0], (rows < end) & (lines[None, :] < L), 0.0)
+        x_at, inside = x_ptrs + sources.to(tl.int64) * x_strides[0], (rows < end) & (lines[None, :] < L)
+        # For `warp_mma`, Triton stages a tile that is transposed after its load in registers, which spill.
+        x = tl.load(x_at.T, inside.T, 0.0) if TURNED else tl.load(x_at, inside, 0.0)
         u = tl.load(u_ptrs + rows.to(tl.int64) * u_stride, (rows < end) & (ranks[None, :] < u_stride), 0.0)
-        acc = dot(x.T, u, acc)
+        acc = dot(x if TURNED else x.T, u, acc)
     out_ptr += group.to(tl.int64) * out_strides[0]
     out_ptrs = out_ptr + lines[:, None].to(tl.int64) * out_strides[1] + ranks[None, :] * out_strides[2]
     tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), (lines[:, None] < L) & (ranks[None, :] < R))
@@ -105,7 +107,9 @@ def gradient(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) ->
     ranks, rows = min(power_of_two(u.shape[1]), _RANKS), 2 * _ROWS // data.itemsize
     operands = data, data.stride(), x.tokens, u, u.shape[1], plan.groups, out, out.stride(), L, R
     grid = (G * cdiv(L, _LINES), cdiv(R, ranks))
-    launch(_gradient, grid, out.device, *operands, rows, _LINES, ranks, num_warps=4, num_stages=3)
+    stages = 5 if target.capability != 90 and x.tokens is not None else 3  # an index takes half of them
+    tiles = rows, _LINES, ranks, target.warp_mma
+    launch(_gradient, grid, out.device, *operands, *tiles, num_warps=4, num_stages=stages)
     return result if out is result else copy(out, result)
 
 
