@@ -55,5 +55,5 @@ def case_fp32_weights(capability):
 
 def case_fp4(capability):
     """Decoded where the GPU emulates the recipe, and packed where it has the tensor cores."""
-    gradients("mxfp4" if capability == 80 else "nvfp4", decoded=capability != 100)
+    gradients("mxfp4" if capability == 80 else "nvfp4", decoded=capability < 100)
     yield "mma"

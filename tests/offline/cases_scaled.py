@@ -49,13 +49,13 @@ def case_fp8(capability):
 
 
 def case_block_scaled(capability):
-    if is_native("nvfp4"):
-        for format, kind in ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4"):
+    for format, kind in ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4"):
+        if is_native(format):
             rows(format, format)
             yield f"kind::{kind}.block_scale"
             wgrad(format)
             yield f"kind::{kind}.block_scale"
-    else:
+    if not is_native("nvfp4"):
         wgrad("nvfp4")
         yield BF16[capability]
 

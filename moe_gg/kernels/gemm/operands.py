@@ -99,4 +99,5 @@ def route(left: Format | None, right: Format | None, capability: int) -> Route:
         return Route.DECODED
     if left.scale_dtype == torch.float32:
         return Route.FP8 if capability >= 89 else Route.DECODED
-    return Route.BLOCK_SCALED if capability // 10 == 10 else Route.DECODED
+    nvfp4 = capability == 120 and left.scale_dtype == torch.float8_e4m3fn  # there MXFP8 would spill
+    return Route.BLOCK_SCALED if capability // 10 == 10 or nvfp4 else Route.DECODED

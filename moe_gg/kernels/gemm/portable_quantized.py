@@ -41,7 +41,7 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
         # On an H100 the small blocks, whose scaling overlaps each other's products, are 5 to 18% faster.
         return Tiling(128, 128, 128, 8, 3) if target.capability // 10 == 10 else Tiling(64, 128, 128, 4, 3)
     if how is Route.BLOCK_SCALED:
-        return Tiling(128, 128, 128, 4, 4)
+        return Tiling(128, 128, 128, 8 if target.warp_mma else 4, 4)  # sums in registers need more warps
     if wide:
         return Tiling(64, 64, 32, 4, 2)
     if "step" in (left.scaled_at, right.scaled_at):  # two accumulators
