@@ -202,7 +202,11 @@ def _scaled_layout(a: Weight, b: Weight, ends: Tensor, wgrad: bool, dtype: torch
     return ends.new_empty(shape, dtype=dtype)
 
 
-_SCALED = Op(_scaled_product, fake=_scaled_layout)
+def _scaled_flops(a: Weight, b: Weight, ends: Tensor, wgrad: bool, *_: object) -> int:
+    return 2 * a.shape[0] * a.shape[1] * b.shape[-1 if wgrad else -2]
+
+
+_SCALED = Op(_scaled_product, fake=_scaled_layout, flops=_scaled_flops)
 
 
 def _run(a: Weight, b: Weight, ends: Tensor, wgrad: bool, dtype: torch.dtype, backend: str) -> Tensor:

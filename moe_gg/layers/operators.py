@@ -59,6 +59,7 @@ _STATIC = Op(
     static.static_products,
     static.static_products_torch,
     fake=lambda xs, ws: [x.new_empty(x.shape[0], w.shape[0]) for x, w in zip(xs, ws, strict=True)],
+    flops=lambda xs, ws: sum(2 * x.shape[0] * w.numel() for x, w in zip(xs, ws, strict=True)),
     gradients=lambda args, dys, needs: _static_gradients([*args[0], *args[1]], dys, needs),
 )
 
@@ -115,10 +116,13 @@ _DYNAMIC: Op = Op(
     dynamic.padded_product,
     dynamic.padded_product_torch,
     fake=lambda x, w, _: x.new_empty(*x.shape[:2], w.shape[1]),
+    flops=lambda x, w, _: 2 * x.numel() * w.shape[1],
     gradients=_dynamic_gradients,
 )
 _DYNAMIC_WGRAD = Op(
-    dynamic.padded_weight_gradient, fake=lambda dy, x, _: x.new_empty(x.shape[0], dy.shape[2], x.shape[2])
+    dynamic.padded_weight_gradient,
+    fake=lambda dy, x, _: x.new_empty(x.shape[0], dy.shape[2], x.shape[2]),
+    flops=lambda dy, x, _: 2 * dy.numel() * x.shape[2],
 )
 
 

@@ -10,6 +10,7 @@ from moe_gg.kernels.router.losses import Losses
 from moe_gg.kernels.router.scores import Routing, Rule
 from moe_gg.layers.experts.autograd import is_differentiated, refuse_second_derivatives
 from moe_gg.layers.training.watch import watch_backward
+from moe_gg.runtime import split
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.tape import holds_no_tensor
@@ -132,7 +133,7 @@ class _Route(torch.autograd.Function):
         refuse_second_derivatives()
         x_TD, w_ED, mask_T, over_TK, *chosen = all_plain("a saved tensor", ctx.saved_tensors)
         config, rules, tally, routing = ctx.config, ctx.rules, ctx.tally, Routing(*chosen)
-        needs = ctx.needs_input_grad[0], ctx.needs_input_grad[1]
+        counted, needs, trains = split.is_repeated(ctx), tuple(split.wanted(ctx)[:2]), ctx.needs_input_grad[1]
         dweights_TK = (
             torch.zeros_like(routing.weights) if dweights_TK is None else plain("a gradient", dweights_TK)
         )
@@ -140,20 +141,21 @@ class _Route(torch.autograd.Function):
             dweights_TK = dweights_TK.masked_fill(over_TK, 0)
         load_E, auxiliary = None, ()  # type: Any, Any
         if tally is not None:
-            load_E = tally.pending if needs[1] else tally.earlier  # a frozen router's bias stays still
-            watched = config.has_losses, needs[1] and config.bias_rate > 0
+            if not counted:
+                load_E = tally.pending if trains else tally.earlier  # a frozen router's bias stays still
+            watched = config.has_losses, trains and config.bias_rate > 0
             if not torch.compiler.is_compiling():
                 tally.watch.backward(w_ED, *watched, ctx.recomputed)
             elif watched[0] or watched[1]:
                 dweights_TK = watch_backward(dweights_TK, tally.aux_scale, w_ED, *watched)
-            if over_TK is not None:
+            if over_TK is not None and not counted:
                 top_k.count_in_backward(
                     tally.dropped, (over_TK & ~routing.weights.isnan()).sum(), dweights_TK
                 )
             if config.has_losses:
                 coefficients = config.balance_loss, config.sequence_loss, config.z_loss
                 auxiliary = (
-                    tally.losses,
+                    torch.zeros_like(tally.losses) if counted else tally.losses,
                     Losses(ctx.sequences, mask_T, tally.aux_scale, coefficients, config.score),
                 )
         gradients = _BACKWARD(

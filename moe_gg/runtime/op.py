@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from moe_gg.runtime import tape
 from moe_gg.runtime.crossing import Flat, flatten, unflatten
@@ -24,6 +25,7 @@ class Op:
 
     fake: gives the result's layout. Without it nothing is registered, and a trace follows the twin.
     updates: the place of an argument that the kernel writes to.
+    flops: from `args` to their matrix work, for `FlopCounterMode`.
     gradients: from `args`, the results' gradients and which tensors need one, to those tensors' gradients.
     """
 
@@ -34,12 +36,13 @@ class Op:
         *,
         fake: Function | None = None,
         updates: int | None = None,
+        flops: Function | None = None,
         gradients: Function | None = None,
     ) -> None:
         self.kernel, self.twin, self.updates, self.gradients = kernel, twin or kernel, updates, gradients
         self._single = kernel.__annotations__.get("return") is Tensor
         self._compiled: Function | None = None
-        self._op = None if fake is None else self._register(fake)
+        self._op = None if fake is None else self._register(fake, flops)
 
     def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
         """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
@@ -87,7 +90,7 @@ class Op:
         )
         return results if self._single else [None if t.dtype == torch.bool else t for t in results]
 
-    def _register(self, fake: Function) -> Any:
+    def _register(self, fake: Function, flops: Function | None) -> Any:
         def flat(function: Function) -> Function:
             def call(text: str, tensors: list[Tensor], integers: Any, floats: Any, *updated: Any) -> Any:
                 args = [*unflatten(text, tensors, integers, floats)]
@@ -119,6 +122,9 @@ class Op:
         )
         op = torch.library.custom_op(name, direct, mutates_args=updates, schema=schema, tags=tags)
         op.register_fake(flat(fake))
+        if flops:
+            count = register_flop_formula(getattr(torch.ops.moe_gg, name.split("::")[1]), get_raw=True)
+            count(lambda *flat, out_val: flops(*unflatten(*flat)))
         if self.gradients:
             op.register_autograd(backward, setup_context=save)
         return op

@@ -27,13 +27,23 @@ INDEX_PARTS = {  # what the index of a distributed checkpoint pickles
 
 assert_async = torch._assert_async
 grouped_mm, scaled_mm = torch._grouped_mm, torch._scaled_mm
+grouped_mm_op = torch.ops.aten._grouped_mm
 force_strides = inductor_prims.force_stride_order
 unsafe_view = torch.ops.aten._unsafe_view.default
 has_storage, is_zero_tensor = torch._C._has_storage, Tensor._is_zerotensor
 dispatch_modes = torch._C._len_torch_dispatch_stack
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 running_node = torch._C._current_autograd_node
 # Calls a function whose side effect is undone again before a compiled checkpoint ends.
 even_in_a_checkpoint = _disable_side_effect_safety_checks_for_current_subtracer
+
+
+def will_execute(node: Any) -> bool:
+    """Whether the running backward pass has a use for that node's gradient."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf, and `autograd.grad` was asked for its gradient
+        return True
 
 
 def raw_stream(device: torch.device) -> int:

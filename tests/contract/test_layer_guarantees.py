@@ -169,6 +169,19 @@ def test_reused_casts_last_exactly_as_long_as_their_scope(recipe, device):
         assert torch.equal(layer(x), 2 * want[0])
 
 
+def test_autocasts_copies_are_held_by_dtype_until_a_weight_changes(device):
+    layer, x = make_layer("bf16", "auto", device, torch.float32), make_tokens(device, dtype=torch.float32)
+    casting = [torch.autocast(device, dtype)(layer) for dtype in (torch.bfloat16, torch.float16)]
+    wants = [step(layer, x, forward) for forward in (*casting, layer)]
+    with moe_gg.reuse_weight_casts(layer):
+        for forward, want in zip((*casting, layer), wants, strict=True):
+            assert_identical(step(layer, x, forward), want)
+        layer.experts.down_proj.data.mul_(2)  # breaks the promise, to show that nothing is copied again
+        assert_identical(step(layer, x, casting[0]), wants[0])
+        layer.experts.down_proj.detach().mul_(2)
+        assert_identical(step(layer, x, casting[0])[:1], [4 * wants[0][0]])
+
+
 def fused_step(layer):
     optimizer = torch.optim.SGD(layer.parameters(), lr=1.0, fused=True)
     layer.experts.down_proj.grad = -layer.experts.down_proj.detach()

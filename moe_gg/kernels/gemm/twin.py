@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from moe_gg.formats import Quantized, pieces, stored_values
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
@@ -15,7 +16,7 @@ from moe_gg.kernels.language import wide
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import Target
-from moe_gg.runtime.torch_private import force_strides, grouped_mm
+from moe_gg.runtime.torch_private import force_strides, grouped_mm, grouped_mm_op
 
 _MOST_GROUPS = 1023  # the CUDA kernel's limit
 
@@ -41,6 +42,16 @@ def _looped_mm_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     )
 
 
+def _flops(a: torch.Size, b: torch.Size, *_: Any, **__: Any) -> int:
+    """Whichever axis is ragged, the work is that of a plain product; of a batch, if both have three axes."""
+    return 2 * a[-2] * a[-1] * b[-1] * (a[0] if len(a) == len(b) == 3 else 1)
+
+
+for _product in torch.ops.moe_gg.looped_mm, grouped_mm_op:
+    if _product not in flop_registry:  # torch counts nothing for its own, as yet
+        register_flop_formula(_product)(_flops)
+
+
 def _widening_mm(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     """`_rows_product` for a weight that is narrower than `a`, and is never whole in a's dtype."""
     out = a.new_empty(a.shape[0], w.shape[-2])
@@ -51,7 +62,11 @@ def _widening_mm(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
 
 
 # An op when compiled, because pieces of symbolic size take minutes to trace.
-_WIDENING = Op(_widening_mm, fake=lambda a, w, ends: a.new_empty(a.shape[0], w.shape[-2]))
+_WIDENING = Op(
+    _widening_mm,
+    fake=lambda a, w, ends: a.new_empty(a.shape[0], w.shape[-2]),
+    flops=lambda a, w, ends: 2 * a.numel() * w.shape[-2],
+)
 
 
 def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:

@@ -8,11 +8,12 @@ from torch import Tensor
 from moe_gg.formats import is_transposed
 from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer
-from moe_gg.layers.experts import passes
+from moe_gg.layers.experts import flops, passes
 from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.lora import LoRA
+from moe_gg.runtime import split
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_forward_mode
@@ -43,7 +44,8 @@ def _backward_layout(settings: Settings, inputs: Inputs, d_out: Tensor, needs: N
     return gradients
 
 
-FORWARD, _BACKWARD = Op(passes.forward, fake=_forward_layout), Op(passes.backward, fake=_backward_layout)
+FORWARD = Op(passes.forward, fake=_forward_layout, flops=flops.forward)
+_BACKWARD = Op(passes.backward, fake=_backward_layout, flops=flops.backward)
 
 
 class Call(NamedTuple):
@@ -84,7 +86,7 @@ def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inp
     """With each weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being held."""
 
     def restored(projection: Projection, w: Tensor | None, bias: Any, a: Tensor, b: Tensor) -> Projection:
-        weight: Any = call.held and call.held.find(call.settings.recipe, product, projection.name, w)
+        weight: Any = call.held and call.held.find(call.settings, product, projection.name, w)
         if weight is None:
             weight = projection.weight if w is None else w
             weight = weight.mT if product == "dgrad" else weight
@@ -124,7 +126,7 @@ class _Experts(torch.autograd.Function):
         saved = all_plain("a tensor saved for backward", ctx.saved_tensors)
         tensors, (seeds, *kept) = saved[: _DOWN.stop], saved[_DOWN.stop :]
         dtypes: list[Any] = [
-            t.dtype if needed else None for t, needed in zip(tensors, ctx.needs_input_grad[3:], strict=True)
+            t.dtype if needed else None for t, needed in zip(tensors, split.wanted(ctx)[3:], strict=True)
         ]
         up, down = (w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start]))
         needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))

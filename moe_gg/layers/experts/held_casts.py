@@ -20,7 +20,7 @@ from moe_gg.runtime.torch_private import children, is_under_fsdp, version_of
 
 
 class _Held(NamedTuple):
-    cast: Quantized
+    cast: Quantized | Tensor
     source: Any  # its weight's `_stamp`
 
 
@@ -35,34 +35,42 @@ class WeightCasts:
     """One module's cast weights, while `reuse_weight_casts` is open."""
 
     def __init__(self) -> None:
-        self.held: dict[tuple[str, str, str], _Held] = {}
+        self.held: dict[tuple[str, ...], _Held] = {}
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copy of the module is outside the scope, where nothing would ever drop these casts."""
         return type(None), ()
 
-    def find(self, recipe: Recipe, product: str, which: str, w: Tensor | None) -> Quantized | None:
-        held = self.held.get((recipe.spec, product, which))
-        if held is None or w is None:
+    def find(self, settings: Settings, product: str, which: str, w: Tensor | None) -> Any:
+        """A weight as "forward" or "dgrad" multiplies by it, or None."""
+        held = self.held.get(_key(settings, product, which))
+        if held is None or w is None or not (torch.compiler.is_compiling() or held.source == _stamp(w)):
             return None
-        return held.cast if torch.compiler.is_compiling() or held.source == _stamp(w) else None
+        return held.cast.mT if product == "dgrad" and isinstance(held.cast, Tensor) else held.cast
 
     def fill(self, settings: Settings, weights: dict[str, Tensor | None], training: bool) -> None:
         """Cast what is not yet held. A stochastic cast is never held: its noise must be new each time."""
         recipe, backend = settings.recipe, settings.backend
         make = cast_weight if backend == "triton" and not torch.compiler.is_compiling() else cast_weight_torch
-        for name, product in ("forward", recipe.forward), ("dgrad", recipe.dgrad if training else None):
+        for name in ("forward", "dgrad")[: 1 + training]:
+            product = getattr(recipe, name)
             for which, w in weights.items():
-                if (
-                    product is None
-                    or w is None
-                    or product.right.stochastic
-                    or self.find(recipe, name, which, w)
-                ):
+                if w is None or self.find(settings, name, which, w) is not None:
                     continue
-                source = w.detach() if name == "forward" else w.detach().mT
-                cast = make(source, product.right, decoded=_decodes(recipe.spec, name, w.device, backend))
-                self.held[recipe.spec, name, which] = _Held(cast, _stamp(w))
+                key = _key(settings, name, which)
+                if product is None and w.dtype != settings.dtype:
+                    self.held[key] = _Held(w.detach().to(settings.dtype), _stamp(w))
+                elif product is not None and not product.right.stochastic:
+                    source = w.detach() if name == "forward" else w.detach().mT
+                    cast = make(source, product.right, decoded=_decodes(recipe.spec, name, w.device, backend))
+                    self.held[key] = _Held(cast, _stamp(w))
+
+
+def _key(settings: Settings, product: str, which: str) -> tuple[str, ...]:
+    """Autocast's copy of a weight serves both products."""
+    if getattr(settings.recipe, product) is None:
+        return str(settings.dtype), which
+    return settings.recipe.spec, product, which
 
 
 @torch.compiler.assume_constant_result
@@ -80,7 +88,7 @@ def _computed_on_each_call(model: nn.Module) -> set[nn.Module]:
 
 @contextlib.contextmanager
 def reuse_weight_casts(model: nn.Module) -> Iterator[None]:
-    """Inside, each expert weight is cast once, and again only after it has changed.
+    """Inside, each expert weight is cast once, by its recipe or by autocast, until it changes.
 
     Open it around the micro-batches of an optimizer step. The casts are freed by a step, and on leaving.
     """

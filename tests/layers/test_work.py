@@ -1,0 +1,79 @@
+"""What PyTorch is told of the layer's work, and what a backward pass that is split in two repeats."""
+
+import pytest
+import torch
+from cases import experts_inputs, run
+from layer_cases import DIM, EXPERTS, HIDDEN, TOKENS, TOP_K, make_layer, make_tokens
+from lora_cases import taking_factors, with_factors
+from support import relative_error
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.utils.flop_counter import FlopCounterMode
+
+import moe_gg
+from moe_gg import RoutingConfig, reference
+
+EXPERTS_FLOPS, ROUTER_FLOPS = 6 * TOKENS * TOP_K * DIM * HIDDEN, 2 * TOKENS * DIM * EXPERTS  # of forward
+
+
+def flops(function, *args, **kwargs):
+    with FlopCounterMode(display=False) as counter:
+        function(*args, **kwargs)
+    return counter.get_total_flops()
+
+
+@pytest.mark.slow_except("bf16")
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_a_step_counts_three_times_its_forward(recipe, backend, device):
+    layer, x = make_layer(recipe, backend, device), make_tokens(device)
+    with torch.no_grad():
+        assert flops(layer, x) == EXPERTS_FLOPS + ROUTER_FLOPS
+    counted = flops(lambda: layer(x).sum().backward())
+    if recipe == "bf16" or backend == "triton":  # a twin's cast of columns is padded
+        assert counted == 3 * (EXPERTS_FLOPS + ROUTER_FLOPS)
+    assert counted >= 3 * EXPERTS_FLOPS
+
+
+def test_lora_over_a_frozen_base_counts_as_the_loop_does(backend, device):
+    inputs = with_factors(experts_inputs(device, torch.bfloat16, T=12), 8)
+    frozen = {name: inputs.pop(name) for name in ("w_up", "w_down")}
+    ours = flops(run, taking_factors(moe_gg.moe_experts, **frozen, backend=backend), inputs)
+    assert ours == flops(run, taking_factors(reference.moe_experts, **frozen), inputs) > 0
+
+
+def test_operators_count_as_plain_products(backend, device):
+    x, w = torch.randn(2, 8, 32, device=device).bfloat16(), torch.randn(2, 16, 32, device=device).bfloat16()
+    sizes, want = torch.tensor([8, 8], device=device), flops(torch.bmm, x, w.mT)
+    assert flops(moe_gg.grouped_gemm_static, [*x], [*w], backend=backend) == want
+    assert flops(moe_gg.grouped_gemm_dynamic, x, w, sizes, backend=backend) == want
+    x, w_q = x.flatten(0, 1), moe_gg.quantize(w, "mxfp4")
+    assert flops(moe_gg.grouped_gemm, x, w, sizes=sizes, backend=backend) == want
+    assert flops(moe_gg.scaled_grouped_gemm, x, w_q, sizes=sizes, backend=backend) == want
+
+
+@pytest.mark.slow_except("torch")
+def test_a_split_backward_counts_once_and_repeats_one_product(backend, device):
+    def step(split):
+        routing = RoutingConfig(balance_loss=0.01, z_loss=0.001, capacity_factor=0.8)
+        layer = make_layer("bf16", backend, device, torch.float32, routing=routing)
+        x = make_tokens(device, dtype=torch.float32)
+        loss = layer(x).square().mean()
+
+        def in_two():
+            later = stage_backward_input([loss], None, [x], layer.parameters())[1]
+            stage_backward_weight(layer.parameters(), later)
+
+        work = flops(in_two if split else loss.backward)
+        return work, [t.grad for t in (x, *layer.parameters())], moe_gg.routing_stats(layer)[""]
+
+    (work, want, stats), (split_work, got, split_stats) = step(False), step(True)
+    assert split_work == work + EXPERTS_FLOPS // 3  # the weights' pass needs dh again
+    assert all(relative_error(a, b) < 1e-6 for a, b in zip(got, want, strict=True))
+    assert stats.load.sum() > 0 and stats.dropped > 0 and repr(split_stats) == repr(stats)
+
+
+def test_a_retained_graph_gives_each_gradient_that_is_asked_for(device):
+    layer, x = make_layer("bf16", "auto", device, bias=True), make_tokens(device)
+    loss, leaves = layer(x).square().sum(), [x, *layer.parameters()]
+    alone = [torch.autograd.grad(loss, leaf, retain_graph=True)[0] for leaf in leaves]
+    loss.backward()
+    assert all(got.any() and torch.equal(got, leaf.grad) for got, leaf in zip(alone, leaves, strict=True))
