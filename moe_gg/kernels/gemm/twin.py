@@ -122,38 +122,55 @@ def _unscaled(w: Quantized) -> Quantized:
     return replace(w, global_scale=None, hadamard=None, shape=shape)
 
 
+def _by_row(values: Tensor, plan: Plan, num_rows: int) -> Tensor:
+    """Each row's group's values, from [G, n] or from [1, n] for all."""
+    return values.expand(plan.groups.shape[0], -1)[row_groups(plan, num_rows)[0]]
+
+
+def _decoded(a: Operand, w: Operand, plan: Plan, out_dtype: torch.dtype) -> tuple[Tensor, Any, Tensor | None]:
+    """The operands of `_rows_product`, and what is left to multiply its result by: [G, N] or [G, 1]."""
+    x, weight, by_group, by_line = (
+        a.data,
+        w.values if w.is_stored else w.data,
+        factor_of(a, w),
+        line_factors(w),
+    )
+    factor = None if by_group is None else by_group[:, None]
+    if not (a.is_stored or w.is_stored):
+        return x, weight, factor
+    dtype = _exact_dtype(out_dtype, a, w)
+    x = stored_values(a.values) if isinstance(a.values, Quantized) else x
+    if (
+        by_line is not None and isinstance(weight, Quantized) and weight.axis != -1
+    ):  # its lines are contracted
+        dtype = torch.promote_types(dtype, torch.float32)
+        x = x.to(dtype) * _by_row(by_line, plan, x.shape[0])
+    elif by_line is not None:
+        factor = by_line if factor is None else factor * by_line
+    if dtype == torch.bfloat16:
+        weight = weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)
+        weight = weight.expand(plan.groups.shape[0], -1, -1)
+    return x.to(dtype), weight, factor
+
+
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    x, weight, bias, G = a.data, w.values if w.is_stored else w.data, epilogue.bias, plan.groups.shape[0]
-    by_line: Any = line_factors(w)
-    crosswise = by_line is not None and w.values.axis != -1  # type: ignore[union-attr]
-    if a.is_stored or w.is_stored:
-        dtype = _exact_dtype(epilogue.dtype, a, w)
-        dtype = torch.promote_types(dtype, torch.float32) if crosswise else dtype
-        x = (stored_values(a.values) if isinstance(a.values, Quantized) else x).to(dtype)
-        if crosswise:
-            x = x * by_line.expand(G, -1)[row_groups(plan, x.shape[0])[0]]
-        if dtype == torch.bfloat16:
-            weight = (weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)).expand(
-                G, -1, -1
-            )
-    x, factor = x if x.dtype == epilogue.dtype else wide(x), factor_of(a, w)  # or the sums would be rounded
-    unscaled = factor is None and by_line is None
-    if bias is not None and unscaled and x.element_size() == 2 and isinstance(weight, Tensor):
+    (x, weight, factor), bias, ends = (
+        _decoded(a, w, plan, epilogue.dtype),
+        epilogue.bias,
+        plan.ends.contiguous(),
+    )
+    x = x if x.dtype == epilogue.dtype else wide(x)  # or the sums would be rounded
+    if bias is not None and factor is None and x.element_size() == 2 and isinstance(weight, Tensor):
         # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
-        x, weight, bias = (
-            F.pad(x, (0, 1), value=1),
-            torch.cat([weight, bias[..., None].to(weight.dtype)], 2),
-            None,
-        )
-    y = _rows_product(x, weight, plan.ends.contiguous())
+        x, weight = F.pad(x, (0, 1), value=1), torch.cat([weight, bias[..., None].to(weight.dtype)], 2)
+        bias = None
+    y = _rows_product(x, weight, ends)
     if factor is not None:
-        y = y * factor.expand(G)[row_groups(plan, y.shape[0])[0], None]
-    if by_line is not None and not crosswise:
-        y = y * by_line.expand(G, -1)[row_groups(plan, y.shape[0])[0]]
+        y = y * _by_row(factor, plan, y.shape[0])
     if epilogue.update is not None:
-        y = wide(y) + _rows_product(*epilogue.update, plan.ends.contiguous())
+        y = wide(y) + _rows_product(*epilogue.update, ends)
     if bias is not None:
-        y = y + bias[row_groups(plan, y.shape[0])[0]]
+        y = y + _by_row(bias, plan, y.shape[0])
     return Outputs(y.to(epilogue.dtype).contiguous())
 
 
