@@ -92,6 +92,11 @@ def _aligned(t: Tensor, *padding: int) -> Tensor:
     return t if t.ndim == 3 and t.mT.is_contiguous() else dense(t)
 
 
+def _offsets(ends: Tensor) -> Tensor:
+    """From torch 2.14 `grouped_mm` wants a stride of 1 even of one group, which `contiguous` leaves alone."""
+    return ends.clone(memory_format=torch.contiguous_format) if ends.shape[0] == 1 else ends
+
+
 def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     """`a[rows of g] @ w[g].T`, less any global scale of w. Later rows hold anything."""
     if isinstance(w, Quantized) or w.dtype != a.dtype or w.ndim == 2:
@@ -99,7 +104,7 @@ def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     if not _is_native(a, w, ends):
         return _looped_mm(a, w.mT, ends)
     N, K = w.shape[1:]
-    return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, ends)[:, :N]
+    return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, _offsets(ends))[:, :N]
 
 
 def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
@@ -107,7 +112,7 @@ def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if not _is_native(dy, x, ends):
         return _looped_mm(dy.T, x, ends)
     N, K = dy.shape[1], x.shape[1]
-    return grouped_mm(_aligned(dy, -N % 8).T, _aligned(x, -K % 8), ends)[:, :N, :K]
+    return grouped_mm(_aligned(dy, -N % 8).T, _aligned(x, -K % 8), _offsets(ends))[:, :N, :K]
 
 
 def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
