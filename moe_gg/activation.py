@@ -71,7 +71,7 @@ class Activation:
             return self._gate(h)
         gate, up = self._split(h)
         if self.limit is not None:
-            up = up.clamp(-self.limit, self.limit)
+            up = torch.where(up.abs() > self.limit, up.clamp(-self.limit, self.limit), up)
         return self._gate(gate) * (up + self.offset if self.offset else up)
 
     def _split(self, h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,7 +80,8 @@ class Activation:
 
     def _gate(self, g: torch.Tensor) -> torch.Tensor:
         if self.limit is not None:
-            g = g.clamp(max=self.limit)
+            # As in the kernels, a value at the limit has a gradient. `clamp` gives it none from torch 2.14.
+            g = torch.where(g > self.limit, self.limit, g)
         if self.function == "silu":
             return F.silu(g) if self.alpha == 1 else g * torch.sigmoid(self.alpha * g)
         if self.function in ("gelu", "gelu_tanh"):
