@@ -175,9 +175,22 @@ class MoE(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Tensor:
-        """`mask` is True for real tokens, and padding gives zeros. `expert_ids` replays a routing."""
-        ids_TK, weights_TK = self.router(x, mask=mask, expert_ids=expert_ids)
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        """`mask` is True for real tokens, and padding gives zeros. `expert_ids` replays a routing.
+
+        `position_ids` is 0 where a packed document starts, for the sequence loss.
+        """
+        packing = (
+            {} if position_ids is None else {"position_ids": position_ids}
+        )  # a user's router may lack it
+        ids_TK, weights_TK = self.router(x, mask=mask, expert_ids=expert_ids, **packing)
         x_TD = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
         out_TD = self.experts(x_TD, ids_TK, weights_TK)
         if self.shared is not None and mask is None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
 from moe_gg.kernels.router.scores import SCORES
-from moe_gg.layers.checks import autocast_dtype
+from moe_gg.layers.checks import autocast_dtype, kind_of
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.router_autograd import route
 from moe_gg.layers.tally import Tally
@@ -101,6 +101,26 @@ def checked_size(name: str, size: object) -> int:
     return int(size)
 
 
+def _checked_positions(given: Tensor, x: Tensor) -> Tensor:
+    """With the shape of x's tokens. As in transformers, one row may stand for all."""
+    if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"position_ids must be an int32 or int64 tensor, got {kind_of(given)}")
+    if given.device != x.device:
+        raise ValueError(f"position_ids is on {given.device} but x is on {x.device}")
+    tokens = x.shape[:-1] if x.dim() > 1 else (1,)
+    if given.shape == tokens or given.shape == (math.prod(tokens),):
+        return given.reshape(tokens)
+    if given.shape == (1, tokens[-1]):
+        return given[0].expand(tokens)
+    raise ValueError(f"position_ids must have shape {list(tokens)}, got {list(given.shape)}")
+
+
+def _documents(position_ids: Tensor) -> Tensor:
+    """Each token's document, counted from 0. One starts at each position 0, and with each row."""
+    first = torch.arange(position_ids.shape[-1], device=position_ids.device) == 0
+    return ((position_ids == 0) | first).flatten().cumsum(0) - 1
+
+
 class Router(Drawn):
     """Maps tokens [..., dim] to int64 expert ids [T, K] and their fp32 weights [T, K]."""
 
@@ -157,9 +177,14 @@ class Router(Drawn):
         self.tally.clear()
 
     def forward(
-        self, x: Tensor, *, mask: Tensor | None = None, expert_ids: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`mask` is True for real tokens; padding gets id -1 and weight 0. `expert_ids` replays a routing."""
+        """The options are those of `MoE.forward`. Padding gets id -1 and weight 0."""
         x, weight = plain("x", x), plain("the router's weight", self.weight)
         mask, expert_ids = plain("mask", mask), plain("expert_ids", expert_ids)
         self._check(x, weight, mask, expert_ids)
@@ -174,6 +199,10 @@ class Router(Drawn):
             x_TD = x_TD.where(mask[:, None], 0)
         if expert_ids is not None:
             expert_ids = expert_ids.reshape(-1, self.top_k)
+        if position_ids is not None:
+            position_ids = _checked_positions(plain("position_ids", position_ids), x)
+            if self.config.sequence_loss > 0 and self.training:
+                return route(x_TD, weight, self, mask, expert_ids, _documents(position_ids))
         by_sequence = self.config.sequence_loss > 0 and x.dim() > 2
         sequences = (math.prod(x.shape[:-2]), x.shape[-2]) if by_sequence else (1, x_TD.shape[0])
         return route(x_TD, weight, self, mask, expert_ids, sequences)

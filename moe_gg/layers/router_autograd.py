@@ -63,7 +63,8 @@ def _backward(
     dtype = routing.logits.dtype if auxiliary else x_TD.dtype
     dlogits_TE = _TOP_K_BACKWARD(backend, dweights_TK, routing, load_E, rule, dtype)
     if auxiliary:
-        dlogits_TE = _ADD_LOSSES(backend, dlogits_TE, routing, *auxiliary, x_TD.dtype)
+        way = "torch" if isinstance(auxiliary[1].sequences, Tensor) else backend  # kernels take equal lengths
+        dlogits_TE = _ADD_LOSSES(way, dlogits_TE, routing, *auxiliary, x_TD.dtype)
     return [
         _MATMUL(backend, dlogits_TE, w_ED, x_TD.dtype) if needs[0] else None,
         _MATMUL(backend, dlogits_TE.t(), x_TD, w_ED.dtype) if needs[1] else None,
@@ -169,7 +170,7 @@ def _count_in_forward(total: Tensor, amount: Tensor) -> None:
 
 
 def route(
-    x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int]
+    x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int] | Tensor
 ) -> tuple[Tensor, Tensor]:
     """Tokens to ids and weights. In training, a router that will have no backward is counted at once."""
     if not (router.training or is_differentiated()):  # decoding, to which a Function's time would matter

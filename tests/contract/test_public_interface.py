@@ -19,7 +19,7 @@ CAST = "sizes=None, ends=None, rounding='nearest', hadamard=None, backend='auto'
 SIGNATURES = {
     "MoE": "dim, hidden_dim, num_experts, top_k, *, activation='swiglu', bias=False, shared_hidden_dim=0, "
     "routing=RoutingConfig(), recipe='bf16', backend='auto', device=None, dtype=None",
-    "MoE.forward": "x, *, mask=None, expert_ids=None",
+    "MoE.forward": "x, *, mask=None, expert_ids=None, position_ids=None",
     "RoutingConfig": "score='softmax', renormalize=True, scale=1.0, groups=1, top_groups=1, "
     "capacity_factor=None, balance_loss=0.0, sequence_loss=0.0, z_loss=0.0, bias_rate=0.0, group_top=2",
     "update_balance": "model, group=None",

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -204,3 +205,46 @@ def test_bad_calls_are_named():
     for scale in torch.ones(2), float("nan"):
         with pytest.raises(ValueError, match="scale must be"):
             moe_gg.set_aux_loss_scale(logits_layer(2, 1, "cpu"), scale)
+
+
+def auxiliary(layer, call):
+    """The router's gradient from the auxiliary losses alone, and the sequence loss."""
+    layer.zero_grad()
+    (0 * call().sum()).backward()
+    return layer.router.weight.grad, stats(layer, reset=True).sequence_loss
+
+
+@pytest.mark.slow_except("torch-plain", "torch-reentrant")
+@pytest.mark.parametrize("mode", [*CHECKPOINTING, "compiled"])
+def test_packed_documents_have_the_losses_of_padded_ones(mode, backend, device):
+    routing = RoutingConfig("sigmoid", sequence_loss=1.0, balance_loss=0.1, z_loss=0.01)
+    layer = MoE(16, 8, 8, 2, routing=routing, backend="torch", device=device)
+    layer.router.backend = backend
+    moe_gg.set_aux_loss_scale(layer, 1)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    places = torch.arange(12, device=device).expand(4, -1)
+    for lengths in (5, 7, 1, 9), (11, 1, 8, 2), (6, 6, 3, 7):  # by the third call, a tape would be played
+        real = places < torch.tensor(lengths, device=device)[:, None]
+        padded = torch.randn(4, 12, 16, device=device) + torch.randn(4, 1, 16, device=device)
+        want, want_loss = auxiliary(layer, partial(layer, padded, mask=real))
+
+        x = F.pad(padded[real], (0, 0, 0, 2), value=torch.nan).view(2, 12, 16).requires_grad_()
+        positions, mask = F.pad(places[real], (0, 2)).view(2, 12), ~x[..., 0].isnan()
+        positions[1, : lengths[2]] += 3  # a row may start within a document
+        packed = partial(compiled if mode == "compiled" else layer, mask=mask, position_ids=positions)
+        got, loss = auxiliary(layer, partial(CHECKPOINTING.get(mode, CHECKPOINTING["plain"]), packed, x))
+        assert relative_error(got, want) < 1e-5 and loss == pytest.approx(want_loss, rel=1e-5)
+    assert relative_error(auxiliary(layer, partial(layer, x, mask=mask))[0], want) > 0.1
+
+
+def test_position_ids_may_be_flat_or_one_row_for_all_and_nothing_else():
+    layer, x = MoE(16, 8, 8, 2, routing=RoutingConfig(sequence_loss=1.0)), torch.randn(2, 6, 16)
+    row = torch.tensor([[0, 1, 2, 0, 1, 2]])
+    want = auxiliary(layer, partial(layer, x.view(4, 3, 16)))[0]
+    for tokens, positions in (x, row), (x, row.repeat(1, 2)[0]), (x.view(12, 16), row.repeat(1, 2).int()):
+        got = auxiliary(layer, partial(layer, tokens, position_ids=positions))[0]
+        assert relative_error(got, want) < 1e-5
+    with pytest.raises(ValueError, match=r"position_ids must have shape \[2, 6\], got \[6, 2\]"):
+        layer(x, position_ids=row.repeat(2, 1).T)
+    with pytest.raises(TypeError, match="position_ids must be an int32 or int64 tensor, got torch.bool"):
+        layer(x, position_ids=row == 0)

@@ -22,7 +22,7 @@ LOSSES = ("balance_loss", "sequence_loss", "z_loss")
 
 @crosses
 class Losses(NamedTuple):
-    sequences: tuple[int, int]  # how many the tokens make, and their length
+    sequences: tuple[int, int] | Tensor  # how many, and their length; or, for the twin, each token's [T]
     mask: Tensor | None  # [T]: which tokens are real
     scale: Tensor  # [1]
     coefficients: tuple[float, float, float]  # of the LOSSES
@@ -134,23 +134,39 @@ def add_losses(dlogits: Tensor, routing: Routing, sums: Tensor, losses: Losses, 
     return out
 
 
+def _document_counts(ids_TK: Tensor, real_T: Tensor, documents_T: Tensor, E: int) -> tuple[Tensor, ...]:
+    """For each token, its document's slots per expert and real tokens; then how many documents have any.
+
+    Only the device knows the number of documents, so there is room for one a token.
+    """
+    counts_TE = slot_counts(ids_TK, E)
+    counts_TE = torch.zeros_like(counts_TE).index_add(0, documents_T, counts_TE)
+    tokens_T = torch.zeros_like(documents_T).index_add(0, documents_T, real_T.long())
+    return counts_TE[documents_T], tokens_T[documents_T, None], (tokens_T > 0).sum()
+
+
 def add_losses_torch(
     dlogits: Tensor, routing: Routing, sums: Tensor, losses: Losses, dtype: torch.dtype
 ) -> Tensor:
-    sequences, mask, scale, (balance, sequence, z), score = losses
+    documents, mask, scale, (balance, sequence, z), score = losses
+    sequences = (1, dlogits.shape[0]) if isinstance(documents, Tensor) else documents
     logits, ids, E = (
         routing.logits.unflatten(0, sequences),
         routing.ids.unflatten(0, sequences),
         dlogits.shape[1],
     )
     real = (logits.new_ones(sequences, dtype=torch.bool) if mask is None else mask.view(sequences))[..., None]
-    counts, tokens = slot_counts(ids.where(real, -1).flatten(1), E)[:, None], real.sum(1, keepdim=True)
+    ids = ids.where(real, -1)
+    counts, tokens = slot_counts(ids.flatten(1), E)[:, None], real.sum(1, keepdim=True)
+    own_counts, own_tokens, number = counts, tokens, (tokens > 0).sum()
+    if isinstance(documents, Tensor):
+        own_counts, own_tokens, number = _document_counts(ids[0], real.flatten(), documents, E)
 
     def slope(counts: Tensor, tokens: Tensor) -> Tensor:
         return E * counts.to(logits.dtype) / (counts.sum(-1, keepdim=True) * tokens).clamp(min=1)
 
     probs = scores.log_scores_torch(logits, score).softmax(-1).where(real, 0)
-    overall, own = slope(counts.sum(0), tokens.sum()), slope(counts, tokens) / (tokens > 0).sum().clamp(min=1)
+    overall, own = slope(counts.sum(0), tokens.sum()), slope(own_counts, own_tokens) / number.clamp(min=1)
     balance_parts, sequence_parts = ((probs * each).sum(-1, keepdim=True) for each in (overall, own))
     gradient = probs * (balance * (overall - balance_parts) + sequence * (own - sequence_parts))
     if score != "softmax":
