@@ -4,6 +4,8 @@ from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations import from_pretrained, swap, unswap
+from moe_gg.integrations.routing.record import record_routing
+from moe_gg.integrations.routing.replay import replay_routing
 from moe_gg.layers.expert_parallel import expert_parallel
 from moe_gg.layers.experts.functions import grouped_experts, moe_experts
 from moe_gg.layers.experts.held_casts import reuse_weight_casts
@@ -40,7 +42,9 @@ __all__ = [
     "moe_experts",
     "quantize",
     "quantize_both",
+    "record_routing",
     "reference",
+    "replay_routing",
     "reuse_weight_casts",
     "routing_stats",
     "scaled_grouped_gemm",

@@ -127,6 +127,7 @@ class Router(Drawn):
     selection_bias: Tensor
     config: RoutingConfig
     top_k: int
+    moe_gg_steering: Callable[[Tensor], Tensor] | None = None  # from its own ids to those to use
 
     def __init__(
         self,

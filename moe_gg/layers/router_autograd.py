@@ -98,6 +98,11 @@ def _choose(
     """Every real token's K experts and weights, and which of those slots a capacity drops."""
     bias_E = plain("selection_bias", router.exact_bias())
     logits_TE, ids_TK, weights_TK = _FORWARD(rules.backend, rules, x_TD, w_ED, bias_E, given_TK)
+    if router.moe_gg_steering is not None:
+        own_TK = ids_TK if mask_T is None else ids_TK.where(mask_T[:, None], -1)
+        if (ids_TK := router.moe_gg_steering(own_TK)) is not own_TK:
+            kept_T1 = (ids_TK == own_TK).all(1, keepdim=True)  # those keep the kernel's bits
+            weights_TK = weights_TK.where(kept_T1, top_k.slot_weights(logits_TE, ids_TK, rules.rule))
     if mask_T is not None:
         ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
     over_TK = given_TK == -1 if rules.has_capacity and given_TK is not None else None

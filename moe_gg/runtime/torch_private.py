@@ -44,6 +44,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saves_through_hooks() -> bool:
+    """As under non-reentrant checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

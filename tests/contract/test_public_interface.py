@@ -25,6 +25,8 @@ SIGNATURES = {
     "update_balance": "model, group=None",
     "set_aux_loss_scale": "model, scale",
     "routing_stats": "model, *, reset=False",
+    "record_routing": "model",
+    "replay_routing": "model, expert_ids",
     "Activation": "function='silu', gated=True, limit=None, alpha=1.0, offset=0.0, interleaved=False",
     "LoRA": "a, b, scale=1.0",
     "moe_experts": f"x, expert_ids, expert_weights, w_up, w_down, *, {EXPERTS}",
