@@ -10,7 +10,13 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Parser
 
-_COMMANDS = {"train": "train.command", "parity": "parity", "bench": "bench.command", "roofline": "roofline"}
+_COMMANDS = {
+    "train": "train.command",
+    "sample": "sample",
+    "parity": "parity",
+    "bench": "bench.command",
+    "roofline": "roofline",
+}
 
 
 def _cause(error: Exception) -> str | None:

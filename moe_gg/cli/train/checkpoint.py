@@ -17,6 +17,7 @@ from moe_gg.cli.train.record import Record, as_record, read_json, write_json
 
 RECORD = "run.json"
 PARTIAL = "partial-checkpoint"
+TO_RESUME = "restore it, move it away, or choose another --out"
 _FORMAT = 1
 _INDEX_CHECKSUM = "index (CRC-32)"
 
@@ -51,7 +52,7 @@ def _explained(action: str, path: Path, remedy: str) -> Iterator[None]:
 
 
 def _loading(path: Path) -> contextlib.AbstractContextManager[None]:
-    return _explained("load", path, "restore it, move it away, or choose another --out")
+    return _explained("load", path, TO_RESUME)
 
 
 def _saving(path: Path) -> contextlib.AbstractContextManager[None]:

@@ -89,7 +89,11 @@ class Config:
         with toml_tables(path) as tables:
             if not tables:
                 raise ValueError("the file is empty; it needs a [precision], [model] or [train] table")
-            return _override(Config(), tables, "")
+            return Config.from_tables(tables)
+
+    @staticmethod
+    def from_tables(tables: dict[str, Any]) -> "Config":
+        return _override(Config(), tables, "")
 
     def check_router_learns(self) -> None:
         if self.model.top_k == 1 and self.model.routing.renormalizes_by_default:
@@ -165,6 +169,10 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--steps", type=int, help="optimizer steps")
     parser.add_argument("--seed", type=int, help="seeds the weights, the batches and stochastic rounding")
+    add_device_arguments(parser)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", type=str.lower, choices=BACKENDS)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
 

@@ -59,13 +59,17 @@ class ByteModel(nn.Module):
     def moe_layers(self) -> list[MoE]:
         return [module for module in self.modules() if isinstance(module, MoE)]
 
+    def logits(self, bytes_BS: Tensor) -> Tensor:
+        """Of the byte after each: fp32 [B, S, 256]."""
+        # A product stands in for the look-up, whose gradient on CUDA differs from run to run.
+        one_hot = bytes_BS[..., None] == torch.arange(_BYTES, device=bytes_BS.device)
+        # Few CPUs multiply bf16 at speed, so there the model stays in fp32.
+        with torch.autocast("cuda", torch.bfloat16, enabled=bytes_BS.is_cuda):
+            x_BSD = (one_hot.float() @ self.embedding.weight).float()
+            return self.head(self.norm(self.blocks(x_BSD))).float()
+
     def forward(self, windows: Tensor) -> Tensor:
         """The summed loss, in nats, of predicting each byte of [B, S + 1] from those before it."""
         windows = windows.long()
-        # A product stands in for the look-up, whose gradient on CUDA differs from run to run.
-        one_hot = windows[:, :-1, None] == torch.arange(_BYTES, device=windows.device)
-        # Few CPUs multiply bf16 at speed, so there the model stays in fp32.
-        with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
-            x_BSD = (one_hot.float() @ self.embedding.weight).float()
-            logits = self.head(self.norm(self.blocks(x_BSD)))
-        return F.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")
+        logits = self.logits(windows[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")

@@ -2,10 +2,11 @@
 
 import json
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from moe_gg.cli.train.config import Config, flattened
+from moe_gg.recipe import Recipe
 
 Settings = dict[str, Any]
 
@@ -41,6 +42,22 @@ def settings_of(config: Config, data_checksum: int) -> Settings:
     routing = _listed_or_changed(options["model.routing"], defaults["model.routing"], _HASHED_ROUTING)
     options = _listed_or_changed(options, defaults, _HASHED) | {"model.routing": routing}
     return {"precision": config.precision.spec, "data (CRC-32)": data_checksum, **options}
+
+
+def config_of(settings: Settings) -> Config:
+    """The config that they were recorded from, but for the options that a resumed run may change."""
+    tables: dict[str, Any] = {}
+    try:
+        for key, value in flattened(settings).items():
+            *path, name = key.split(".")
+            if path and value is not None:
+                table = tables
+                for part in path:
+                    table = table.setdefault(part, {})
+                table[name] = value
+        return replace(Config.from_tables(tables), precision=Recipe.from_spec(settings["precision"]))
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"the run's settings cannot be read by this release: {error}") from error
 
 
 def digest(settings: Settings) -> str:
