@@ -4,6 +4,7 @@ from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations import from_pretrained, swap, unswap
+from moe_gg.integrations.comparing.parity import parity
 from moe_gg.integrations.routing.record import record_routing
 from moe_gg.integrations.routing.replay import replay_routing
 from moe_gg.layers.expert_parallel import expert_parallel
@@ -40,6 +41,7 @@ __all__ = [
     "grouped_gemm_dynamic",
     "grouped_gemm_static",
     "moe_experts",
+    "parity",
     "quantize",
     "quantize_both",
     "record_routing",

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tiny_run import TEXT, arguments
 
+from moe_gg import reference
 from moe_gg.cli import main, parity
 from moe_gg.cli.train.config import Config
 from moe_gg.cli.train.corpus import Corpus
@@ -67,7 +68,7 @@ FAULTS = {
 def test_a_faulty_layer_misses_even_the_widest_bound(tmp_path, monkeypatch, capsys, fault):
     def forward(self, x, ids, weights):
         w_up, w_down, _, _ = self.weights()
-        return parity.reference.moe_experts(x, ids, weights, w_up, FAULTS[fault](w_down))
+        return reference.moe_experts(x, ids, weights, w_up, FAULTS[fault](w_down))
 
     monkeypatch.setattr(Experts, "forward", forward)
     assert main(["parity", *arguments(tmp_path), "--recipe", "nvfp4", "--steps", "2"]) == 1

@@ -51,6 +51,7 @@ SIGNATURES = {
     "from_pretrained": "path, *, experts=None, recipe='bf16', skip=(), backend='auto', auto_class=None, "
     "**kwargs",
     "swap": "model, recipe='bf16', *, experts=None, skip=(), backend='auto'",
+    "parity": "model, loss_of, recipe=None",
     "unswap": "model",
     "expert_parallel": "model, mesh",
     "clip_grad_norm_": "parameters, max_norm",

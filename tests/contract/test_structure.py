@@ -11,7 +11,8 @@ FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for pat
 # A file imports from its own part, and from those on later lines.
 LEVELS = [
     "__init__ __main__",
-    "cli integrations",
+    "cli",
+    "integrations",
     "layers",
     "kernels.operators kernels.router",
     "kernels.gemm",

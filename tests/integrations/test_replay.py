@@ -299,6 +299,14 @@ def test_wrong_ids_are_refused_and_the_model_is_left_as_it_was(own):
     assert same_bits(results(model, x), want) and not torch.overrides.has_torch_function((x,))
 
 
+def test_an_own_layer_beside_foreign_experts_hides_neither():
+    block = swapped("mixtral").model.layers[0].mlp
+    block.extra = MoE(64, 8, 4, 2)
+    with record_routing(block) as routing:
+        block.extra(block(torch.randn(1, 3, 64)))
+    assert routing.layers == ["MixtralSparseMoeBlock", "extra"] and (routing.expert_ids >= 0).all()
+
+
 def test_what_cannot_be_followed_is_refused():
     model = swapped("mixtral")
     with pytest.raises(ValueError, match="beam search"), record_routing(model):

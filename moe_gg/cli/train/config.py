@@ -156,10 +156,12 @@ def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
     return (str,), "a string"
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, **of_recipe: Any) -> None:
     """The arguments that `train` and `parity` share."""
     parser.add_argument("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
-    parser.add_argument("--recipe", help="a preset name or TOML file, in place of the config's [precision]")
+    parser.add_argument(
+        "--recipe", help="a preset name or TOML file, in place of the config's [precision]", **of_recipe
+    )
     parser.add_argument(
         "--data",
         type=Path,

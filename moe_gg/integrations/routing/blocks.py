@@ -22,7 +22,7 @@ class Block:
     stacks: list[nn.Module] = field(default_factory=list)
 
 
-def is_wrapper(module: nn.Module) -> bool:
+def _is_wrapper(module: nn.Module) -> bool:
     return any(name in children(module) for name in WRAPPERS)
 
 
@@ -43,11 +43,16 @@ def _stacks(model: nn.Module) -> dict[nn.Module, int]:
 
 def _may_route(module: nn.Module, stacks: dict[nn.Module, int]) -> bool:
     """Whether it holds parameters beside those of experts and their adapters."""
-    if is_wrapper(module):
+    if _is_wrapper(module):
         return False
     others = (child for child in module.children() if stacks.keys().isdisjoint(child.modules()))
     held = [*own_parameters(module).values(), *(each for child in others for each in child.parameters())]
     return any(each is not None for each in held)
+
+
+def _has_our_router(module: nn.Module) -> bool:
+    inner = module.children()
+    return any(isinstance(each, Router) or (_is_wrapper(each) and _has_our_router(each)) for each in inner)
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
@@ -69,8 +74,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
         if entry not in parents:
             raise ValueError(f"found no router for the experts {names[stack]}; pass the module that has both")
         block = parents[entry]
-        beside = (each for child in block.children() for each in child.modules())
-        if blocks.keys().isdisjoint(beside):
+        if not _has_our_router(block):
             foreign.setdefault(block, Block(names[block], block, count)).stacks.append(stack)
     if not (blocks := blocks | foreign):
         raise ValueError(
