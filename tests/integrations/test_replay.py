@@ -19,6 +19,8 @@ REFUSED = {
     "phimoe": r"model\.layers\.0\.mlp \(PhimoeSparseMoeBlock\).*does not choose with topk",
     "jetmoe": r"model\.layers\.0\.self_attention\.experts \(JetMoeMoA\).*outside its forward",
 }
+if tuple(map(int, pytest.importorskip("transformers").__version__.split(".")[:2])) >= (5, 27):
+    REFUSED["longcat_flash"] = r"model\.layers\.0\.mlp \(LongcatFlashMoE\).*other ids"
 
 
 class Stack(nn.Module):

@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+
+from moe_gg.integrations.routing.blocks import Block
 
 
 class Pass:
@@ -18,7 +20,9 @@ class Pass:
 
     def begin(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-        cache, self._mask = given.get("past_key_values"), given.get("attention_mask")
+        # The cache's argument is named differently between releases.
+        cache = next((each for each in given.values() if hasattr(each, "get_seq_length")), None)
+        self._mask = given.get("attention_mask")
         self.cached = cache is not None
         self.start: int | None = 0 if cache is None else _length(cache)
         if cache is not None:
@@ -51,18 +55,19 @@ def _refuse_beams(*_: Any) -> NoReturn:
     )
 
 
-def decoders(model: nn.Module) -> list[nn.Module]:
-    """The transformers models in `model` that take a cache."""
+def decoders(model: nn.Module, blocks: Sequence[Block]) -> list[nn.Module]:
+    """The transformers models in `model` that hold some of the blocks."""
+    routed = {block.module for block in blocks}
     models = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
-    return [each for each in models if "past_key_values" in inspect.signature(each.forward).parameters]
+    return [each for each in models if not routed.isdisjoint(each.modules())]
 
 
 @contextlib.contextmanager
-def following_passes(model: nn.Module) -> Iterator[Pass]:
+def following_passes(model: nn.Module, blocks: Sequence[Block]) -> Iterator[Pass]:
     current = Pass()
     with contextlib.ExitStack() as undo:
         undo.callback(current.release)
-        for module in decoders(model):
+        for module in decoders(model, blocks):
             undo.enter_context(module.register_forward_pre_hook(current.begin, with_kwargs=True))
             undo.enter_context(module.register_forward_hook(current.end, always_call=True))
         yield current

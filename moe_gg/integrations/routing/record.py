@@ -66,7 +66,7 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     In any other model, each call of a layer continues its sequences.
     """
     blocks = find_blocks(model)
-    with following_passes(model) as current:
+    with following_passes(model, blocks) as current:
         record = RoutingRecord([block.name for block in blocks], current)
         with steered(blocks, record._note):
             yield record

@@ -82,11 +82,11 @@ def replay_routing(model: nn.Module, expert_ids: Tensor) -> Iterator[None]:
     """
     blocks = find_blocks(model)
     ids = _checked(expert_ids, len(blocks))
-    with following_passes(model) as current, contextlib.ExitStack() as undo:
+    with following_passes(model, blocks) as current, contextlib.ExitStack() as undo:
         replay = _Replay([block.name for block in blocks], ids, current)
         undo.callback(setattr, replay, "closed", True)
         undo.enter_context(steered(blocks, replay.steer))
-        for module in {model, *decoders(model)}:
+        for module in {model, *decoders(model, blocks)}:
             undo.enter_context(module.register_forward_hook(replay.guard))
         yield
     if not replay.used:
