@@ -14,14 +14,15 @@ if not HAS_GPU:
 def pytest_pycollect_makeitem():
     """`slow_except("torch", "triton-fp8")` spares the cases whose id has torch, or both triton and fp8."""
     cases = yield
-    if isinstance(cases, list) and (mark := cases[0].get_closest_marker("slow_except")):
-        slow = set(cases)
-        for pattern in mark.args:
-            quick = {case for case in cases if {*pattern.split("-")} <= {*case.callspec.id.split("-")}}
-            assert quick, f"{cases[0].originalname} has no case {pattern}"
-            slow -= quick
-        for case in slow:
-            case.add_marker("slow")
+    for marker in "slow", "gpu":
+        if isinstance(cases, list) and (mark := cases[0].get_closest_marker(f"{marker}_except")):
+            marked = set(cases)
+            for pattern in mark.args:
+                spared = {case for case in cases if {*pattern.split("-")} <= {*case.callspec.id.split("-")}}
+                assert spared, f"{cases[0].originalname} has no case {pattern}"
+                marked -= spared
+            for case in marked:
+                case.add_marker(marker)
     return cases
 
 

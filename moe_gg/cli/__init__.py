@@ -13,6 +13,7 @@ from moe_gg.cli.arguments import Parser
 _COMMANDS = {
     "train": "train.command",
     "check": "check.command",
+    "sample": "sample",
     "parity": "parity",
     "bench": "bench.command",
     "roofline": "roofline",

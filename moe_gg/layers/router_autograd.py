@@ -64,7 +64,8 @@ def _backward(
     dtype = routing.logits.dtype if auxiliary else x_TD.dtype
     dlogits_TE = _TOP_K_BACKWARD(backend, dweights_TK, routing, load_E, rule, dtype)
     if auxiliary:
-        dlogits_TE = _ADD_LOSSES(backend, dlogits_TE, routing, *auxiliary, x_TD.dtype)
+        way = "torch" if isinstance(auxiliary[1].sequences, Tensor) else backend  # kernels take equal lengths
+        dlogits_TE = _ADD_LOSSES(way, dlogits_TE, routing, *auxiliary, x_TD.dtype)
     return [
         _MATMUL(backend, dlogits_TE, w_ED, x_TD.dtype) if needs[0] else None,
         _MATMUL(backend, dlogits_TE.t(), x_TD, w_ED.dtype) if needs[1] else None,
@@ -98,6 +99,11 @@ def _choose(
     """Every real token's K experts and weights, and which of those slots a capacity drops."""
     bias_E = plain("selection_bias", router.exact_bias())
     logits_TE, ids_TK, weights_TK = _FORWARD(rules.backend, rules, x_TD, w_ED, bias_E, given_TK)
+    if router.moe_gg_steering is not None:
+        own_TK = ids_TK if mask_T is None else ids_TK.where(mask_T[:, None], -1)
+        if (ids_TK := router.moe_gg_steering(own_TK)) is not own_TK:
+            kept_T1 = (ids_TK == own_TK).all(1, keepdim=True)  # those keep the kernel's bits
+            weights_TK = weights_TK.where(kept_T1, top_k.slot_weights(logits_TE, ids_TK, rules.rule))
     if mask_T is not None:
         ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
     over_TK = given_TK == -1 if rules.has_capacity and given_TK is not None else None
@@ -171,7 +177,7 @@ def _count_in_forward(total: Tensor, amount: Tensor) -> None:
 
 
 def route(
-    x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int]
+    x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int] | Tensor
 ) -> tuple[Tensor, Tensor]:
     """Tokens to ids and weights. In training, a router that will have no backward is counted at once."""
     if not (router.training or is_differentiated()):  # decoding, to which a Function's time would matter

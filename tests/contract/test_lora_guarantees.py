@@ -12,6 +12,7 @@ from moe_gg import reference
 BF16 = torch.bfloat16
 
 
+@pytest.mark.gpu_except("False", "True-triton")
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton", "inductor"])
 @pytest.mark.parametrize("dynamic", [False, True])

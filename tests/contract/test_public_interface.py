@@ -19,12 +19,14 @@ CAST = "sizes=None, ends=None, rounding='nearest', hadamard=None, backend='auto'
 SIGNATURES = {
     "MoE": "dim, hidden_dim, num_experts, top_k, *, activation='swiglu', bias=False, shared_hidden_dim=0, "
     "routing=RoutingConfig(), recipe='bf16', backend='auto', device=None, dtype=None",
-    "MoE.forward": "x, *, mask=None, expert_ids=None",
+    "MoE.forward": "x, *, mask=None, expert_ids=None, position_ids=None",
     "RoutingConfig": "score='softmax', renormalize=True, scale=1.0, groups=1, top_groups=1, "
     "capacity_factor=None, balance_loss=0.0, sequence_loss=0.0, z_loss=0.0, bias_rate=0.0, group_top=2",
     "update_balance": "model, group=None",
     "set_aux_loss_scale": "model, scale",
     "routing_stats": "model, *, reset=False",
+    "record_routing": "model",
+    "replay_routing": "model, expert_ids",
     "Activation": "function='silu', gated=True, limit=None, alpha=1.0, offset=0.0, interleaved=False",
     "LoRA": "a, b, scale=1.0",
     "moe_experts": f"x, expert_ids, expert_weights, w_up, w_down, *, {EXPERTS}",
@@ -49,6 +51,7 @@ SIGNATURES = {
     "from_pretrained": "path, *, experts=None, recipe='bf16', skip=(), backend='auto', auto_class=None, "
     "**kwargs",
     "swap": "model, recipe='bf16', *, experts=None, skip=(), backend='auto'",
+    "parity": "model, loss_of, recipe=None",
     "unswap": "model",
     "expert_parallel": "model, mesh",
     "clip_grad_norm_": "parameters, max_norm",

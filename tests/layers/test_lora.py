@@ -49,6 +49,7 @@ def test_activations_with_biases_and_a_trained_base(device, backend, activation)
     check_lora("moe_experts", with_factors(inputs, 16), backend, activation=activation)
 
 
+@pytest.mark.gpu_except("torch", "1", "24", "128")
 @pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("rank", [1, 8, 24, 48, 128, 200])
 def test_ranks_over_a_frozen_base(device, backend, rank):
@@ -100,6 +101,7 @@ def test_grouped_gemm(device, backend, base):
     check_lora("grouped_gemm", inputs, backend, frozen={"w": inputs["w"]} if "frozen" in base else None)
 
 
+@pytest.mark.gpu_except("torch", "fp8", "nvfp4")
 @pytest.mark.slow_except("torch-fp8")
 @pytest.mark.parametrize("recipe", [name for name in PRESETS if name != "bf16"])
 def test_no_recipe_casts_the_update(device, backend, recipe):

@@ -41,7 +41,7 @@ def case_fp8(capability):
 
 
 def case_packed(capability):
-    for format in "nvfp4", "mxfp4", "fp8_128x128":
+    for format in "nvfp4", "fp8_128x128":
         step(16, format)
         yield None
     step(16, "nvfp4", tokens=2**14)

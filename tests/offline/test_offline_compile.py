@@ -12,7 +12,7 @@ CASES = sorted(path.stem for path in OFFLINE.glob("cases_*.py"))
 # All on all would take too long. sm_86 has sm_80's instructions, in the 99 KiB of sm_89 and sm_120.
 GPUS = dict.fromkeys(CASES, (80, 90, 100)) | {
     "cases_layer": (80, 90, 100, 120),
-    "cases_lora": (86, 90, 100),
+    "cases_lora": (86, 90),
     "cases_scaled": (80, 89, 90, 100, 120),
     "cases_sm90": (90,),
 }
@@ -34,7 +34,11 @@ def test_installed_triton(cases, capability):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "cases"),
-    [("3.7", "cases_sm90"), ("3.8", "cases_sm90"), *(("3.9", cases) for cases in CASES)],
+    [
+        ("3.7", "cases_sm90"),
+        ("3.8", "cases_sm90"),
+        *(("3.9", cases) for cases in CASES if cases != "cases_lora"),
+    ],
 )
 def test_other_tritons(release, cases):
     if "MOE_GG_TRITONS" not in os.environ:

@@ -33,6 +33,7 @@ def packed(w, kind):
     return q
 
 
+@pytest.mark.gpu_except("torch", "loop", "nvfp4_by_line")
 @pytest.mark.slow_except("torch", "triton-nvfp4_by_line-loop")
 @pytest.mark.parametrize("when", ["loop", "first"])
 @pytest.mark.parametrize("kind", KINDS)
@@ -44,6 +45,7 @@ def test_output_and_gradients(device, backend, kind, when, monkeypatch):
     check_lora("moe_experts", inputs, backend, frozen=frozen)
 
 
+@pytest.mark.gpu_except("mxfp4", "fp8_128x128")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_gpt_oss_widths_with_biases(device, kind):
@@ -64,6 +66,7 @@ def test_unpacking_rounds_each_value_once(device, kind):
     assert torch.equal(unpack(q.mT, torch.float16, plan, target), q.dequantize().half().mT)
 
 
+@pytest.mark.gpu_except("torch", "fp8")
 @pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_tensorwise", "nvfp4"])
 @pytest.mark.parametrize("kind", ["fp8_128x128", "nvfp4_by_line", "int4_32_bf16"])

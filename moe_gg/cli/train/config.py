@@ -89,7 +89,11 @@ class Config:
         with toml_tables(path) as tables:
             if not tables:
                 raise ValueError("the file is empty; it needs a [precision], [model] or [train] table")
-            return _override(Config(), tables, "")
+            return Config.from_tables(tables)
+
+    @staticmethod
+    def from_tables(tables: dict[str, Any]) -> "Config":
+        return _override(Config(), tables, "")
 
     def check_router_learns(self) -> None:
         if self.model.top_k == 1 and self.model.routing.renormalizes_by_default:
@@ -152,10 +156,12 @@ def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
     return (str,), "a string"
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, **of_recipe: Any) -> None:
     """The arguments that `train` and `parity` share."""
     parser.add_argument("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
-    parser.add_argument("--recipe", help="a preset name or TOML file, in place of the config's [precision]")
+    parser.add_argument(
+        "--recipe", help="a preset name or TOML file, in place of the config's [precision]", **of_recipe
+    )
     parser.add_argument(
         "--data",
         type=Path,
@@ -165,6 +171,10 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--steps", type=int, help="optimizer steps")
     parser.add_argument("--seed", type=int, help="seeds the weights, the batches and stochastic rounding")
+    add_device_arguments(parser)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", type=str.lower, choices=BACKENDS)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
 
