@@ -9,9 +9,9 @@ import torch
 from tqdm import trange
 
 from moe_gg.cli import parity_model
+from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
 from moe_gg.cli.train.corpus import Corpus
-from moe_gg.cli.train.text_files import read_text
 from moe_gg.cli.train.trainer import Trainer, check_finite
 from moe_gg.integrations.comparing.bounds import MARGIN, expected_noise
 from moe_gg.integrations.comparing.experts import on_reference

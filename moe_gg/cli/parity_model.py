@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.cli.arguments import check_writable
+from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import device_from
-from moe_gg.cli.train.text_files import read_text
 from moe_gg.integrations import from_pretrained, swap
 from moe_gg.integrations.comparing.experts import find_experts, on_reference, with_recipe
 from moe_gg.integrations.comparing.parity import Reference

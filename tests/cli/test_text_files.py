@@ -7,7 +7,7 @@ import pytest
 from tiny_run import arguments, results
 
 from moe_gg.cli import main
-from moe_gg.cli.train.text_files import read_text
+from moe_gg.cli.text_files import read_text
 
 
 @pytest.fixture

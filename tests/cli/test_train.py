@@ -12,10 +12,10 @@ from support import relative_error
 from tiny_run import TEXT, arguments, saved, train
 
 from moe_gg.cli import main
+from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import Config
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.model import ByteModel
-from moe_gg.cli.train.text_files import read_text
 from moe_gg.cli.train.trainer import Trainer
 from moe_gg.recipe import PRESETS, Recipe
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train import checkpoint, ranks
 from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.run_folder import RunFolder, holds_run, locked
 from moe_gg.cli.train.settings import digest, settings_of
-from moe_gg.cli.train.text_files import read_text
 from moe_gg.cli.train.trainer import WARM_STEPS, Trainer, check_finite, graph_obstacle
 from moe_gg.layers.explain import explain
 from moe_gg.layers.training.balancing import routing_stats
