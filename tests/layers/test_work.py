@@ -50,6 +50,7 @@ def test_operators_count_as_plain_products(backend, device):
     assert flops(moe_gg.scaled_grouped_gemm, x, w_q, sizes=sizes, backend=backend) == want
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its split backward fails on any autograd Function")
 @pytest.mark.slow_except("torch")
 def test_a_split_backward_counts_once_and_repeats_one_product(backend, device):
     def step(split):
