@@ -128,7 +128,8 @@ class _Experts(torch.autograd.Function):
         dtypes: list[Any] = [
             t.dtype if needed else None for t, needed in zip(tensors, split.wanted(ctx)[3:], strict=True)
         ]
-        up, down = (w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start]))
+        # No generator: Dynamo starts again on reading a stride, and torch 2.14 would find it still running.
+        up, down = [w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start])]
         needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
         inputs = _inputs(call, tensors, seeds, "dgrad")
         return None, None, None, *_BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, *kept)
