@@ -187,9 +187,8 @@ class MoE(nn.Module):
 
         `position_ids` is 0 where a packed document starts, for the sequence loss.
         """
-        packing = (
-            {} if position_ids is None else {"position_ids": position_ids}
-        )  # a user's router may lack it
+        # A user's router may lack that argument.
+        packing = {} if position_ids is None else {"position_ids": position_ids}
         ids_TK, weights_TK = self.router(x, mask=mask, expert_ids=expert_ids, **packing)
         x_TD = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
         out_TD = self.experts(x_TD, ids_TK, weights_TK)

@@ -90,9 +90,8 @@ class Quantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         self.remove_quantization_config(model)
-        vars(model).pop(
-            "_weight_conversions", None
-        )  # once decoded, it is saved under its family's usual keys
+        # Once decoded, it is saved under its family's usual keys.
+        vars(model).pop("_weight_conversions", None)
         reader = self.reader
         for name, loaded in model.state_dict().items():  # under a quantizer, 5.17 checks no shape
             if name in reader.like and name not in reader.formats:

@@ -263,8 +263,6 @@ def pack(values: Tensor) -> Tensor:
 
 def along_last_axis(q: Quantized) -> Quantized:
     """The `.mT` of a stack in square fp8 blocks, laid out as a cast along its last axis. No value changes."""
-    if q.axis == -1:
-        return q
     assert q.scale is not None
     return replace(q, data=aligned(as_bytes(q.data)).view(q.data.dtype), scale=q.scale.contiguous(), axis=-1)
 

@@ -124,11 +124,8 @@ def _rows_tile(
     RANK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
-    lines, real_rows, real_lines = (
-        ww.group * ww.outer_end + columns,
-        rows < xw.outer_end,
-        columns < ww.outer_end,
-    )
+    real_rows, real_lines = rows < xw.outer_end, columns < ww.outer_end
+    lines = ww.group * ww.outer_end + columns
     if HOW.route == "DECODED":
         # Hopper takes only its left operand from registers, so decoded weights go on that side.
         acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K)
@@ -140,8 +137,8 @@ def _rows_tile(
         if update is not None:
             acc = add_update(acc, update.u, rows, real_rows, update.b, lines, real_lines, RANK)
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, columns < ww.outer_end).to(tl.float32)
-    inside = (rows < xw.outer_end) & (columns < ww.outer_end)
+        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, real_lines).to(tl.float32)
+    inside = real_rows & real_lines
     tl.store(
         out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside
     )

@@ -92,9 +92,9 @@ def _aligned(t: Tensor, *padding: int) -> Tensor:
     return t if t.ndim == 3 and t.mT.is_contiguous() else dense(t)
 
 
-def _offsets(ends: Tensor) -> Tensor:
+def _ends(plan: Plan) -> Tensor:
     """From torch 2.14 `grouped_mm` wants a stride of 1 even of one group, which `contiguous` leaves alone."""
-    return ends.clone(memory_format=torch.contiguous_format) if ends.shape[0] == 1 else ends
+    return plan.ends.clone(memory_format=torch.contiguous_format)
 
 
 def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     if not _is_native(a, w, ends):
         return _looped_mm(a, w.mT, ends)
     N, K = w.shape[1:]
-    return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, _offsets(ends))[:, :N]
+    return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, ends)[:, :N]
 
 
 def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     if not _is_native(dy, x, ends):
         return _looped_mm(dy.T, x, ends)
     N, K = dy.shape[1], x.shape[1]
-    return grouped_mm(_aligned(dy, -N % 8).T, _aligned(x, -K % 8), _offsets(ends))[:, :N, :K]
+    return grouped_mm(_aligned(dy, -N % 8).T, _aligned(x, -K % 8), ends)[:, :N, :K]
 
 
 def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
@@ -136,20 +136,15 @@ def _by_row(values: Tensor, plan: Plan, num_rows: int) -> Tensor:
 
 def _decoded(a: Operand, w: Operand, plan: Plan, out_dtype: torch.dtype) -> tuple[Tensor, Any, Tensor | None]:
     """The operands of `_rows_product`, and what is left to multiply its result by: [G, N] or [G, 1]."""
-    x, weight, by_group, by_line = (
-        a.data,
-        w.values if w.is_stored else w.data,
-        factor_of(a, w),
-        line_factors(w),
-    )
+    x, weight = a.data, w.values if w.is_stored else w.data
+    by_group, by_line = factor_of(a, w), line_factors(w)
     factor = None if by_group is None else by_group[:, None]
     if not (a.is_stored or w.is_stored):
         return x, weight, factor
     dtype = _exact_dtype(out_dtype, a, w)
     x = stored_values(a.values) if isinstance(a.values, Quantized) else x
-    if (
-        by_line is not None and isinstance(weight, Quantized) and weight.axis != -1
-    ):  # its lines are contracted
+    if by_line is not None and isinstance(weight, Quantized) and weight.axis != -1:
+        # Its lines are contracted, so their factors go to x.
         dtype = torch.promote_types(dtype, torch.float32)
         x = x.to(dtype) * _by_row(by_line, plan, x.shape[0])
     elif by_line is not None:
@@ -161,11 +156,8 @@ def _decoded(a: Operand, w: Operand, plan: Plan, out_dtype: torch.dtype) -> tupl
 
 
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    (x, weight, factor), bias, ends = (
-        _decoded(a, w, plan, epilogue.dtype),
-        epilogue.bias,
-        plan.ends.contiguous(),
-    )
+    x, weight, factor = _decoded(a, w, plan, epilogue.dtype)
+    bias, ends = epilogue.bias, _ends(plan)
     x = x if x.dtype == epilogue.dtype else wide(x)  # or the sums would be rounded
     if bias is not None and factor is None and x.element_size() == 2 and isinstance(weight, Tensor):
         # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
@@ -187,7 +179,7 @@ def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target:
         casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t, _ in (dy, x))
         left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
         plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
-    dw = _contraction_product(left, right, plan.ends.contiguous())
+    dw = _contraction_product(left, right, _ends(plan))
     if (factor := factor_of(dy, x)) is not None:
         dw = dw * factor[:, None, None]
     return torch.where((plan.ends > plan.groups[:, 0])[:, None, None], dw, 0).to(dtype)
