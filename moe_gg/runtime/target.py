@@ -46,7 +46,9 @@ def _kernels_on(device: torch.device, gluon: bool) -> Target:
         return Target()
     gpu: Any = torch.cuda.get_device_properties(device)
     capability = 10 * gpu.major + gpu.minor
-    gluon = gluon and capability == 90 and triton_private.has_gluon()
+    if capability >= 80 and not triton_private.KNOWN_INTERNALS:
+        triton_private.warn_of_unknown_release()
+    gluon = gluon and capability == 90 and triton_private.KNOWN_INTERNALS
     return Target(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gluon)
 
 

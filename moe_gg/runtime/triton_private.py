@@ -1,4 +1,8 @@
-"""Everything that depends on Triton's release, or reaches into it."""
+"""Everything that depends on Triton's release, or reaches into it.
+
+A release that `RELEASES` lacks gets none of this: no Gluon, and so no descriptors or pairs, and only Triton's
+own launches. To add one, give it a row, run `tests/offline` under it, and then the kernels' tests on Hopper.
+"""
 
 import functools
 import inspect
@@ -7,25 +11,43 @@ import subprocess
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_gg.runtime import HAS_TRITON, triton
 
-VERSION = triton.__version__ if HAS_TRITON else None
-_RELEASE = VERSION and ".".join(VERSION.split(".")[:2])
-GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")  # Gluon's interface moves. CI compiles our kernels under each.
-KNOWN_INTERNALS = _RELEASE == "3.6"  # direct launches and multicast are kept to the release that they ran on
+
+class Release(NamedTuple):
+    one_launcher: bool  # a single C function launches every kernel, in place of one built for each
+    encoder_arguments: int  # of `make_tensordesc_arg`, which reads only the first two
+    widens_fp8_on_sm121: bool
+    # Gluon's names:
+    view: str
+    barrier: str
+    load: str
+    store: str
+
+
+_OLD_COPIES = "async_copy_global_to_shared", "async_copy_shared_to_global"
+RELEASES = {
+    "3.6": Release(False, 2, True, "_reinterpret", "thread_barrier", *_OLD_COPIES),
+    "3.7": Release(True, 2, True, "_reinterpret", "barrier", *_OLD_COPIES),
+    "3.8": Release(True, 3, False, "_reinterpret", "barrier", "async_load", "async_store"),
+    "3.9": Release(True, 3, False, "reinterpret", "barrier", "async_load", "async_store"),
+}
+VERSION: Any = triton.__version__ if HAS_TRITON else None
+_RELEASE = ".".join(str(VERSION).split(".")[:2])
+KNOWN_INTERNALS = _RELEASE in RELEASES
 
 
 @functools.cache
-def has_gluon() -> bool:
-    if _RELEASE not in GLUON_RELEASES:
-        warnings.warn(
-            f"moe_gg's fastest Hopper kernels need Triton {GLUON_RELEASES[0]} to {GLUON_RELEASES[-1]}, "
-            f"and this is {VERSION}: using the portable kernels, which are slower.",
-            stacklevel=2,
-        )
-    return _RELEASE in GLUON_RELEASES
+def warn_of_unknown_release() -> None:
+    first, *_, last = RELEASES
+    warnings.warn(
+        f"moe_gg knows Triton {first} to {last}, and this is {VERSION}. Every launch goes through Triton's "
+        "Python, which slows small batches, and Hopper gets the portable kernels, which are slower at any "
+        "size. `moe-gg check` tests them on this machine.",
+        stacklevel=2,
+    )
 
 
 @functools.cache
@@ -40,7 +62,7 @@ def compiles_for(capability: int) -> bool:
 
 def widens_fp8(capability: int) -> bool:
     """Whether Triton multiplies fp8 as fp16 on this GPU, although it has fp8 tensor cores."""
-    return capability == 121 and _RELEASE in ("3.6", "3.7")
+    return capability == 121 and KNOWN_INTERNALS and RELEASES[_RELEASE].widens_fp8_on_sm121
 
 
 def gluon_names() -> SimpleNamespace:
@@ -48,19 +70,19 @@ def gluon_names() -> SimpleNamespace:
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-    shared = gl.shared_memory_descriptor
+    release = RELEASES[_RELEASE]
     return SimpleNamespace(
-        view=getattr(shared, "reinterpret", None) or shared._reinterpret,
-        keep_alive=shared._keep_alive,
-        sync_threads=getattr(gl, "barrier", None) or gl.thread_barrier,
-        copy_in=getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared,
-        tma_load=getattr(tma, "async_load", None) or tma.async_copy_global_to_shared,
-        tma_store=getattr(tma, "async_store", None) or tma.async_copy_shared_to_global,
+        view=getattr(gl.shared_memory_descriptor, release.view),
+        keep_alive=gl.shared_memory_descriptor._keep_alive,
+        sync_threads=getattr(gl, release.barrier),
+        copy_in=getattr(async_copy, release.load),
+        tma_load=getattr(tma, release.load),
+        tma_store=getattr(tma, release.store),
     )
 
 
 def changed_descriptor(descriptor: Any, **fields: Any) -> Any:
-    """A copy of a TMA descriptor with other fields, made without Triton's slow checks."""
+    """A copy of a Gluon kernel's TMA descriptor with other fields, made without Triton's slow checks."""
     copy = object.__new__(type(descriptor))
     vars(copy).update(vars(descriptor), **fields)
     return copy
@@ -80,24 +102,30 @@ def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ..
     """From a stream and arguments to a launch that is ready to repeat.
 
     Where it can, that launch skips Triton's Python, which takes several times as long as the driver's call.
+    A kernel that a profiler or a sanitiser has instrumented needs the memory that this Python gives it.
     """
     grid = (*grid, 1, 1)[:3]
-    if not KNOWN_INTERNALS:
+    if not KNOWN_INTERNALS or compiled.metadata.instrumentation_mode:
         return lambda stream, args: functools.partial(compiled[grid], *args, stream=stream)
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
-    launcher = compiled.run.launch
+    release, run = RELEASES[_RELEASE], compiled.run
+    launcher = run.launch
     if inspect.isfunction(launcher):  # a wrapper that encodes the TMA descriptors anew for each launch
         launcher = inspect.getclosurevars(launcher).nonlocals["launcher"]
-    # Not cooperative and not dependent, with no scratch memory and no hooks.
-    fixed = compiled.function, False, False, None, None, compiled.packed_metadata, None, None, None
+    kernel = compiled.function, run.launch_cooperative_grid, run.launch_pdl
+    hooks, scratch, unread = (None,) * 3, (None,) * 2, (None,) * (release.encoder_arguments - 2)
+    if release.one_launcher:
+        fixed = *kernel, compiled.packed_metadata, *hooks, *scratch, run.arg_annotations, run.kernel_signature
+    else:
+        fixed = *kernel, *scratch, compiled.packed_metadata, *hooks
     places = [i for i, kind in enumerate(compiled.src.signature.values()) if kind[:10] == "tensordesc"]
     descriptors = list(zip(places, compiled.metadata.tensordesc_meta, strict=True))[::-1]
 
     def bind(stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
         flat = list(args)
         for i, layout in descriptors:
-            flat[i : i + 1] = make_tensordesc_arg(flat[i], layout)
-        return functools.partial(launcher, *grid, stream, *fixed, *flat)
+            flat[i : i + 1] = make_tensordesc_arg(flat[i], layout, *unread)
+        return functools.partial(launcher, *grid, stream, *fixed, *([flat] if release.one_launcher else flat))
 
     return bind

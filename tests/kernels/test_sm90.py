@@ -33,8 +33,14 @@ def test_many_uneven_tiles(inputs, dirty_memory):
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_blocks_give_the_same_bits_alone_and_in_pairs(inputs, recipe, monkeypatch):
-    """Alone, and replayed through Triton's own launcher, is how later Triton releases run them."""
+    """Alone they use no inline addresses, and here their tape goes through Triton's own launcher."""
+    from moe_gg.kernels.gemm.sm90 import multicast
+
+    def alone(kernel, tiles, *args, launch=multicast.launch_persistent, **options):
+        launch(kernel, tiles._replace(in_pairs=False), *args, **options)
+
     paired = run(moe_gg.moe_experts, inputs, recipe=recipe)
+    monkeypatch.setattr(multicast, "launch_persistent", alone)
     monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", False)
     tape.tapes.clear()
     for _ in range(3):

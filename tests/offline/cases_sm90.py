@@ -11,10 +11,9 @@ from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.products import rows
-from moe_gg.runtime.triton_private import KNOWN_INTERNALS
 
 BF16 = torch.bfloat16
-SPECIALISED = "multicast::cluster" if KNOWN_INTERNALS else "setmaxnreg"
+SPECIALISED = "multicast::cluster"
 
 
 def case_bf16(capability):

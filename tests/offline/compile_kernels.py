@@ -3,7 +3,8 @@
 A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
 whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
 contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills,
-and the grouped products must keep two stages in flight.
+and the grouped products must keep two stages in flight. Gluon kernels are also launched on a stand-in driver,
+both by Triton and directly.
 """
 
 import importlib
@@ -21,6 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import triton
 from pretend import GPUS, pretend
+from stand_in import compare_launches
+from triton._C.libtriton import ir, nvidia, passes
 
 PIPELINED = ("_rows_kernel", "_contraction_kernel", "_scaled_rows", "_scaled_wgrad", "_shrink", "_gradient")
 compiled = []
@@ -29,8 +32,14 @@ _run = triton.runtime.JITFunction.run
 
 def compile_only(kernel, *args, grid, warmup, **options):
     result = _run(kernel, *args, grid=grid, warmup=True, **options)
-    compiled.extend([] if warmup else [result])
-    return result if warmup else None
+    if warmup:
+        return result
+    if kernel.is_gluon() or kernel.__name__ == "_gather":  # which has no descriptor
+        arguments = *args, *map(options.get, kernel.arg_names[len(args) :])
+        compare_launches(
+            result, grid, arguments, lambda: _run(kernel, *args, grid=grid, warmup=False, **options)
+        )
+    compiled.append(result)
 
 
 def dump(kernel, flag):
@@ -77,6 +86,36 @@ def stalls(kernel):
     return waits + re.findall(r"async_wait.*num = 0", code)
 
 
+def first_buffers(kernel):
+    """The types of what lies at the start of shared memory, by Triton's own allocator."""
+    context = ir.context()
+    ir.load_dialects(context)
+    nvidia.load_dialects(context)
+    with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+        file.write(kernel.asm["ttgir"])
+        file.flush()
+        module = ir.parse_mlir_module(file.name, context)
+    manager = ir.pass_manager(context)
+    passes.convert.add_scf_to_cf(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, 90, 87)
+    manager.run(module, "allocate")
+    return re.findall(r"allocation\.offset = 0 : i32.*", str(module))
+
+
+def check_conventions(kernel):
+    """What the inline PTX of `multicast.py` takes for granted. `pair_up` has checked the barriers' places."""
+    ptx, sass = kernel.asm["ptx"], dump(kernel, "-sass")
+    assert "BRA.U.ANY" not in sass, f"ptxas takes {kernel.name} for divergent"
+    (ring,) = first_buffers(kernel)
+    assert "memdesc<6x" in ring, f"{kernel.name} starts with {ring}"
+    assert re.search(rf"\.b8 {kernel.name}_param_0\[128\]", ptx), "the first parameter is no descriptor"
+    assert not re.search(r"%n?clusterid|reqnctapercluster", ptx), "blocks are not numbered one by one"
+    written = re.findall(r"init_barrier %\w+, (\d+)", kernel.asm["ttgir"])
+    assert re.findall(r"mbarrier\.init.*\], (\d+);", ptx) == written, "Triton changes the barriers' counts"
+    assert [*map(int, written[4:10])] == [16, 16, 16, 16, 1, 1], "the ring's barriers are not the first"
+    assert not re.search(r"\bbar(rier)?\.\w+\s+1[45]\b(?!, 256; mov)", ptx), "Triton uses the turns' barriers"
+
+
 def check(kernel, capability):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
     shared = kernel.metadata.shared
@@ -86,7 +125,7 @@ def check(kernel, capability):
         f"{kernel.name} reduces wrongly"
     )
     if "multicast::cluster" in kernel.asm["ptx"]:
-        assert "BRA.U.ANY" not in dump(kernel, "-sass"), f"ptxas takes {kernel.name} for divergent"
+        check_conventions(kernel)
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
     if kernel.name in PIPELINED and capability != 90:  # Hopper's stages are chosen by measurement
         assert not stalls(kernel), f"{kernel.name} has no two stages in flight: {stalls(kernel)}"

@@ -27,5 +27,5 @@ def pretend(capability, run):
     )
     triton.runtime.driver.set_active(driver)
     triton.runtime.JITFunction.run = run
-    has_gluon = capability == 90 and triton_private.has_gluon()
+    has_gluon = capability == 90 and triton_private.KNOWN_INTERNALS
     target._kernels_on = lambda device, gluon: GPUS[capability]._replace(gluon=gluon and has_gluon)

@@ -21,7 +21,6 @@ from pretend import GPUS, pretend
 
 import moe_gg
 from moe_gg.recipe import PRESETS
-from moe_gg.runtime import triton_private
 
 PACKAGE = os.path.dirname(moe_gg.__file__)
 # What `pair_up` looks for in a compiled kernel.
@@ -127,7 +126,6 @@ def page(recipe):
 
 
 if __name__ == "__main__":
-    triton_private.KNOWN_INTERNALS = True  # The record is of Triton 3.6's launches, whichever is installed.
     for recipe in PRESETS:
         Path(sys.argv[1], f"{recipe}.txt").write_text(page(recipe), encoding="utf-8")
     print(f"frames of the package above the deepest launch: {max(depths)}")

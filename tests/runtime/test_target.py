@@ -54,6 +54,20 @@ def test_a_gpu_without_kernels_gets_the_twins_and_no_graph(pretend, capability, 
     assert "on the torch backend" in graph_obstacle(GPU, "auto")
 
 
+def test_an_unknown_triton_gets_nothing_private_and_one_warning(pretend, monkeypatch):
+    pretend(90)
+    monkeypatch.delenv("MOE_GG_GLUON")
+    assert target.target_of(GPU).gluon
+    monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", False)
+    triton_private.warn_of_unknown_release.cache_clear()
+    with pytest.warns(UserWarning, match="slows small batches, and Hopper gets the portable") as warned:
+        found = [str(explain(name, device=GPU)) for name in PRESETS]
+        assert not target.target_of(GPU).gluon
+    assert len(warned) == 1 and all("Triton kernels" in each and "Gluon" not in each for each in found)
+    only_indexed = {(2, 1, 1): lambda *args, stream: (args, stream)}
+    assert triton_private.binder(only_indexed, (2,))(7, (1, 2))() == ((1, 2), 7)
+
+
 def test_sm_110_needs_triton_3_7(pretend):
     pretend(110)
     assert explain(device=GPU).backend == ("torch" if triton_private.VERSION.startswith("3.6") else "triton")

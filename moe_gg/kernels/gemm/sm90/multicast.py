@@ -1,7 +1,8 @@
 """Pairs of blocks that load their common operand once, half each, by TMA multicast.
 
-That spares a third of the traffic from L2, and the power that it draws. Gluon has no multicast in Triton 3.6,
-so the instructions are inline PTX, which needs addresses that Gluon does not give. Hence three conventions:
+That spares a third of the traffic from L2, and the power that it draws. Gluon has its own multicast from
+Triton 3.7, for blocks on one schedule, whereas these decide tile by tile whether they share. So the
+instructions are inline PTX, which needs addresses that Gluon does not give. Hence three conventions:
 
 - the common operand's descriptor is the kernel's first argument;
 - its stages are the largest buffer in shared memory, which Triton puts at the start;
@@ -171,7 +172,7 @@ def launch_persistent(
 ) -> None:
     """Run a persistent kernel over a `TileCount`, adding its last argument, `pair`."""
     device, blocks, pair = arguments[0].base.device, min(target.sms, tiles.most), None
-    if tiles.in_pairs and triton_private.KNOWN_INTERNALS:
+    if tiles.in_pairs:
         pair = triton_private.pair_up(compile_kernel(kernel, device, *arguments, 0, **options))
         blocks = cdiv(blocks, 2)  # Triton's grid counts clusters
     launch(kernel, (blocks,), device, *arguments, pair, **options)
