@@ -13,13 +13,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from moe_gg.runtime import HAS_TRITON, triton
+from moe_gg.runtime import HAS_TRITON, INTERPRETING, triton
 
 
 class Release(NamedTuple):
     one_launcher: bool  # a single C function launches every kernel, in place of one built for each
     encoder_arguments: int  # of `make_tensordesc_arg`, which reads only the first two
     widens_fp8_on_sm121: bool
+    refuses_own_masks: bool  # in the interpreter: see `_mend_interpreter`
     # Gluon's names:
     view: str
     barrier: str
@@ -29,14 +30,32 @@ class Release(NamedTuple):
 
 _OLD_COPIES = "async_copy_global_to_shared", "async_copy_shared_to_global"
 RELEASES = {
-    "3.6": Release(False, 2, True, "_reinterpret", "thread_barrier", *_OLD_COPIES),
-    "3.7": Release(True, 2, True, "_reinterpret", "barrier", *_OLD_COPIES),
-    "3.8": Release(True, 3, False, "_reinterpret", "barrier", "async_load", "async_store"),
-    "3.9": Release(True, 3, False, "reinterpret", "barrier", "async_load", "async_store"),
+    "3.6": Release(False, 2, True, False, "_reinterpret", "thread_barrier", *_OLD_COPIES),
+    "3.7": Release(True, 2, True, False, "_reinterpret", "barrier", *_OLD_COPIES),
+    "3.8": Release(True, 3, False, False, "_reinterpret", "barrier", "async_load", "async_store"),
+    "3.9": Release(True, 3, False, True, "reinterpret", "barrier", "async_load", "async_store"),
 }
 VERSION: Any = triton.__version__ if HAS_TRITON else None
 _RELEASE = ".".join(str(VERSION).split(".")[:2])
 KNOWN_INTERNALS = _RELEASE in RELEASES
+
+
+def _mend_interpreter() -> None:
+    """It broadcasts a comparison of scalars as integers, which its loads and stores then refuse as masks."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_keeping_booleans(builder: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = TensorHandle(scalar.data, triton.language.int1)
+        return splat(builder, kind, scalar)
+
+    InterpreterBuilder.create_splat = splat_keeping_booleans
+
+
+if INTERPRETING and KNOWN_INTERNALS and RELEASES[_RELEASE].refuses_own_masks:
+    _mend_interpreter()
 
 
 @functools.cache
