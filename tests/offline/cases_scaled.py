@@ -1,11 +1,15 @@
 """The products of quantised operands, on each route that a GPU has."""
 
+from dataclasses import replace
+
 import torch
-from cases_layer import target
+from cases_layer import PLAN as ROUTED
+from cases_layer import SWIGLU, E, K, P, T, target
 from pretend import GPUS
 
+from moe_gg import quantize
 from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
-from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.epilogue.request import Epilogue, Update
 from moe_gg.kernels.gemm import products
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_groups_torch
@@ -16,6 +20,7 @@ X, W = torch.ones(32, 1024, dtype=torch.bfloat16), torch.ones(2, 320, 1024, dtyp
 PLAN = plan_groups_torch(torch.tensor([16, 32]), 32)
 BF16 = dict.fromkeys(GPUS, "f32.bf16.bf16.f32") | {90: "k16.f32.bf16.bf16", 100: "kind::f16"}
 FP8 = {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4", 120: "f32.e4m3.e4m3.f32"}
+BLOCK_SCALED = ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4")
 
 
 def is_native(recipe):
@@ -49,7 +54,7 @@ def case_fp8(capability):
 
 
 def case_block_scaled(capability):
-    for format, kind in ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4"):
+    for format, kind in BLOCK_SCALED:
         if is_native(format):
             rows(format, format)
             yield f"kind::{kind}.block_scale"
@@ -58,6 +63,24 @@ def case_block_scaled(capability):
     if not is_native("nvfp4"):
         wgrad("nvfp4")
         yield BF16[capability]
+
+
+def case_fused(capability):
+    """sm_100's block-scaled products, with each epilogue. NVFP4's has a LoRA, and a scale for each line."""
+    if capability != 100:
+        return
+    x, h = torch.ones(T, 1024), torch.empty(T * K, 1024, dtype=torch.bfloat16)
+    update = Update(h.new_empty(T * K, 16), h.new_empty(E, 512, 16))
+    for format, kind in BLOCK_SCALED:
+        w = cast_weight_torch(torch.ones(E, 512, 1024), Cast(format))
+        a, more = Operand(quantize(x, format, backend="torch"), ROUTED.tokens), {}
+        if format == "nvfp4":
+            a, more = Operand(cast_rows_torch(h, ROUTED, Cast(format), None)[0]), {"update": update}
+            w = replace(w, global_scale=torch.ones(E, 512))
+        for derivative in {}, {"h": h, "p": P}:
+            epilogue = Epilogue(h.dtype, activation=SWIGLU, **derivative, **more)
+            products.rows(a, Operand(w), ROUTED, epilogue, target())
+            yield f"kind::{kind}.block_scale"
 
 
 def case_frozen_weights(capability):

@@ -25,7 +25,7 @@ from pretend import GPUS, pretend
 from stand_in import compare_launches
 from triton._C.libtriton import ir, nvidia, passes
 
-PIPELINED = ("_rows_kernel", "_contraction_kernel", "_scaled_rows", "_scaled_wgrad", "_shrink", "_gradient")
+PIPELINED = re.compile(r"_(rows_kernel|contraction_kernel|(scaled|fused)_\w+|shrink|gradient)")
 compiled = []
 _run = triton.runtime.JITFunction.run
 
@@ -127,7 +127,7 @@ def check(kernel, capability):
     if "multicast::cluster" in kernel.asm["ptx"]:
         check_conventions(kernel)
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"
-    if kernel.name in PIPELINED and capability != 90:  # Hopper's stages are chosen by measurement
+    if PIPELINED.fullmatch(kernel.name) and capability != 90:  # Hopper's stages are chosen by measurement
         assert not stalls(kernel), f"{kernel.name} has no two stages in flight: {stalls(kernel)}"
 
 

@@ -61,6 +61,7 @@ class Problem(NamedTuple):
     right: Kind
     dtype: torch.dtype  # that sums are rounded to
     cast: Format | None = None  # of the activation, where a tile can make it
+    casts_derivative: bool = False  # whether one step could make the activation's gradients and their casts
 
 
 def _fits_tma(t: Tensor) -> bool:

@@ -33,13 +33,41 @@ def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool
     return Tiles(n, k, 8, min(4, (target.shared_memory - 1024) // ((TILE_ROWS + n) * k * itemsize)))
 
 
+@triton.jit
+def weight_lines(n, i, width, ACT: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr):
+    """The weight's lines that give columns `i` of tile n, and whether they exist."""
+    HALF: tl.constexpr = BLOCK_N // 2
+    if not PAIRED:
+        return n * BLOCK_N + i, n * BLOCK_N + i < width
+    elif ACT.interleaved:
+        return n * BLOCK_N + i, n * BLOCK_N + i < 2 * width
+    else:
+        return n * HALF + i % HALF + i // HALF * width, n * HALF + i % HALF < width
+
+
+@triton.jit
+def finish_tile(
+    acc, group, rows, end, n, io, EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr
+):
+    HALF: tl.constexpr = acc.shape[1] // 2
+    j = tl.arange(0, HALF)
+    if PAIRED and ACT.interleaved:
+        left, right = acc.reshape(acc.shape[0], HALF, 2).split()
+    else:
+        left, right = acc.reshape(acc.shape[0], 2, HALF).permute(0, 2, 1).split()
+    if PAIRED:
+        EPILOGUE(left, right, (group, rows, end, n * HALF + j, n), io, ACT)
+    else:  # in two halves, to spare registers
+        EPILOGUE(left, None, (group, rows, end, 2 * n * HALF + j, 2 * n), io, ACT)
+        EPILOGUE(right, None, (group, rows, end, (2 * n + 1) * HALF + j, 2 * n + 1), io, ACT)
+
+
 @triton.jit(do_not_specialize=["row_tiles"])
 def _rows_kernel(
     a_ptr, a_strides, tokens_ptr, w_ptr, w_strides, scale_ptr, update, tiles_ptr, row_tiles, K, io,
     RANK: tl.constexpr, EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    HALF: tl.constexpr = BLOCK_N // 2
     m, n = tile_coordinates(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles)
     tile = tiles_ptr + 4 * m
     group, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -47,13 +75,7 @@ def _rows_kernel(
         return
     rows = first + tl.arange(0, BLOCK_M)
     sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
-    i = tl.arange(0, BLOCK_N)[None, :]
-    if not PAIRED:
-        lines, real = n * BLOCK_N + i, n * BLOCK_N + i < io.width
-    elif ACT.interleaved:
-        lines, real = n * BLOCK_N + i, n * BLOCK_N + i < 2 * io.width
-    else:
-        lines, real = n * HALF + i % HALF + i // HALF * io.width, n * HALF + i % HALF < io.width
+    lines, real = weight_lines(n, tl.arange(0, BLOCK_N)[None, :], io.width, ACT, PAIRED, BLOCK_N)
     a_ptrs = a_ptr + sources[:, None].to(tl.int64) * a_strides[0]
     w_ptrs = w_ptr + group.to(tl.int64) * w_strides[0] + lines.to(tl.int64) * w_strides[1]
     acc = contract(a_ptrs, w_ptrs, rows[:, None] < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
@@ -62,17 +84,7 @@ def _rows_kernel(
     if update is not None:
         lines += group.to(tl.int64) * (2 * io.width if PAIRED else io.width)
         acc = add_update(acc, update.u, rows[:, None], rows[:, None] < end, update.b, lines, real, RANK)
-
-    j = tl.arange(0, HALF)
-    if PAIRED and ACT.interleaved:
-        left, right = acc.reshape(BLOCK_M, HALF, 2).split()
-    else:
-        left, right = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
-    if PAIRED:
-        EPILOGUE(left, right, (group, rows, end, n * HALF + j, n), io, ACT)
-    else:  # in two halves, to spare registers
-        EPILOGUE(left, None, (group, rows, end, 2 * n * HALF + j, 2 * n), io, ACT)
-        EPILOGUE(right, None, (group, rows, end, (2 * n + 1) * HALF + j, 2 * n + 1), io, ACT)
+    finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
 
 
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
+from moe_gg.kernels.gemm.portable import finish_tile, weight_lines
 from moe_gg.kernels.language import add_update, narrow, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
@@ -19,6 +21,7 @@ from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
 
 _TILE, _STEP = tl.constexpr(TILE_ROWS), tl.constexpr(STEP)
+_FUSED_WARPS = 8  # between which a tile's sums and its part of h fit in registers
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,55 @@ def _scaled_rows(
 
 
 @triton.jit
+def _window_of(group, lines, end, K: tl.constexpr):
+    """A window on any lines. Its start is a column, with what each line adds to its place in the tile."""
+    return Window(group, (lines - tl.arange(0, lines.shape[0]))[:, None], end, 0, K)
+
+
+@triton.jit
+def _fused_rows(
+    x,
+    tokens_ptr,
+    w,
+    update,
+    tiles_ptr,
+    io,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    ACT: tl.constexpr,
+    PAIRED: tl.constexpr,
+    BY_LINE: tl.constexpr,
+    X: tl.constexpr,
+    W: tl.constexpr,
+    HOW: tl.constexpr,
+    T: tl.constexpr,
+):
+    """`_scaled_rows` with a gather and any epilogue, for operands whose scales all multiply elements."""
+    COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
+    m, n = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
+    tile = tiles_ptr + 4 * m
+    group, first, end = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    if first >= end:
+        return
+    rows = first + tl.arange(0, _TILE)
+    sources = tl.minimum(rows, end - 1)  # past the group's end its last row repeats
+    if tokens_ptr is not None:
+        sources = tl.load(tokens_ptr + sources)
+    lines, real = weight_lines(n, tl.arange(0, T.n), io.width, ACT, PAIRED, T.n)
+    xw, ww = _window_of(group, sources, 0, K), _window_of(group, lines, N, K)
+    acc = _contract(x, xw, w, ww, K, X, W, HOW, _TILE, T.n, T.k)
+    lines, real = lines[None, :], real[None, :]
+    if BY_LINE:
+        acc *= tl.load(w.factor + group * w.factor_stride + lines * w.factor_line_stride, real, 0.0)
+    if update is not None:
+        own = rows[:, None]
+        acc = add_update(acc, update.u, own, own < end, update.b, group * N + lines, real, RANK)
+    finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
+
+
+@triton.jit
 def _columns_window(bounds, group, outer, outer_end, C: tl.constexpr):
     """Plain rows lie where the plan says. A cast pads each group to whole tiles, so it needs no mask."""
     if C.mask_k:
@@ -253,13 +305,21 @@ def _specialise(
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     """The weight's blocks may lie along either axis. One [N, K] serves all groups."""
     x, weight, bias = a.values, w.values, epilogue.bias
-    M, N, K = x.shape[0], weight.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length
+    M, N, K = a.height, weight.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length
     words = isinstance(weight, Quantized) and decode.in_words(weight)
     rounding = epilogue.dtype == torch.bfloat16
-    _, W, _, T = fixed = _specialise(_storage(x), _storage(weight), N, K, False, target, words, rounding)
+    X, W, how, T = fixed = _specialise(_storage(x), _storage(weight), N, K, False, target, words, rounding)
     pointers = [decode.pointers(t, columns=False, has_fp8=target.capability >= 89) for t in (x, weight)]
     if W.scaled_at == "tile":
         pointers[1] = decode.in_pairs(pointers[1], W.crosswise)
+    if a.tokens is not None or epilogue.activation is not None:
+        work, by_line = tile_work(a.data, M, N, plan, epilogue, T.n // 2), W.factors == 2
+        X, W = replace(X, mask_outer=False), replace(W, factors=0) if by_line else W
+        operands = pointers[0], a.tokens, pointers[1], epilogue.update, plan.tiles, work.io, N, K
+        finishing = epilogue.rank, work.function, work.activation, work.paired, by_line
+        arguments, grid = (*operands, *finishing, X, W, how, T), (plan.tiles.shape[0] * cdiv(N, T.n),)
+        launch(_fused_rows, grid, a.data.device, *arguments, num_warps=_FUSED_WARPS, num_stages=T.stages)
+        return work.outputs
     out = a.data.new_empty((M, N), dtype=epilogue.dtype)
     grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
     biases = (None, 0) if bias is None else (bias.contiguous(), N)

@@ -24,11 +24,10 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     """`a[rows of g] @ w[g].T`, through the epilogue. `w` is [G, N, K] with any strides."""
     choice = TWIN
     if target.kernels:
-        kinds, cast = (
-            (describe(a, False, False), describe(w, False, True)),
-            epilogue.tile_cast(w.values.shape[-2]),
-        )
-        choice = select(Problem(False, *kinds, epilogue.dtype, cast.format if cast else None), target)
+        kinds = describe(a, False, False), describe(w, False, True)
+        cast, h = epilogue.tile_cast(w.values.shape[-2]), epilogue.h
+        casts = cast.format if cast else None, h is not None and epilogue.casts_by_tile(h.shape[1])
+        choice = select(Problem(False, *kinds, epilogue.dtype, *casts), target)
     a, fused = _readable(a, choice, plan, target), epilogue if choice.fuses else epilogue.before_activation()
     label(product=choice.name)
     out = choice.launchers.rows(a, w, plan, fused, target)

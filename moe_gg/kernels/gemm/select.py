@@ -13,7 +13,7 @@ import torch
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.gemm import portable, portable_quantized, twin
 from moe_gg.kernels.gemm.operands import Kind, Operand, Problem, Route, describe, route
-from moe_gg.recipe import PRESETS, Product
+from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import Target
 
 # A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
@@ -58,9 +58,15 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
 
 
 def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
+    """Where sums lie in tensor memory, as on sm_100, an epilogue has the registers to itself.
+
+    A derivative that is to be cast stays with its casts: dh would otherwise be written and read again.
+    """
     if not (problem.left.format or problem.right.format):
         return None
-    return Choice("Triton kernels", portable_quantized, _route(problem, target))
+    how = _route(problem, target)
+    whole = how is Route.BLOCK_SCALED and not (target.warp_mma or problem.contraction)
+    return Choice("Triton kernels", portable_quantized, how, whole, whole and not problem.casts_derivative)
 
 
 def _sm90_bf16(problem: Problem, target: Target) -> Choice | None:
@@ -114,8 +120,11 @@ def casts_tokens(
     product: Product, x: Operand, w: Operand, h_width: int, dtype: torch.dtype, target: Target
 ) -> bool:
     """Whether to cast each token once and let the product gather them, and not each of its K rows."""
-    if not target.gluon or h_width >= GATHER_CASTS_BELOW or product != PRESETS["fp8"].forward:
-        return False
     (T, D), format = x.values.shape, product.left.format
+    # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
+    mx = format.scale_dtype == torch.float8_e8m0fnu and format.lines == 1 and product.left == Cast(format)
+    fits = not decodes(product, target) if mx else target.gluon and product == PRESETS["fp8"].forward
+    if not fits or h_width >= GATHER_CASTS_BELOW:
+        return False
     cast = Kind(format.dtype, format, aligned=D % 16 == 0)
     return x.height > T and select(Problem(False, cast, describe(w, False, True), dtype), target).gathers
