@@ -9,7 +9,7 @@ With B = `format.span`, the three layouts are:
 tensor                                 data       blocks of B   "row" and "tensor"       square blocks
 =====================================  =========  ============  =======================  ================
 rows [M, K], axis -1                   [M, K]     [M, K/B]      [M, 1]                   [M/B, K/B]
-columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   none
+columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   [Mp/B, N/B]
 weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]                [G, N/B, K/B]
 =====================================  =========  ============  =======================  ================
 

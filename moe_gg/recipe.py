@@ -100,8 +100,12 @@ class Recipe:
             seed = 3 * self.seed + index if product.left.hadamard else 0
             casts = [replace(cast, seed=seed) for cast in (product.left, product.right)]
             for operand, cast in zip(operands, casts, strict=True):
-                if operand != "w" and cast.format.lines > 1:
-                    raise ValueError(f"square blocks are for w only, but {name} gives them to {operand}")
+                square = operand == "w" or ((name, operand) == ("wgrad", "x") and cast.format.span == 128)
+                if cast.format.lines > 1 and not square:
+                    raise ValueError(
+                        f"square blocks are for w, and those of 128 also for wgrad's x; "
+                        f"but {name} gives {operand} blocks of {cast.format.block}"
+                    )
                 stochastic |= cast.stochastic
             object.__setattr__(self, name, Product(*casts))
             described[name] = [(c.format.spec, c.rounding, c.hadamard) for c in casts]
@@ -150,7 +154,7 @@ def _presets() -> dict[str, Recipe]:
     mxfp4 = Cast(Format("e2m1", 32, "floor"), "stochastic", 64)
     recipes = [
         Recipe("bf16"),
-        _preset("fp8", fp8, FORMATS["fp8_128x128"], fp8),
+        Recipe("fp8", *[Product(Cast(fp8), Cast(FORMATS["fp8_128x128"]))] * 3),
         _preset("fp8_rowwise", rowwise, rowwise, rowwise),
         _preset("fp8_tensorwise", tensorwise, tensorwise, Format("e5m2", "tensor")),
         _preset("mxfp8", mxfp8, mxfp8, mxfp8),

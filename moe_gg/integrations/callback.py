@@ -37,7 +37,7 @@ class MoECallback(TrainerCallback):
                 scale = scaler.scale(torch.full((), scale, device=args.device))
             set_aux_loss_scale(model, scale)
         if self.reuse_casts:
-            self._step.enter_context(reuse_weight_casts(model))
+            self._step.enter_context(reuse_weight_casts(model, accumulate=True))
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._step.close()

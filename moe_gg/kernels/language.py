@@ -34,6 +34,13 @@ def narrow(x, dtype: tl.constexpr):
         return x.to(dtype)
 
 
+@triton.jit
+def store_or_add(pointers, value, mask, ADDS: tl.constexpr):
+    if ADDS:
+        value += tl.load(pointers, mask).to(tl.float32)
+    tl.store(pointers, narrow(value, pointers.dtype.element_ty), mask)
+
+
 def wide(x: torch.Tensor) -> torch.Tensor:
     """For the twins: x in the dtype that sums and activations are computed in."""
     return x if x.dtype == torch.float64 else x.float()

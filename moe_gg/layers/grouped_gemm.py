@@ -192,7 +192,7 @@ def _scaled_product(
     target = target_of(ends.device, backend)
     plan = target.pick(plan_groups, plan_groups_torch)(ends, a.shape[0])
     if wgrad:
-        return contraction(Operand(a), Operand(b), plan, target, dtype=dtype)
+        return contraction(Operand(a), Operand(b), plan, target, dtype)
     y = rows(Operand(a), Operand(b), plan, Epilogue(dtype), target).y
     return target.pick(zero_tail, zero_tail_torch)(y, plan)
 

@@ -23,5 +23,10 @@ def wanted(ctx: Any) -> Sequence[bool]:
     if torch.compiler.is_compiling() or not (is_repeated(ctx) or keeps_graph()):
         return needed
     ctx.retained = True
+    return [node is not None and will_execute(node) for node in next_nodes(ctx)]
+
+
+def next_nodes(ctx: Any) -> list[Any]:
+    """For each of a Function's arguments, the node that takes its gradient, if it needs one."""
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
-    return [need and will_execute(next(nodes)) for need in needed]
+    return [next(nodes) if need else None for need in ctx.needs_input_grad]

@@ -46,6 +46,14 @@ def will_execute(node: Any) -> bool:
         return True
 
 
+def accumulates(node: Any) -> bool:
+    """Whether the running backward pass adds to the `.grad` of that leaf's node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `autograd.grad` returns the gradient instead
+        return False
+
+
 def raw_stream(device: torch.device) -> int:
     return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
 
@@ -69,6 +77,10 @@ def version_of(t: Tensor) -> int:
 
 def gradient_hooks(t: Tensor) -> list[Any]:
     return [*(t._backward_hooks or {}).values()]
+
+
+def is_hooked(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def children(module: Any) -> dict[str, Any]:

@@ -45,8 +45,16 @@ def widens_fp8(capability: int) -> bool:
 
 def gluon_names() -> SimpleNamespace:
     """Gluon's functions that are private, or were renamed between the releases."""
+    from triton._C.libtriton import ir
     from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language._core import builtin
     from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+    @builtin
+    def tma_add(descriptor: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+        at = _semantic._convert_to_ir_values(at, require_i64=False)
+        add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+        _semantic.builder.create_async_tma_reduce(add, descriptor.handle, at, source.handle)
 
     shared = gl.shared_memory_descriptor
     return SimpleNamespace(
@@ -56,6 +64,7 @@ def gluon_names() -> SimpleNamespace:
         copy_in=getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared,
         tma_load=getattr(tma, "async_load", None) or tma.async_copy_global_to_shared,
         tma_store=getattr(tma, "async_store", None) or tma.async_copy_shared_to_global,
+        tma_add=getattr(tma, "async_atomic_add", tma_add),
     )
 
 

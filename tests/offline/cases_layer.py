@@ -31,7 +31,7 @@ def multiply(a, w, gluon=True, tokens=None, **epilogue):
 def contract(dy, x, gluon=True, dtype=torch.bfloat16):
     """An operand of T rows is gathered."""
     dy, x = (Operand(t, PLAN.tokens if t.shape[0] == T else None) for t in (dy, x))
-    return contraction(dy, x, PLAN, target(gluon), dtype=dtype)
+    return contraction(dy, x, PLAN, target(gluon), dtype)
 
 
 def layer_products(gluon):

@@ -34,7 +34,7 @@ def rows(left, right):
 
 def wgrad(format):
     columns = Operand(cast_rows_torch(X, PLAN, None, Cast(format))[1])
-    products.contraction(columns, columns, PLAN, target(gluon=False), dtype=torch.bfloat16)
+    products.contraction(columns, columns, PLAN, target(gluon=False), torch.bfloat16)
 
 
 def case_fp8(capability):

@@ -25,6 +25,8 @@ def case_bf16(capability):
     yield SPECIALISED
     contract(h, h)
     yield "m64n256k16.f32.bf16.bf16"
+    contract(h, x, dtype=torch.empty(E, 2 * F, D))
+    yield "cp.reduce.async.bulk.tensor"
     contract(h[:, :128], h)  # too short for a pair of blocks
     yield "setmaxnreg"
     multiply(h.new_empty(T * K, deep), h.new_empty(E, deep, F).mT, activation=SWIGLU, h=h, p=P)
@@ -43,8 +45,13 @@ def case_fp8(capability):
         w_q = Operand(cast_weight_torch(w, recipe.dgrad.right))
         rows(Operand(x_q), w_q, PLAN, Epilogue(BF16), target())
         yield f"m64n128k32.f32.{left}.e4m3"
-        contract(columns, columns)
+        dy = cast_rows_torch(x, PLAN, None, recipe.wgrad.left)[1]
+        contract(columns, columns) if name != "fp8" else contract(dy, dy)
         yield "m64n128k32.f32.e4m3.e4m3"
+    contract(dy, columns)
+    yield "m64n128k32.f32.e4m3.e4m3"
+    contract(columns, dy, dtype=torch.empty(E, D, D))
+    yield "cp.reduce.async.bulk.tensor"
     cast = recipe.dgrad.left
     activating = Epilogue(BF16, activation=SWIGLU, casts=Casts(cast))
     rows(Operand(x_q), w_q, PLAN, activating, target())
@@ -53,5 +60,7 @@ def case_fp8(capability):
     rows(Operand(tokens_q, PLAN.tokens), w_q, PLAN, activating, target())
     yield "cp.async.cg"
     da, h = torch.empty(T * K, F, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16)
-    finish(da, PLAN, Epilogue(BF16, None, SWIGLU, False, Casts(cast, cast, cast), h, P), target())
+    finish(
+        da, PLAN, Epilogue(BF16, None, SWIGLU, False, Casts(recipe.wgrad.right, cast, cast), h, P), target()
+    )
     yield "cp.async"

@@ -1,6 +1,7 @@
 """The settings that make a run the same run: how they are recorded, compared, and hashed into its name."""
 
 import json
+import re
 import zlib
 from dataclasses import asdict, replace
 from typing import Any
@@ -60,13 +61,19 @@ def config_of(settings: Settings) -> Config:
         raise ValueError(f"the run's settings cannot be read by this release: {error}") from error
 
 
+def _identity(settings: Settings) -> Settings:
+    """Runs stored while `fp8` gave each column of wgrad's x its own scale go on with square blocks."""
+    square = re.compile(r'("wgrad": \[\[[^]]*\], \["\w+ \w+) 128 128"')
+    return settings | {"precision": square.sub(r'\1 1 128"', str(settings.get("precision")))}
+
+
 def digest(settings: Settings) -> str:
-    return f"{zlib.crc32(json.dumps(settings).encode()):08x}"
+    return f"{zlib.crc32(json.dumps(_identity(settings)).encode()):08x}"
 
 
 def differences(ours: Settings, theirs: Settings) -> list[str]:
     """The keys that differ. An option that either lacks is at its default."""
     defaults = flattened(_options(Config()))
-    ours, theirs = defaults | flattened(ours), defaults | flattened(theirs)
+    ours, theirs = (defaults | flattened(_identity(each)) for each in (ours, theirs))
     keys = dict.fromkeys(["precision", *ours, *theirs])
     return [key for key in keys if ours.get(key) != theirs.get(key)]

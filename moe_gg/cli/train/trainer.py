@@ -111,7 +111,7 @@ class Trainer:
         # FSDP frees the weights between micro-batches, so their casts cannot be kept.
         reuse = settings.micro_batches > 1 and not dist.is_initialized()
         self._loss.zero_()
-        with reuse_weight_casts(self.model) if reuse else contextlib.nullcontext():
+        with reuse_weight_casts(self.model, accumulate=True) if reuse else contextlib.nullcontext():
             for windows in self._windows.tensor_split(settings.micro_batches):
                 loss = self.model(windows) / (settings.batch_size * settings.sequence_length)
                 (loss * ranks.world_size()).backward()  # Gradients are averaged over the ranks.

@@ -67,16 +67,31 @@ def cast_weight(
 ) -> Quantized:
     """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
     require_seed(seed, cast)
-    G, N, K = w.shape
-    transposed = is_transposed(w)
-    layout = "transposed weights" if transposed else "weights"
-    out = _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
-    if transposed:
-        _run(w, _Source((G, K, N), w.mT.stride(), plan), seed, Output(), out)
-    else:
-        _run(w, _Source((G, N, K), w.stride(), plan), seed, out, Output())
+    out = _allocate_weight(w, cast, decoded, is_transposed(w))
+    _run_weight(w, plan, seed, out, Output())
     assert out.result is not None
     return out.result
+
+
+def cast_weight_both(w: Tensor, casts: tuple[Cast, Cast], decoded: bool) -> list[Quantized | None]:
+    """`cast_weight` of w and of `w.mT`, from one read. Neither cast may be stochastic."""
+    along = _allocate_weight(w, casts[0], decoded, is_transposed(w))
+    across = _allocate_weight(w.mT, casts[1], decoded, not is_transposed(w))
+    _run_weight(w, None, None, along, across)
+    return [along.result, across.result]
+
+
+def _allocate_weight(w: Tensor, cast: Cast, decoded: bool, transposed: bool) -> Output:
+    G, N, K = w.shape
+    layout = "transposed weights" if transposed else "weights"
+    return _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
+
+
+def _run_weight(w: Tensor, plan: Plan | None, seed: Tensor | None, along: Output, across: Output) -> None:
+    if is_transposed(w):
+        w, along, across = w.mT, across, along
+    G, height, width = w.shape
+    _run(w, _Source((G, height, width), w.stride(), plan), seed, along, across)
 
 
 def allocate_grouped(

@@ -110,7 +110,7 @@ def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decod
     span = cast.format.span or TILE_ROWS
     block_peaks = repeat(peaks[group], "tile line -> line (tile block)", block=TILE_ROWS // span)
     noise = _noise(lines, seed, COLUMNS_STREAM) if cast.stochastic else None
-    data, scale = _encode(lines, cast, block_peaks, noise, decoded, span)
+    data, scale = _encode(lines, cast, block_peaks[:: cast.format.lines], noise, decoded, span)
     if scale is not None and cast.format.span:
         scale = torch.where(end.repeat_interleave(TILE_ROWS // span, dim=0) > 0, scale.T, 0).contiguous()
     elif scale is not None:

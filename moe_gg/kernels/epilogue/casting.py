@@ -3,24 +3,25 @@
 Their twin is `finish_torch` followed by `cast_rows_torch`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from moe_gg.formats import FORMATS
 from moe_gg.kernels.cast.kernel import Tile, cast_columns, cast_lines, load_tile, locate
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.cast.rounding import rounded, widen
 from moe_gg.kernels.epilogue import tiles
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.plan import Plan
-from moe_gg.recipe import Cast
+from moe_gg.recipe import PRESETS
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
 
 _FORWARD_TILE = Tile(32, 128, 2, 16)
 _BACKWARD_TILE = Tile(128, 128, 8, 8)
-_FP8 = Cast(FORMATS["fp8"])
+_FP8: Any = PRESETS["fp8"].wgrad
 
 
 @triton.jit
@@ -91,7 +92,7 @@ def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target
     )
     grid = (plan.tiles.shape[0] * cdiv(F, tile.columns),)
     arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
-    usual = activation.gated and casts.dh_rows == casts.dh_columns == casts.a == _FP8
+    usual = activation.gated and casts[:3] == (_FP8.right, _FP8.left, _FP8.left)
     if target.gluon and usual and all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h)):
         from moe_gg.kernels.epilogue import sm90
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from moe_gg.kernels.cast.kernel import locate
-from moe_gg.kernels.cast.rounding import fp8_blocks, rounded
+from moe_gg.kernels.cast.rounding import amax, fp8_blocks, fp32_scales, rounded
 from moe_gg.kernels.epilogue import tiles
 from moe_gg.runtime.triton_private import gluon_names
 
@@ -52,16 +52,22 @@ def _cast_rows(x, out, rows, end, column):
 
 
 @gluon.jit
-def _cast_columns(tile, out, position, column):
+def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
     even = gl.join(tile.index(0).load(_BY_COLUMN_STEP), tile.index(2).load(_BY_COLUMN_STEP))
     odd = gl.join(tile.index(1).load(_BY_COLUMN_STEP), tile.index(3).load(_BY_COLUMN_STEP))
     x = gl.join(even, odd).permute(0, 2, 3, 1).reshape(_SIDE, _SIDE)
-    codes, scale = fp8_blocks(gl.convert_layout(x, _BY_COLUMN, assert_trivial=True).to(gl.float32), 0)
+    x = gl.convert_layout(x, _BY_COLUMN, assert_trivial=True).to(gl.float32)
     rows = position + gl.arange(0, _SIDE, gl.SliceLayout(1, _BY_COLUMN))
     columns = _columns(column, _BY_COLUMN)
+    if SQUARE:
+        encode, scale = fp32_scales(amax(amax(x, 0), 0), 448.0, False)
+        codes, blocks = (x * encode).to(gl.float8e4nv), column // _SIDE
+    else:
+        codes, scale = fp8_blocks(x, 0)
+        blocks = columns
     at = columns.to(gl.int64)[None, :] * out.data_strides[1] + rows[:, None]
     gl.store(out.data + at, codes.to(gl.uint8, bitcast=True))
-    gl.store(out.scale + (position // _SIDE).to(gl.int64) * out.scale_strides[2] + columns, scale)
+    gl.store(out.scale + (position // _SIDE).to(gl.int64) * out.scale_strides[2] + blocks, scale)
 
 
 @gluon.jit
@@ -103,6 +109,6 @@ def activate_backward_cast(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns
             _cast_rows(rounded(d_gate, dtype), dh_rows, rows, end, column)
             _cast_rows(rounded(d_up, dtype), dh_rows, rows, end, width + column)
 
-        _cast_columns(a_tile, a_columns, position, column)
-        _cast_columns(gate_tile, dh_columns, position, column)
-        _cast_columns(up_tile, dh_columns, position, width + column)
+        _cast_columns(a_tile, a_columns, position, column, True)
+        _cast_columns(gate_tile, dh_columns, position, column, False)
+        _cast_columns(up_tile, dh_columns, position, width + column, False)

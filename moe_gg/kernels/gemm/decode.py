@@ -148,27 +148,45 @@ def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
 
 # Two multiplications move a byte's magnitudes and signs to their places in a pair of bf16 values, which
 # are then 2^-126 of the E2M1 ones, subnormals included. Ampere has only fma for bf16; adding -0 is exact.
-_SCALED_E2M1_PAIR = tl.constexpr("""{
-    .reg .b32 pair, signs, bias, zero, scales;
+_E2M1_PAIR = """
+    .reg .b32 pair, signs, bias, zero, scales, rest;
     mul.lo.u32 pair, $1, 0x00040040;
     mul.lo.u32 signs, $1, 0x01001000;
     and.b32 pair, pair, 0x01C001C0;
     lop3.b32 pair, signs, 0x80008000, pair, 0xEA;
     mov.b32 bias, 0x7E807E80;
     mov.b32 zero, 0x80008000;
-    mov.b32 scales, {$2, $2};
     fma.rn.bf16x2 pair, pair, bias, zero;
-    fma.rn.bf16x2 $0, pair, scales, zero;
-}""")
+"""
+_TIMES_BF16 = tl.constexpr(
+    "{" + _E2M1_PAIR + "mov.b32 scales, {$2, $2}; fma.rn.bf16x2 $0, pair, scales, zero; }"
+)
+# An fp32 scale is split into two bf16 ones, whose products are summed before they are rounded.
+_TIMES_FP32 = tl.constexpr(
+    "{"
+    + _E2M1_PAIR
+    + """
+    .reg .f32 high, low;
+    and.b32 high, $2, 0xFFFF0000;
+    sub.f32 low, $2, high;
+    prmt.b32 scales, high, high, 0x3232;
+    cvt.rn.bf16x2.f32 rest, low, low;
+    fma.rn.bf16x2 rest, pair, rest, zero;
+    fma.rn.bf16x2 $0, pair, scales, rest;
+}"""
+)
 
 
 @triton.jit
-def _scale_e2m1(raw, scales):
-    """Bytes [L, R] times a scale for each, as [L, 2R] in the scales' dtype."""
+def _scale_e2m1(raw, scales, DTYPE: tl.constexpr):
+    """Bytes [L, R] times a scale for each, as [L, 2R]."""
     code = raw.to(tl.uint32)
-    if scales.dtype == tl.bfloat16:
-        bits = scales.to(tl.uint16, bitcast=True)
-        pair = tl.inline_asm_elementwise(_SCALED_E2M1_PAIR, "=r,r,h", [code, bits], tl.uint32, True, 1)
+    if DTYPE == tl.bfloat16:
+        if scales.dtype == tl.bfloat16:
+            bits = scales.to(tl.uint16, bitcast=True)
+            pair = tl.inline_asm_elementwise(_TIMES_BF16, "=r,r,h", [code, bits], tl.uint32, True, 1)
+        else:
+            pair = tl.inline_asm_elementwise(_TIMES_FP32, "=r,r,f", [code, scales], tl.uint32, True, 1)
         values = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
     else:
         code = tl.join(code, code >> 4)
@@ -284,6 +302,9 @@ def line_factors(op, group, first, end, LINES: tl.constexpr):
 def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
     """That tile's values, [OUTER, K]. Scales that multiply sums are left out."""
     raw = stored_tile(op, w, k, C, OUTER, K)
+    FACTORS: tl.constexpr = C.crosswise and C.factors == 2
+    if FACTORS:
+        factors = line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]
     if C.element == "plain":
         values = raw.to(DTYPE)
     elif C.scaled_at == "tile":
@@ -291,17 +312,20 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
     elif C.scaled_at != "element":
         values = _widen_fp8(raw, C.element == "e5m2", DTYPE)
     else:
-        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)[:, :, None]
+        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)
+        if FACTORS and C.element == "e2m1":
+            blocks = blocks.to(tl.float32) * factors
+        blocks = blocks[:, :, None]
         scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
         scales = scales.reshape(raw.shape)
         if C.element == "e2m1":
-            values = _scale_e2m1(raw, scales)
+            values = _scale_e2m1(raw, scales, DTYPE)
         elif C.element == "int4":
             values = _scale_int4(raw, scales).to(DTYPE)
         else:
             values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
-    if C.crosswise and C.factors == 2:
-        values = (values.to(tl.float32) * line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]).to(DTYPE)
+    if FACTORS and C.element != "e2m1":
+        values = (values.to(tl.float32) * factors).to(DTYPE)
     return values.T if C.crosswise else values
 
 

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
-from moe_gg.kernels.language import add_update, contract, narrow, tile_coordinates
+from moe_gg.kernels.language import add_update, contract, store_or_add, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
@@ -89,7 +88,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 @triton.jit
 def _contraction_kernel(
-    dy_ptr, dy_strides, x_ptr, x_strides, scale_ptr, groups_ptr, dw_ptr, N, K,
+    dy_ptr, dy_strides, x_ptr, x_strides, scale_ptr, groups_ptr, dw_ptr, N, K, ADDS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     row_tiles, column_tiles = tl.cdiv(N, BLOCK_M), tl.cdiv(K, BLOCK_N)
@@ -103,15 +102,13 @@ def _contraction_kernel(
     if scale_ptr is not None:
         acc *= tl.load(scale_ptr + group)
     dw_ptrs = dw_ptr + (group.to(tl.int64) * N + rows) * K + columns
-    tl.store(dw_ptrs, narrow(acc, dw_ptr.dtype.element_ty), (rows < N) & (columns < K))
+    store_or_add(dw_ptrs, acc, (rows < N) & (columns < K), ADDS)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
-    left, right = dy.data, x.data
-    G, N, K = plan.groups.shape[0], left.shape[1], right.shape[1]
-    dw, tiles = right.new_empty(G, N, K, dtype=dtype), choose_tiles(K, right.itemsize, target)
+def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+    left, right, (G, N, K) = dy.data, x.data, dw.shape
+    tiles = choose_tiles(K, right.itemsize, target)
     operands = left, left.stride(), right, right.stride(), factor_of(dy, x)
-    arguments = *operands, plan.groups, dw, N, K, TILE_ROWS, tiles.n, tiles.k
+    arguments = *operands, plan.groups, dw, N, K, adds, TILE_ROWS, tiles.n, tiles.k
     grid = (G * cdiv(N, TILE_ROWS) * cdiv(K, tiles.n),)
     launch(_contraction_kernel, grid, dw.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
-    return dw

@@ -12,7 +12,7 @@ from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
-from moe_gg.kernels.language import add_update, narrow, tile_coordinates
+from moe_gg.kernels.language import add_update, narrow, store_or_add, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
@@ -177,7 +177,7 @@ def _columns_window(bounds, group, outer, outer_end, C: tl.constexpr):
 @triton.jit
 def _scaled_wgrad(
     dy, x, out_ptr, groups_ptr, N: tl.constexpr, K: tl.constexpr, DY: tl.constexpr, X: tl.constexpr,
-    HOW: tl.constexpr, T: tl.constexpr,
+    HOW: tl.constexpr, T: tl.constexpr, ADDS: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = (N + T.m - 1) // T.m
     COLUMNS: tl.constexpr = (K + T.n - 1) // T.n
@@ -190,8 +190,7 @@ def _scaled_wgrad(
     acc = _contract(dy, dyw, x, xw, length, DY, X, HOW, T.m, T.n, T.k)
     acc = tl.where(length > 0, acc, 0.0)  # whatever an empty group's scales hold
     rows, columns = row * T.m + tl.arange(0, T.m)[:, None], column * T.n + tl.arange(0, T.n)[None, :]
-    out_ptr += (group * N + rows) * K + columns
-    tl.store(out_ptr, narrow(acc, out_ptr.dtype.element_ty), (rows < N) & (columns < K))
+    store_or_add(out_ptr + (group * N + rows) * K + columns, acc, (rows < N) & (columns < K), ADDS)
 
 
 class _Storage(NamedTuple):
@@ -268,11 +267,9 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return Outputs(out)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
-    G, N, K = plan.groups.shape[0], dy.values.shape[1], x.values.shape[1]
+def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+    G, N, K = dw.shape
     *_, T = fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target)
     pointers = [decode.pointers(t.values, columns=True, has_fp8=target.capability >= 89) for t in (dy, x)]
-    out = x.data.new_empty((G, N, K), dtype=dtype)
-    grid, args = (G * cdiv(N, T.m) * cdiv(K, T.n),), (*pointers, out, plan.groups, N, K, *fixed)
-    launch(_scaled_wgrad, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
-    return out
+    grid, args = (G * cdiv(N, T.m) * cdiv(K, T.n),), (*pointers, dw, plan.groups, N, K, *fixed, adds)
+    launch(_scaled_wgrad, grid, dw.device, *args, num_warps=T.warps, num_stages=T.stages)

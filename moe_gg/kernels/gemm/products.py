@@ -6,6 +6,7 @@ from torch import Tensor
 from moe_gg.formats import Quantized
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm import twin
 from moe_gg.kernels.gemm.operands import Operand, Problem, describe
 from moe_gg.kernels.gemm.select import TWIN, Choice, select
 from moe_gg.kernels.permute import gather_rows, gather_rows_torch
@@ -37,19 +38,25 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return out if choice.fuses else finish(out.y, plan, epilogue, target)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, target: Target, *, dtype: torch.dtype) -> Tensor:
+def contraction(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dtype | Tensor) -> Tensor:
     """`dy[rows of g].T @ x[rows of g]`, [G, N, K]; zero for an empty group. Casts are of grouped columns.
 
-    As under autocast, a `dtype` wider than plain operands may hold values rounded to theirs.
+    `result` is its dtype, or a contiguous tensor to add it to, which starts on 16 bytes.
     """
-    stored, choice = dy.is_stored or x.is_stored, TWIN
+    stored, choice, adds = dy.is_stored or x.is_stored, TWIN, isinstance(result, Tensor)
+    dtype = result.dtype if isinstance(result, Tensor) else result
     if target.kernels:
         kinds = describe(dy, True, False), describe(x, True, True)
-        choice = select(Problem(True, *kinds, dtype if stored else x.data.dtype), target)
+        choice = select(Problem(True, *kinds, dtype), target)
     if isinstance(dy.values, Quantized) and not stored:  # decoded columns are padded to whole tiles
         plan = target.pick(plan_groups, plan_groups_torch)(plan.end_tiles * TILE_ROWS, dy.data.shape[0])
     dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
+    if not target.kernels:
+        dw = twin.contraction(dy, x, plan, dtype)
+        return result.add_(dw) if isinstance(result, Tensor) else dw
+    if not isinstance(result, Tensor):
+        result = x.data.new_empty(plan.groups.shape[0], dy.values.shape[1], x.values.shape[1], dtype=dtype)
     label(product=choice.name)
-    dw = choice.launchers.contraction(dy, x, plan, dtype, target)
+    choice.launchers.contraction(dy, x, plan, result, adds, target)
     label()
-    return dw
+    return result

@@ -49,8 +49,11 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     left, right = problem.left.format, problem.right.format
     if not (left and right and _fits_sm90(problem, target) and _route(problem, target) is Route.FP8):
         return None
-    tiled = problem.contraction or right.lines == right.span or not right.span
-    if not tiled or left.span != right.span or left.lines > 1 or problem.left.transformed:
+    if problem.contraction:
+        fits = min(left.lines, right.lines) == 1
+    else:
+        fits = left.lines == 1 and (right.lines == right.span or not right.span)
+    if not fits or left.span != right.span or problem.left.transformed:
         return None
     from moe_gg.kernels.gemm.sm90 import fp8
 
@@ -64,7 +67,8 @@ def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
 
 
 def _sm90_bf16(problem: Problem, target: Target) -> Choice | None:
-    if not (_fits_sm90(problem, target) and problem.left.dtype == problem.dtype):
+    same = problem.right.dtype if problem.contraction else problem.dtype
+    if not (_fits_sm90(problem, target) and problem.left.dtype == same and same.itemsize == 2):
         return None
     from moe_gg.kernels.gemm.sm90 import bf16
 
@@ -77,7 +81,8 @@ def _portable(problem: Problem, target: Target) -> Choice:
 
 
 def _fits_sm90(problem: Problem, target: Target) -> bool:
-    return target.gluon and problem.dtype.itemsize == 2 and problem.left.aligned and problem.right.aligned
+    stores = problem.contraction or problem.dtype.itemsize == 2
+    return target.gluon and stores and problem.left.aligned and problem.right.aligned
 
 
 _KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portable_quantized, _sm90_bf16]

@@ -114,4 +114,4 @@ def gradient(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) ->
 
 
 def gradient_torch(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) -> Tensor:
-    return products.contraction(x, Operand(u), plan, target, dtype=like.dtype)
+    return products.contraction(x, Operand(u), plan, target, like.dtype)

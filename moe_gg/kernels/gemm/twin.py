@@ -173,12 +173,14 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return Outputs(y.to(epilogue.dtype).contiguous())
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
+def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype) -> Tensor:
     left, right = dy.data, x.data
     if dy.is_stored or x.is_stored:
         casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t, _ in (dy, x))
         left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
         plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
+    if left.is_cpu and dtype.itemsize > left.itemsize:  # a GPU's grouped product rounds its sums to bf16
+        left, right = left.to(dtype), right.to(dtype)
     dw = _contraction_product(left, right, _ends(plan))
     if (factor := factor_of(dy, x)) is not None:
         dw = dw * factor[:, None, None]

@@ -34,7 +34,7 @@ def padded_weight_gradient(dy: Tensor, x: Tensor, valid_rows: Tensor) -> Tensor:
     if not (dy.numel() and x.numel()):
         return x.new_zeros(len(x), dy.shape[2], x.shape[2])
     plan, operands = plan_padded(valid_rows, x.shape[1]), [Operand(t.flatten(0, 1)) for t in (dy, x)]
-    return contraction(operands[0], operands[1], plan, target_of(x.device), dtype=x.dtype)
+    return contraction(operands[0], operands[1], plan, target_of(x.device), x.dtype)
 
 
 def padded_product_torch(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import flops, passes
 from moe_gg.layers.experts.held_casts import WeightCasts
+from moe_gg.layers.experts.in_place import running_sum
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.lora import LoRA
@@ -132,7 +133,12 @@ class _Experts(torch.autograd.Function):
         up, down = [w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start])]
         needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
         inputs = _inputs(call, tensors, seeds, "dgrad")
-        return None, None, None, *_BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, *kept)
+        sums: Any = None, None
+        if call.held is not None and call.held.accumulate and not torch.compiler.is_compiling():
+            nodes = split.next_nodes(ctx)[3:]
+            sums = tuple(running_sum(nodes[at.start], tensors[at.start]) for at in (_UP, _DOWN))
+        gradients = _BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, sums, *kept)
+        return None, None, None, *gradients
 
 
 def refuse_second_derivatives() -> None:

@@ -20,7 +20,9 @@ def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, k
     return num_rows * sum(_per_row(each, 1, 1, 1) for each in (inputs.up, inputs.down) if each)
 
 
-def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, h: Any, *rest: Any) -> int:
+def backward(
+    settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, _: Any, h: Any, *rest: Any
+) -> int:
     flops = 0
     for each, wanted, dgrad in (inputs.up, needs.up, bool(needs.x)), (inputs.down, needs.down, True):
         if each is not None:

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moe_gg.formats import Quantized
-from moe_gg.kernels.cast.launcher import cast_weight
+from moe_gg.kernels.cast.launcher import cast_weight, cast_weight_both
 from moe_gg.kernels.cast.twin import cast_weight_torch
 from moe_gg.kernels.gemm.select import decodes
 from moe_gg.layers.experts.passes import Settings
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import target_of
 from moe_gg.runtime.torch_private import children, is_under_fsdp, version_of
+
+_PRODUCTS = "forward", "dgrad"
 
 
 class _Held(NamedTuple):
@@ -34,7 +36,8 @@ def _stamp(w: Tensor) -> Any:
 class WeightCasts:
     """One module's cast weights, while `reuse_weight_casts` is open."""
 
-    def __init__(self) -> None:
+    def __init__(self, accumulate: bool) -> None:
+        self.accumulate = accumulate
         self.held: dict[tuple[str, ...], _Held] = {}
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -50,20 +53,32 @@ class WeightCasts:
 
     def fill(self, settings: Settings, weights: dict[str, Tensor | None], training: bool) -> None:
         """Cast what is not yet held. A stochastic cast is never held: its noise must be new each time."""
-        recipe, backend = settings.recipe, settings.backend
-        make = cast_weight if backend == "triton" and not torch.compiler.is_compiling() else cast_weight_torch
-        for name in ("forward", "dgrad")[: 1 + training]:
-            product = getattr(recipe, name)
-            for which, w in weights.items():
-                if w is None or self.find(settings, name, which, w) is not None:
-                    continue
-                key = _key(settings, name, which)
-                if product is None and w.dtype != settings.dtype:
-                    self.held[key] = _Held(w.detach().to(settings.dtype), _stamp(w))
-                elif product is not None and not product.right.stochastic:
-                    source = w.detach() if name == "forward" else w.detach().mT
-                    cast = make(source, product.right, decoded=_decodes(recipe.spec, name, w.device, backend))
-                    self.held[key] = _Held(cast, _stamp(w))
+        for which, w in weights.items():
+            if w is None:
+                continue
+            names = [
+                name for name in _PRODUCTS[: 1 + training] if self.find(settings, name, which, w) is None
+            ]
+            for name, cast in _casts(w.detach(), names, settings).items():
+                self.held[_key(settings, name, which)] = _Held(cast, _stamp(w))
+
+
+def _casts(w: Tensor, names: list[str], settings: Settings) -> dict[str, Any]:
+    """What those products multiply by, less w itself and what is stochastic."""
+    recipe, backend = settings.recipe, settings.backend
+    products = {name: getattr(recipe, name) for name in names}
+    plain = [name for name in names if products[name] is None]
+    made: dict[str, Any] = {plain[0]: w.to(settings.dtype)} if plain and w.dtype != settings.dtype else {}
+    casts = {name: each.right for name, each in products.items() if each and not each.right.stochastic}
+    decoded = {name: _decodes(recipe.spec, name, w.device, backend) for name in casts}
+    kernels = backend == "triton" and not torch.compiler.is_compiling()
+    if kernels and len(casts) == 2 and decoded["forward"] == decoded["dgrad"]:
+        both = cast_weight_both(w, (casts["forward"], casts["dgrad"]), decoded["forward"])
+        return dict(zip(_PRODUCTS, both, strict=True))
+    for name, cast in casts.items():
+        source = w if name == "forward" else w.mT
+        made[name] = (cast_weight if kernels else cast_weight_torch)(source, cast, decoded=decoded[name])
+    return made
 
 
 def _key(settings: Settings, product: str, which: str) -> tuple[str, ...]:
@@ -87,10 +102,11 @@ def _computed_on_each_call(model: nn.Module) -> set[nn.Module]:
 
 
 @contextlib.contextmanager
-def reuse_weight_casts(model: nn.Module) -> Iterator[None]:
+def reuse_weight_casts(model: nn.Module, accumulate: bool = False) -> Iterator[None]:
     """Inside, each expert weight is cast once, by its recipe or by autocast, until it changes.
 
     Open it around the micro-batches of an optimizer step. The casts are freed by a step, and on leaving.
+    With `accumulate`, `.backward()` adds the weights' gradients into `.grad` as it computes them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -104,7 +120,8 @@ def reuse_weight_casts(model: nn.Module) -> Iterator[None]:
                 "which FSDP shards; train without it"
             )
     computed = _computed_on_each_call(model)
-    opened = {m: WeightCasts() for m in owners.values() if m.weight_casts is None and m not in computed}
+    free = [module for module in owners.values() if module.weight_casts is None and module not in computed]
+    opened = {module: WeightCasts(accumulate) for module in free}
 
     def drop(*_: object) -> None:  # a fused optimizer leaves a tensor's version alone
         for casts in opened.values():

@@ -83,9 +83,10 @@ def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, k
     return [out, h_RH, u_up, u_down, *save_plan(plan, run.target)] if keep else [out]
 
 
-def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, *kept: Any) -> list[Any]:
+def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sums: Any, *kept: Any) -> list:
     """The gradients of x and p, and of each projection's weight, bias and two factors.
 
+    A weight's is added to its tensor in `sums` instead, where it has one.
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
     (x_TD, p_TK, up, down, _), (h, u_up, u_down, *plan) = inputs, kept
@@ -109,7 +110,7 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, *ke
         db_down = needs.down.b and low_rank.b_gradient(dy, u_down, down.lora, run)
         if needs.down.weight:
             pa_RF = projection.cast_input(Operand(pa_RF), run)
-            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, run)
+            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, sums[1], run)
         del pa_RF, dy_columns
         label("biases and p")
         dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
@@ -135,5 +136,5 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, *ke
         da_up = low_rank.a_gradient(Operand(x_TD.to(run.dtype), run.plan.tokens), update, up.lora, run)
     if needs.up.weight:
         x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
-        dw_up = projection.weight_gradient(dh_columns, x, needs.up, run)
+        dw_up = projection.weight_gradient(dh_columns, x, needs.up, sums[0], run)
     return [dx_TD, dp_TK, dw_up, dbias_up, da_up, db_up, dw_down, dbias_down, da_down, db_down]

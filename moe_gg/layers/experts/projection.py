@@ -138,11 +138,10 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
     return Casts(wgrad.right if down.weight else None, dgrad.left, wgrad.left if up.weight else None)
 
 
-def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, run: Run) -> Tensor:
+def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
     left, right = (x, dy) if wanted.transposed else (dy, x)
-    dtype = run.dtype if left.is_stored else wanted.weight  # as under autocast, a wider one is rounded first
-    dw = contraction(left, right, run.plan, run.target, dtype=dtype).to(wanted.weight)
-    return dw.mT if wanted.transposed else dw
+    dw = contraction(left, right, run.plan, run.target, wanted.weight if into is None else into)
+    return None if into is not None else dw.mT if wanted.transposed else dw
 
 
 def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Tensor | None:
@@ -154,7 +153,7 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
     else:
         gather = run.target.pick(permute.gather_rows, permute.gather_rows_torch)
         column = gather(p.reshape(-1, 1).to(run.dtype), run.plan.slots, run.plan)
-    return contraction(dy, Operand(column), run.plan, run.target, dtype=wanted.bias)[..., 0]
+    return contraction(dy, Operand(column), run.plan, run.target, wanted.bias)[..., 0]
 
 
 def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, p: Any, dtype: Any, run: Run) -> Tensor:

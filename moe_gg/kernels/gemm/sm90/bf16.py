@@ -3,10 +3,9 @@
 A persistent block works on 128x256 tiles, with its warps in three roles. Loaders fill a ring of stages by TMA
 or, to gather rows, by cp.async. Two warp groups multiply, 64 rows each, and leave the result in shared
 memory. Finishers run the epilogue from there (`bf16_epilogue.py`), while the others are already on the next
-tile; they also keep the schedule.
+tile; they also keep the schedule. A weight's gradient has no epilogue, and leaves by TMA (`outbox.py`).
 """
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,16 +14,17 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from moe_gg.formats import is_transposed
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.epilogue.tiles import Buffers, tile_work
+from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
-from moe_gg.kernels.gemm.sm90 import multicast, pipeline, update
-from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finish_gradient
+from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
+from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
 from moe_gg.kernels.gemm.sm90.schedule import (
     contraction_schedule,
     first_tokens,
+    follow,
     mailbox,
     receive,
     rows_schedule,
@@ -116,12 +116,27 @@ def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.conste
 
 
 @gluon.jit
+def _stage(staging, count, value, bias, job, width, GROUP: gl.constexpr, PAIRED: gl.constexpr, ACT):
+    """Leave a warp group's part of a tile for the finishers. `count` numbers its parts."""
+    staged, ready, drained = staging
+    mbarrier.wait(drained.index(GROUP), count & 1 ^ 1)
+    INTERLEAVED: gl.constexpr = PAIRED and ACT.interleaved
+    parts = value.reshape(64, HALF, 2).split() if INTERLEAVED else pipeline.halves(value)
+    for i in gl.static_range(2):
+        half = pipeline.add_bias(parts[i], bias, job.group, job.n, width, i, PAIRED, ACT)
+        staged.index(2 * GROUP + i).store(half.to(staged.dtype))
+    pipeline.sync_threads()
+    mbarrier.arrive(ready.index(GROUP))
+    return count + 1
+
+
+@gluon.jit
 def _multiply(
     ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
-    N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+    N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr,
 ):  # fmt: skip
-    staged, ready, drained = staging
-    link, stage, phase, drained_phase, turn = multicast.meet(pair), 0, 0, 1, 0
+    """For a GRADIENT, `staging` is the warp group's outbox."""
+    link, stage, phase, count, turn = multicast.meet(pair), 0, 0, 0, 0
     if GROUP == SECOND:
         pipeline.pass_turn(GROUP)
     job = receive(mail, turn)
@@ -134,18 +149,10 @@ def _multiply(
             if MORE:
                 sums, stage, phase = update.add((value,), ring, link, stage, phase, u, MORE, GROUP)
                 value = sums[0]
-            mbarrier.wait(drained.index(GROUP), drained_phase)
-            if staged.shape[1] == 2 * HALF:
-                staged.index(GROUP).store(value.to(staged.dtype).permute(1, 0))
+            if GRADIENT is None:
+                count = _stage(staging, count, value, bias, job, width, GROUP, PAIRED, ACT)
             else:
-                INTERLEAVED: gl.constexpr = PAIRED and ACT.interleaved
-                parts = value.reshape(64, HALF, 2).split() if INTERLEAVED else pipeline.halves(value)
-                for i in gl.static_range(2):
-                    half = pipeline.add_bias(parts[i], bias, job.group, job.n, width, i, PAIRED, ACT)
-                    staged.index(2 * GROUP + i).store(half.to(staged.dtype))
-            pipeline.sync_threads()
-            mbarrier.arrive(ready.index(GROUP))
-            drained_phase ^= 1
+                count = outbox.hand_over_gradient(staging, count, pipeline.halves(value), GRADIENT)
         else:
             stage, phase = multicast.pass_by(ring, link, stage, phase, steps + MORE, GROUP, 1)
         turn += 1
@@ -155,17 +162,13 @@ def _multiply(
 
 
 @gluon.jit
-def _allocate(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr, TRANSPOSE: gl.constexpr):
+def _new_ring(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr):
     """A stage is full after the TMA and the copies of each of COPIERS threads."""
     B_ROWS: gl.constexpr = b.block_type.shape[len(b.block_type.shape) - 2]
     a_stages = gl.allocate_shared_memory(b.dtype, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
     b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)
-    staged = gl.allocate_shared_memory(
-        b.dtype, [2, 2 * HALF, 64] if TRANSPOSE else [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
-    )
     full, free, spare = multicast.ring_barriers(pair, 1 + COPIERS)
-    staging = staged, pipeline.barriers(2, 1), pipeline.barriers(2, 1)
-    return Ring(a_stages, b_stages, full, free), staging, mailbox(4, COPIERS > 0), spare
+    return Ring(a_stages, b_stages, full, free), spare
 
 
 @gluon.jit(do_not_specialize=["pair"])
@@ -177,11 +180,15 @@ def _rows_kernel(
     GATHERED: gl.constexpr = a is None
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
-    ring, staging, mail, spare = _allocate(w, pair, ROWS, 32 * WARPS if GATHERED else 0, False)
+    ring, spare = _new_ring(w, pair, ROWS, 32 * WARPS if GATHERED else 0)
+    staged = gl.allocate_shared_memory(w.dtype, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+    staging, mail = (staged, pipeline.barriers(2, 1), pipeline.barriers(2, 1)), mailbox(4, GATHERED)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, FIRST, N, PAIRED, ACT)),
-            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width, MORE, SECOND, N, PAIRED, ACT)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
+                         MORE, FIRST, N, PAIRED, ACT, None)),
+            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
+                         MORE, SECOND, N, PAIRED, ACT, None)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
             (_load, (ring, mail, pair, a, source, w, u, u_b, io.width, MORE, APART)),
@@ -193,20 +200,22 @@ def _rows_kernel(
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _contraction_kernel(b, a, source, schedule, scale, io, height, TRANSPOSE: gl.constexpr, pair):
+def _contraction_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
-    ring, staging, mail, spare = _allocate(b, pair, _K, 64 if GATHERED else 0, TRANSPOSE)
+    SEND: gl.constexpr = outbox.send_gradient
+    ring, spare = _new_ring(b, pair, _K, 64 if GATHERED else 0)
+    upper, lower, mail = outbox.new_outbox(b.dtype), outbox.new_outbox(b.dtype), mailbox(5, GATHERED)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None)),
-            (_multiply, (ring, staging, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None)),
-            (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish_gradient),
-                             (staging, io, height, TRANSPOSE))),
+            (_multiply, (ring, upper, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None, HOW)),
+            (_multiply, (ring, lower, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None, HOW)),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
+            (run_scheduler, (schedule, mail, pair, False, SEND, (upper, dw, FIRST, HOW))),
+            (follow, (mail, pair, SEND, (lower, dw, SECOND, HOW))),
         ],
-        [4, 2, 2],
-        [168, 168, 168],
-    )  # fmt: skip
+        [4, 2, 1, 1],
+        [168, 168, 168, 168],
+    )
     pipeline.keep_alive(spare)
 
 
@@ -223,14 +232,13 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return work.outputs
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
-    N, K, swapped = dy.data.shape[1], x.data.shape[1], x.tokens is not None
-    dw = x.data.new_empty(plan.groups.shape[0], N, K, dtype=dtype)
+def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
+    swapped = x.tokens is not None
     a, b = (x, dy) if swapped else (dy, x)
     schedule, tiles = contraction_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
     boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
-    arguments = *operands, schedule, factor_of(dy, x), Buffers(K, dw), N, swapped
+    results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
+    arguments = *operands, schedule, factor_of(dy, x), *results
     multicast.launch_persistent(_contraction_kernel, tiles, target, arguments, maxnreg=168)
-    return dw

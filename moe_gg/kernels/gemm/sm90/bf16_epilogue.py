@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_gg.kernels.epilogue.tiles import gate_offsets, load_p, store
+from moe_gg.kernels.epilogue.tiles import gate_offsets, load_p
 from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, sync_threads, view
 
 
@@ -86,32 +86,6 @@ def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexp
                 EPILOGUE(value, partners, place, io, ACT)
             else:
                 EPILOGUE(value, None, place, io, ACT)
-        sync_threads()
-        mbarrier.arrive(drained.index(part))
-        phases ^= 1 << part
-    return phases
-
-
-@gluon.jit
-def finish_gradient(job, phases, staging, io, height, TRANSPOSED: gl.constexpr):
-    """Store weight gradients, `height` rows a group. Tiles are staged as for `finish`, or transposed."""
-    staged, ready, drained = staging
-    COLUMNS: gl.constexpr = staged.shape[2]
-    CHUNK: gl.constexpr = 2048 // COLUMNS
-    LAYOUT: gl.constexpr = _layout(8, gl.num_warps())
-    chunks = view(staged, staged.dtype, [16, CHUNK, COLUMNS], staged.layout)
-    i, j = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-    top = job.group * height
-    for part in range(gl.minimum(gl.cdiv(job.end - job.row, 64), 2)):
-        mbarrier.wait(ready.index(part), phases >> part & 1)
-        for chunk in range(8):
-            if TRANSPOSED:
-                first, column = 2 * job.n * HALF + chunk * CHUNK, job.row + 64 * part
-            else:
-                first, block = _chunk_place(8 * part + chunk, job.row, job.n, CHUNK, False)
-                column = block * HALF
-            place = job.group, top + first + i, top + height, gl.multiple_of(column, 64) + j, 0
-            store(chunks.index(8 * part + chunk).load(LAYOUT).to(gl.float32), None, place, io, None)
         sync_threads()
         mbarrier.arrive(drained.index(part))
         phases ^= 1 << part

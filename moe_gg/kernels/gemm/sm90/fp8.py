@@ -1,13 +1,12 @@
 """Grouped fp8 products with fp32 scales on Hopper: ragged rows, with or without the activation, and wgrad.
 
 Two warps load and two warp groups multiply (`fp8_loop.py`), each half of a 128x256 tile. Two accumulators
-leave no registers for finishers, so each group runs its own epilogue, and has one warp that stores the
-result (`fp8_epilogue.py`). The first of those also keeps the schedule.
+leave no registers for finishers, so each group runs its own epilogue, and has one warp that sends the
+result on (`fp8_epilogue.py`, `outbox.py`). The first of those also keeps the schedule.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,8 +14,8 @@ from triton.experimental.gluon import language as gl
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.sm90 import multicast, pipeline, update
-from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, new_outbox, store
+from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
+from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, send_rows
 from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, line_scales, load
 from moe_gg.kernels.gemm.sm90.gather import source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
@@ -41,8 +40,9 @@ def _column_scales(scales, job, WHICH: gl.constexpr, width, PAIRED: gl.constexpr
 
 @gluon.jit
 def _multiply(
-    ring, scale_stages, outbox, mail, pair, b_scales, u, out_scales, bias, width, MORE: gl.constexpr,
+    ring, scale_stages, box, mail, pair, b_scales, u, out_scales, bias, width, MORE: gl.constexpr,
     GROUP: gl.constexpr, B_SCALES: gl.constexpr, KEEP: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
+    GRADIENT: gl.constexpr,
 ):  # fmt: skip
     link, stage, phase, turn, count = multicast.meet(pair), 0, 0, 0, 0
     if GROUP == SECOND:
@@ -60,7 +60,10 @@ def _multiply(
             if MORE:
                 sums, stage, phase = update.add((left, right), ring, link, stage, phase, u, MORE, GROUP)
                 left, right = sums
-            count = finish(left, right, job, row, outbox, count, out_scales, bias, width, KEEP, PAIRED, ACT)
+            if GRADIENT is None:
+                count = finish(left, right, job, row, box, count, out_scales, bias, width, KEEP, PAIRED, ACT)
+            else:
+                count = outbox.hand_over_gradient(box, count, (left, right), GRADIENT)
         else:
             stage, phase = multicast.pass_by(ring, link, stage, phase, steps + MORE, GROUP, 2)
         turn += 1
@@ -71,8 +74,8 @@ def _multiply(
 
 @gluon.jit
 def _run(
-    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
-    MORE: gl.constexpr, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
+    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair, MORE: gl.constexpr,
+    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr,
 ):  # fmt: skip
     PAIRED: gl.constexpr = ACT is not None and ACT.gated
     STACKED: gl.constexpr = B_SCALES == "column"
@@ -86,19 +89,20 @@ def _run(
     )
     full, free, spare = multicast.ring_barriers(pair, 1 if STACKED else 65)  # TMA, and the loaders' cp.async
     ring, mail = Ring(a_stages, b_stages, full, free), mailbox(5, a is None)
-    upper, lower = new_outbox(DTYPE), new_outbox(DTYPE)
+    upper, lower = outbox.new_outbox(DTYPE), outbox.new_outbox(DTYPE)
+    SEND: gl.constexpr = send_rows if GRADIENT is None else outbox.send_gradient
+    HOW: gl.constexpr = PAIRED if GRADIENT is None else GRADIENT
+    results = (y, out, width) if GRADIENT is None else y
     gl.warp_specialize(
         [
             (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, u, out_scales, bias, width,
-                         MORE, FIRST, B_SCALES, KEEP, PAIRED, ACT)),
+                         MORE, FIRST, B_SCALES, KEEP, PAIRED, ACT, GRADIENT)),
             (_multiply, (ring, scale_stages, lower, mail, pair, b_scales, u, out_scales, bias, width,
-                         MORE, SECOND, B_SCALES, KEEP, PAIRED, ACT)),
+                         MORE, SECOND, B_SCALES, KEEP, PAIRED, ACT, GRADIENT)),
             (load, (ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
                     MORE, B_SCALES, PAIRED)),
-            (run_scheduler, (schedule, mail, pair, True, gl.constexpr(store),
-                             (upper, schedule.height, y, out, width, FIRST, STACKED, PAIRED))),
-            (follow, (mail, pair, gl.constexpr(store),
-                      (lower, schedule.height, y, out, width, SECOND, STACKED, PAIRED))),
+            (run_scheduler, (schedule, mail, pair, True, SEND, (upper, results, FIRST, HOW))),
+            (follow, (mail, pair, SEND, (lower, results, SECOND, HOW))),
         ],
         [4, 2, 1, 1],
         [240, 24, 24, 24] if STACKED else [232, 40, 40, 40],
@@ -115,17 +119,16 @@ def _fp8_rows_kernel(
     """An update, u times u_b, takes MORE steps."""
     _run(
         a, source, b, y, out, schedule, Scales(a_scale, 0, a_line_stride, a_block_stride), b_scales, u, u_b,
-        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT,
+        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT, None,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _fp8_wgrad_kernel(b, a, y, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, pair):
-    operands = a, None, b, y, None, schedule, a_scales, b_scales
-    _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, y.dtype, None)
-
-
-_OUT_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+def _fp8_wgrad_kernel(
+    b, a, dw, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, HOW: gl.constexpr, pair
+):
+    operands = a, None, b, dw, None, schedule, a_scales, b_scales
+    _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, HOW)
 
 
 def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
@@ -149,24 +152,26 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         *((out.scale, out.scale.stride(1)) if out else (x.scale, 0)),
     )
     bias = None if bias is None else bias.contiguous()
-    finishing = bias, width, "tile" if blockwise else "end", _OUT_DTYPES[dtype], activation
+    finishing = bias, width, "tile" if blockwise else "end", outbox.DTYPES[dtype], activation
     arguments = *operands, *results, schedule, *scales, *update.describe(epilogue.update), *finishing
     multicast.launch_persistent(_fp8_rows_kernel, tiles, target, arguments, maxnreg=168)
     return Outputs(y, out)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype, target: Target) -> Tensor:
-    left: Any = dy.values
-    right: Any = x.values
-    blockwise, N, K = bool(right.format.span), left.shape[1], right.shape[1]
-    dw = right.data.new_empty(len(plan.groups), N, K, dtype=dtype)
-    schedule, tiles = contraction_schedule(plan, N, K, None)
-    scales = [
-        pipeline.describe(t, 1, box, swizzled=False) if blockwise else Scales(t, t.stride(0), t.stride(1), 0)
-        for t, box in ((left.scale, 128), (right.scale, 256))
-    ]
-    operands = [pipeline.describe(t.data.mT, 128, 128) for t in (right, left)]
-    results = pipeline.describe_ragged(dw.view(-1, K), 64, 64)
-    arguments = *operands, results, schedule, *scales, K, "column" if blockwise else "end"
+def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+    """Square blocks take the tile's long side, where they spare the loop a scale for each column."""
+    casts: Any = dy.values, x.values
+    swapped = casts[0].format.lines > 1
+    a, b = casts[::-1] if swapped else casts
+    schedule, tiles = contraction_schedule(plan, a.shape[1], b.shape[1], None)
+    if not b.format.span:
+        kind, scales = "end", [Scales(t, *t.stride(), 0) for t in (a.scale, b.scale)]
+    elif b.format.lines > 1:
+        kind, scales = "tile", [Scales(t, 0, t.stride(1), t.stride(0)) for t in (a.scale, b.scale)]
+    else:
+        boxes = (a.scale, 1, 128), (b.scale, 1, 256)
+        kind, scales = "column", [pipeline.describe(*box, swizzled=False) for box in boxes]
+    operands = [pipeline.describe(t.data.mT, 128, 128) for t in (b, a)]
+    how = outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds, stacked=kind == "column")
+    arguments = *operands, outbox.describe_gradient(dw, swapped), schedule, *scales, b.shape[1], kind, how
     multicast.launch_persistent(_fp8_wgrad_kernel, tiles, target, arguments, maxnreg=168)
-    return dw

@@ -1,68 +1,26 @@
-"""The epilogue of the fp8 products, and the warps that store its results by TMA.
-
-Issuing a tile's stores takes about as long as a step of its product, so the warp groups hand that over.
-"""
+"""The epilogue of the fp8 products of rows, and the work of the warps that send its results on."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from moe_gg.kernels.cast.rounding import fp8_blocks, rounded
 from moe_gg.kernels.epilogue.tiles import activation_value
 from moe_gg.kernels.gemm.sm90 import pipeline
-from moe_gg.kernels.gemm.sm90.pipeline import HALF, SMEM_8BIT, SMEM_16BIT
-
-_BUFFERS = gl.constexpr(4)  # of 8 KiB, for each warp group's results
-
-
-@gluon.jit
-def new_outbox(DTYPE: gl.constexpr):
-    buffers = gl.allocate_shared_memory(DTYPE, [_BUFFERS, 64, 64], SMEM_16BIT)
-    return buffers, pipeline.barriers(_BUFFERS, 1), pipeline.barriers(_BUFFERS, 1)
+from moe_gg.kernels.gemm.sm90.outbox import hand_over, send
+from moe_gg.kernels.gemm.sm90.pipeline import HALF
 
 
 @gluon.jit
-def _hand_over(outbox, count, piece):
-    """Leave 8 KiB for the storing warp. `count` numbers the pieces."""
-    buffers, ready, drained = outbox
-    LAYOUT: gl.constexpr = SMEM_16BIT if piece.shape[1] == 64 else SMEM_8BIT
-    mbarrier.wait(drained.index(count % _BUFFERS), count // _BUFFERS & 1 ^ 1)
-    pipeline.view(buffers.index(count % _BUFFERS), piece.dtype, piece.shape, LAYOUT).store(piece)
-    hopper.fence_async_shared()
-    pipeline.sync_threads()
-    mbarrier.arrive(ready.index(count % _BUFFERS))
-    return count + 1
-
-
-@gluon.jit
-def _send(outbox, count, target, row, end, column):
-    buffers, ready, drained = outbox
-    mbarrier.wait(ready.index(count % _BUFFERS), count // _BUFFERS & 1)
-    piece = pipeline.view(
-        buffers.index(count % _BUFFERS), target.dtype, target.block_type.shape, target.layout
-    )
-    pipeline.tma_store(target, pipeline.ragged(row, end, column), piece)
-    tma.store_wait(0)
-    mbarrier.arrive(drained.index(count % _BUFFERS))
-    return count + 1
-
-
-@gluon.jit
-def store(
-    job, count, outbox, height, y, out, width,
-    GROUP: gl.constexpr, STACKED: gl.constexpr, PAIRED: gl.constexpr,
-):  # fmt: skip
-    """Store the pieces that `finish` hands over. A STACKED group's quarters lie one above the other."""
-    top = 0 if height is None else job.group * height  # weight gradients lie one below the other
-    row, end = top + job.row + (0 if STACKED else 64 * GROUP), top + job.end
-    if row < end:
+def send_rows(job, count, outbox, results, GROUP: gl.constexpr, PAIRED: gl.constexpr):
+    """The pieces that `finish` hands over."""
+    y, out, width = results
+    row = job.row + 64 * GROUP
+    if row < job.end:
         columns = pipeline.half_columns(job.n, width, PAIRED)
         for i in gl.static_range(0 if y is None else 4):
-            column = columns[GROUP if STACKED else i // 2] + i % 2 * 64
-            count = _send(outbox, count, y, row + STACKED * (i // 2) * 64, end, column)
+            count = send(outbox, count, y, pipeline.ragged(row, job.end, columns[i // 2] + i % 2 * 64))
         for i in gl.static_range(0 if out is None else 1 if PAIRED else 2):
-            count = _send(outbox, count, out, row, end, columns[i])
+            count = send(outbox, count, out, pipeline.ragged(row, job.end, columns[i]))
     return count
 
 
@@ -89,9 +47,9 @@ def finish(
     )
     pieces = pipeline.halves(results[0]) + pipeline.halves(results[1])
     for i in gl.static_range(4 if KEEP else 0):
-        count = _hand_over(outbox, count, pieces[i])
+        count = hand_over(outbox, count, pieces[i])
     columns = pipeline.half_columns(job.n, width, PAIRED)
     for i in gl.static_range(0 if ACT is None else 1 if PAIRED else 2):
         codes = _cast_activation(out_scales, results[i], results[1], row, job.end, columns[i], width, ACT)
-        count = _hand_over(outbox, count, codes)
+        count = hand_over(outbox, count, codes)
     return count

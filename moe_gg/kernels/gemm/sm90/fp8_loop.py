@@ -59,6 +59,10 @@ def load(
         if B_SCALES == "tile":
             blocks = gl.where(gl.arange(0, 2, _LANES) == 0, left, right) // HALF
             b_ptrs = line_scales(b_scales, job.group, blocks, gl.cdiv(2 * width if PAIRED else width, HALF))
+            if WGRAD:
+                skipped = (job.start // K).to(gl.int64)
+                a_ptrs += skipped * a_scales.block_stride
+                b_ptrs += skipped * b_scales.block_stride
         for k in range(job.start, job.stop, K):
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)

@@ -22,7 +22,7 @@ from moe_gg.runtime import triton_private
 from moe_gg.runtime.launch import cdiv, compile_kernel, launch
 from moe_gg.runtime.target import Target
 
-_FULL, _FREE, _EXCHANGE = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
+_FULL, _FREE, _LETTERS = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
 
 
 class Ring(NamedTuple):
@@ -36,7 +36,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def ring_barriers(pair, ARRIVALS: gl.constexpr):
-    """`full`, `free` and, to be kept alive, those of `exchange`. Of one size, they lie side by side."""
+    """`full`, `free` and, to be kept alive, those of `post`. Of one size, they lie side by side."""
     gl.static_assert(STAGES <= 4)
     full, free = barriers(4, ARRIVALS), barriers(4, 2 if pair is None else 16)
     spare = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
@@ -125,15 +125,21 @@ def outlast(ring, link, stage, phase):
 
 
 @gluon.jit
-def exchange(link, turn, value):
-    """The other block's `value`. Two barriers take turns, each with its letter 16 bytes on."""
-    code: gl.constexpr = """setp.lt.and.u32 one, $5, 32, one;
+def post(link, turn, value):
+    """Send the other block a letter. Two barriers take turns, each with its letter 16 bytes on."""
+    code: gl.constexpr = """setp.lt.and.u32 one, $4, 32, one;
         @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], 4;
-        @one st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [$2 + 16], $4, [$2];
-        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $3; @!p bra.uni again;
+        @one st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [$2 + 16], $3, [$2];"""
+    at = _LETTERS + turn % 2 * 8
+    _ptx(code, (link[1] + at, link[2] + at, value, threads()))
+
+
+@gluon.jit
+def collect(link, turn):
+    """What the other block posts in this turn. Both must post, and collect before they post again."""
+    code: gl.constexpr = """again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;
         ld.volatile.shared.u32 $0, [$1 + 16];"""
-    at = _EXCHANGE + turn % 2 * 8
-    return gl.max(_ptx(code, (link[1] + at, link[2] + at, turn // 2 % 2, value, threads())), 0)
+    return _ptx(code, (link[1] + _LETTERS + turn % 2 * 8, turn // 2 % 2))
 
 
 @gluon.constexpr_function

@@ -26,7 +26,7 @@ _EDGE = gl.constexpr(2**30)
 
 _names = gluon_names()
 view, keep_alive, sync_threads = _names.view, _names.keep_alive, _names.sync_threads
-copy_in, tma_load, tma_store = _names.copy_in, _names.tma_load, _names.tma_store
+copy_in, tma_load, tma_store, tma_add = _names.copy_in, _names.tma_load, _names.tma_store, _names.tma_add
 
 
 @gluon.constexpr_function

@@ -106,22 +106,23 @@ def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
 
 
 @gluon.jit
-def _next_tile(schedule, link, tile, count, turn):
-    """Ragged contractions differ in cost, so each tile, or pair of tiles, draws a ticket for the next.
+def _draw(schedule, link, draws):
+    """Each tile, or pair of tiles, draws a ticket for its block's next, from a spare field of the plan.
 
-    The counter is a spare field of the plan, and the last draw resets it.
+    Contractions differ in cost, and blocks that find their SM held by another kernel start only at the end.
     """
-    if schedule.height is None:
-        return tile + gl.num_programs(0)
-    else:
-        zeros, rank = 0 * threads(), tile % 2 if len(link) else 0
-        draws = (threads() == 0) & (rank == 0)
-        ticket = gl.atomic_add(schedule.tiles + 3 + zeros, zeros + 1, draws, sem="relaxed")
-        drawn = gl.max(gl.where(draws, ticket, 0), 0)
-        if len(link):
-            drawn = 2 * (drawn + multicast.exchange(link, turn, drawn)) + rank
-        gl.store(schedule.tiles + 3, 0, drawn == count - 1)
-        return gl.num_programs(0) + drawn
+    zeros = 0 * threads()
+    draws &= (threads() == 0) & (gl.program_id(0) % 2 == 0 if len(link) else True)
+    return draws, gl.atomic_add(schedule.tiles + 3 + zeros, zeros + 1, draws, sem="relaxed")
+
+
+@gluon.jit
+def _redeem(schedule, link, ticket, count, turn):
+    """The tile that a ticket stands for. The last one resets the counter."""
+    if len(link):
+        ticket = 2 * (ticket + multicast.collect(link, turn)) + gl.program_id(0) % 2
+    gl.store(schedule.tiles + 3, 0, ticket == count - 1)
+    return gl.num_programs(0) + ticket
 
 
 @gluon.jit
@@ -191,20 +192,25 @@ def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr
     link = multicast.meet(pair)
     count, first_group = _survey(schedule)
     tile, turn, state, group = gl.program_id(0), 0, 0, 0
+    many = count > (_LEAD + 2) * gl.num_programs(0)  # that many tiles are claimed before any is done
     while group >= 0:
-        mbarrier.wait(mail[2].index(turn % _SLOTS), turn // _SLOTS & 1 ^ 1)
         wanted = (tile & -2 if len(link) else tile) < count
+        drew, tickets = _draw(schedule, link, wanted & many)  # it arrives while the job is looked up
+        mbarrier.wait(mail[2].index(turn % _SLOTS), turn // _SLOTS & 1 ^ 1)
         if wanted:
             _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED)
         else:
             _write(mail, turn, (-1,))
         sync_threads()
         mbarrier.arrive(mail[1].index(turn % _SLOTS))
-        if wanted:
-            tile = _next_tile(schedule, link, tile, count, turn)
+        ticket = gl.max(gl.where(drew, tickets, 0), 0)
+        if len(link) > 0 and wanted & many:
+            multicast.post(link, turn, ticket)
         if turn >= _LEAD:
             job = receive(mail, turn - _LEAD)
             group = job.group
             if group >= 0:
                 state = WORK(job, state, *arguments)
+        if wanted:
+            tile = _redeem(schedule, link, ticket, count, turn) if many else tile + gl.num_programs(0)
         turn += 1
