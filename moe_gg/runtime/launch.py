@@ -2,10 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import torch
+
+from moe_gg.runtime import INTERPRETING, triton_private
+from moe_gg.runtime.torch_private import raw_stream
 
 
 class _Listener(threading.local):
@@ -25,25 +29,72 @@ def label(step: str | None = None, product: str = "") -> None:
         listener.step, listener.product = step or listener.step, product
 
 
+def _add_kinds(values: Iterable[Any], kinds: list[Any]) -> None:
+    """What Triton compiles a kernel for, of each argument that is not a constant."""
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            kinds.append((value >> 31) * 8 + (4 if value == 1 else 3 if value & 15 else 2))
+        elif isinstance(value, torch.Tensor):
+            kinds += value.dtype, value.data_ptr() & 15
+        elif isinstance(value, tuple):
+            kinds.append(len(value))
+            _add_kinds(value, kinds)
+        elif hasattr(value, "block_shape"):  # a TMA descriptor, whose box decides its layout
+            kinds += value.base.dtype, value.layout.swizzle_byte_width, *value.block_shape
+        else:
+            kinds.append(float if kind is float else value)
+
+
+@functools.cache
+def _constants(kernel: Any) -> tuple[list[bool], list[bool]]:
+    constant = [parameter.is_constexpr for parameter in kernel.params]
+    return constant, [not each for each in constant]
+
+
+def _variant(kernel: Any, device: torch.device, args: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for two calls only if Triton would run the same code for them."""
+    constant, variable = _constants(kernel)
+    kinds = [kernel, device, *options.items(), *compress(args, constant)]
+    _add_kinds(compress(args, variable), kinds)
+    return tuple(kinds)
+
+
+_launched: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the current stream of `device`. An empty grid is no work."""
+    """Run `kernel` on the current stream of `device`. An empty grid is no work.
+
+    Only a variant's first launch goes through Triton's Python, which takes several times as long as this.
+    """
     if 0 in grid:
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, device, *args, **options)
-    compiled = kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+    direct = triton_private.KNOWN_INTERNALS and not INTERPRETING
+    variant = _variant(kernel, device, args, options) if direct else None
+    every = *args, *map(options.get, kernel.arg_names[len(args) :])
+    if (compiled := variant and _launched.get(variant)) is not None:
+        triton_private.binder(compiled)(grid, raw_stream(device), every)()
+    else:
+        compiled = kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+        if variant:
+            _launched[variant] = compiled
     if listener.on_launch is not None:
-        listener.on_launch(compiled, grid, (*args, *map(options.get, kernel.arg_names[len(args) :])))
+        listener.on_launch(compiled, grid, every)
 
 
 def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any) -> Any:
     """What `launch` would run for these arguments. A dtype can stand for an aligned tensor."""
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        return kernel.warmup(*args, grid=(1,), enable_fp_fusion=True, **options)
-
-
-_compile_once = functools.lru_cache(1024)(compile_kernel)  # even to look up a compiled kernel is slow
+    if INTERPRETING:
+        return None
+    if (variant := _variant(kernel, device, args, options)) not in _compiled:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            _compiled[variant] = kernel.warmup(*args, grid=(1,), enable_fp_fusion=True, **options)
+    return _compiled[variant]
 
 
 def launch_if(
@@ -54,7 +105,7 @@ def launch_if(
         launch(kernel, grid, device, *args, **options)
     else:
         kinds = (arg.dtype if isinstance(arg, torch.Tensor) else arg for arg in args)
-        _compile_once(kernel, device, *kinds, **options)
+        compile_kernel(kernel, device, *kinds, **options)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -85,14 +85,14 @@ def pair_up(compiled: Any) -> int:
     return found[0]
 
 
-def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...]], Callable[[], None]]:
-    """From a stream and arguments to a launch that is ready to repeat.
+@functools.cache
+def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], Callable[[], None]]:
+    """From a grid, a stream and arguments to a launch that is ready to repeat.
 
     Where it can, that launch skips Triton's Python, which takes several times as long as the driver's call.
     """
-    grid = (*grid, 1, 1)[:3]
     if not KNOWN_INTERNALS:
-        return lambda stream, args: functools.partial(compiled[grid], *args, stream=stream)
+        return lambda grid, stream, args: functools.partial(compiled[(*grid, 1, 1)[:3]], *args, stream=stream)
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
     launcher = compiled.run.launch
@@ -103,10 +103,10 @@ def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ..
     places = [i for i, kind in enumerate(compiled.src.signature.values()) if kind[:10] == "tensordesc"]
     descriptors = list(zip(places, compiled.metadata.tensordesc_meta, strict=True))[::-1]
 
-    def bind(stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
+    def bind(grid: tuple[int, ...], stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
         flat = list(args)
         for i, layout in descriptors:
             flat[i : i + 1] = make_tensordesc_arg(flat[i], layout)
-        return functools.partial(launcher, *grid, stream, *fixed, *flat)
+        return functools.partial(launcher, *(*grid, 1, 1)[:3], stream, *fixed, *flat)
 
     return bind
