@@ -65,6 +65,14 @@ def test_folders_keep_their_names(name):
     assert settings.digest(settings.settings_of(Config(PRESETS[name]), 0)) == DIGESTS[name]
 
 
+def test_an_fp8_run_goes_on_whatever_blocks_its_weight_gradient_had():
+    recipe = PRESETS["fp8"]
+    earlier = replace(recipe, wgrad=replace(recipe.wgrad, right=recipe.wgrad.left))
+    ours, theirs, other = (settings.settings_of(Config(r), 0) for r in (recipe, earlier, PRESETS["mxfp8"]))
+    assert ours != theirs and settings.digest(theirs) == DIGESTS["fp8"]
+    assert not settings.differences(ours, theirs) and settings.differences(ours, other) == ["precision"]
+
+
 def test_a_later_option_counts_only_away_from_its_default(monkeypatch):
     @dataclass(frozen=True)
     class Later(TrainConfig):

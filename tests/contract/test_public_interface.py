@@ -46,7 +46,7 @@ SIGNATURES = {
     "quantize_both": f"x, format, *, {CAST}",
     "scaled_grouped_gemm": "x_q, w_q, *, sizes=None, ends=None, out_dtype=torch.bfloat16, backend='auto'",
     "scaled_grouped_wgrad": "dy_q, x_q, *, out_dtype=torch.bfloat16, backend='auto'",
-    "reuse_weight_casts": "model",
+    "reuse_weight_casts": "model, accumulate=False",
     "explain": "recipe='bf16', backend='auto', device=None",
     "from_pretrained": "path, *, experts=None, recipe='bf16', skip=(), backend='auto', auto_class=None, "
     "**kwargs",

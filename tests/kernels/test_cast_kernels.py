@@ -98,6 +98,22 @@ def test_fp8_in_whole_blocks(rows, gather, device):
     check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
 
 
+@pytest.mark.parametrize("width", [256, 171])
+def test_grouped_columns_in_square_blocks(width, device):
+    plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
+    check_rows(varied(210, width, device=device), plan, None, CASTS["fp8_128x128"], gather=True)
+
+
+@pytest.mark.slow_except("fp8")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "nvfp4"])
+def test_both_layouts_of_a_weight_from_one_read(name, transposed, device):
+    w, recipe = varied(2, 150, 139, device=device, dtype=torch.float32), PRESETS[name]
+    w, both, decoded = w.mT if transposed else w, (recipe.forward.right, recipe.dgrad.right), name == "nvfp4"
+    for got, source, cast in zip(casts.cast_weight_both(w, both, decoded), (w, w.mT), both, strict=True):
+        assert_same(got, twin.cast_weight_torch(source, cast, decoded=decoded))
+
+
 @pytest.mark.slow_except("fp8_128x128", "nvfp4_16x16-False")
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", CASTS)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from cases import check, experts_inputs, run
+from support import relative_error
 
 import moe_gg
 from moe_gg.kernels.gemm import select
-from moe_gg.runtime import tape, triton_private
+from moe_gg.runtime import tape, target, triton_private
 from moe_gg.runtime.target import target_of
 
 pytestmark = pytest.mark.gpu
@@ -53,3 +54,20 @@ def test_fp8_gives_the_same_bits_whether_the_cast_or_the_product_gathers(inputs,
     in_product = run(moe_gg.moe_experts, inputs, recipe="fp8")
     monkeypatch.setattr(select, "GATHER_CASTS_BELOW", 0)
     assert_same_bits(run(moe_gg.moe_experts, inputs, recipe="fp8"), in_product)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_tiles_claimed_by_ticket_give_the_same_bits(inputs, recipe, monkeypatch):
+    """With few SMs each block has many tiles, and draws for them."""
+    strided, found = run(moe_gg.moe_experts, inputs, recipe=recipe), target_of(torch.device("cuda"))
+    for sms in 2, 6, 14:
+        monkeypatch.setattr(target, "_kernels_on", lambda *_, sms=sms: found._replace(sms=sms))
+        assert_same_bits(run(moe_gg.moe_experts, inputs, recipe=recipe), strided)
+
+
+def test_fp8_weight_gradients_with_square_blocks_on_either_side(inputs):
+    want = run(moe_gg.moe_experts, inputs, recipe="fp8", backend="torch")
+    turned = inputs | {name: inputs[name].mT.contiguous().mT for name in ("w_up", "w_down")}
+    for each in inputs, turned:
+        got = run(moe_gg.moe_experts, each, recipe="fp8")
+        assert max(relative_error(got[name], want[name]) for name in ("w_up", "w_down")) < 0.025

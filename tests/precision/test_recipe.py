@@ -77,7 +77,7 @@ def test_hadamard_signs_differ_by_product_and_by_seed():
         ('preset = "fp8"\ndgrad.dy.scale_rule = "floor"', "'exact', 'pow2'; got 'floor'"),
         ('preset = "fp8"\ndgrad.dy.scale_rule = ""', "dy.scale_rule is empty"),
         ('preset = "fp8"\ndgrad.dy = "mxfp8"', "blocks of one length"),
-        ('preset = "fp8"\nforward.x = "fp8_128x128"', "square blocks are for w only"),
+        ('preset = "fp8"\nforward.x = "fp8_128x128"', "square blocks are for w, .*forward gives x"),
         ('preset = "bf16"\nforward.x = "fp8"', "w needs a format"),
         ('preset = "fp8"\n[wgrad]\npreset = "bf16"', "top level must be one of .*got 'wgrad'"),
         ('preset = "fp8"\n[Precision.wgrad]\npreset = "bf16"', "differ only in letter case"),

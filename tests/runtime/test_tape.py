@@ -1,6 +1,7 @@
 """A recorded pass launches what the pass itself would."""
 
 import weakref
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -48,6 +49,7 @@ class Kernel:
     """Stands in for a Triton kernel and its compiled form, and notes each launch's arguments."""
 
     arg_names = ("first", "second", "CONSTANT")
+    params = tuple(SimpleNamespace(is_constexpr=name.isupper()) for name in arg_names)
 
     def __init__(self):
         self.direct, self.replayed, self.compiled = [], [], []
@@ -102,11 +104,38 @@ def test_temporaries_that_a_launch_uses_together_are_aligned_and_do_not_overlap(
     assert abs(first - second) >= 4 * size and abs(first - last) >= 4 * size
 
 
-def test_an_idle_kernel_is_compiled_once_for_each_dtype_and_not_launched():
+def test_an_idle_kernel_is_compiled_once_for_each_dtype_and_not_launched(monkeypatch):
+    monkeypatch.setattr("moe_gg.runtime.launch.INTERPRETING", False)
     kernel = Kernel()
     for dtype in [torch.float16, torch.float32] * 2:
         launch_if(False, kernel, (1,), CPU, torch.zeros(4, dtype=dtype), 7, CONSTANT="a")
     assert kernel.compiled == [(torch.float16, 7), (torch.float32, 7)] and not kernel.direct
+
+
+def test_only_a_variants_first_launch_goes_through_triton(monkeypatch):
+    kernel, x = Kernel(), torch.zeros(32)
+    monkeypatch.setattr("moe_gg.runtime.launch.INTERPRETING", False)
+    monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", True)
+    monkeypatch.setattr(
+        triton_private, "binder", lambda _: lambda *call: lambda: kernel.replayed.append(call)
+    )
+    variants = [
+        (x, 7),
+        (x, 1),
+        (x, 16),
+        (x, 2**31),
+        (x, 7.0),
+        (x, None),
+        (x[1:], 7),
+        (x.half(), 7),
+        (x, (7,)),
+    ]
+    for arguments in variants:
+        launch(kernel, (1,), CPU, *arguments, CONSTANT=3)
+    launch(kernel, (1,), CPU, x, 7, CONSTANT=5)
+    assert len(kernel.direct) == len(variants) + 1 and not kernel.replayed
+    launch(kernel, (9,), CPU, other := x[4:], 11, CONSTANT=3)
+    assert kernel.replayed == [((9,), 0, (other, 11, 3))] and len(kernel.direct) == len(variants) + 1
 
 
 def test_a_recording_holds_no_tensor():

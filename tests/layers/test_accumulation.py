@@ -1,0 +1,140 @@
+"""`reuse_weight_casts(accumulate=True)` gives the gradients that autograd sums, and fp32 ones hold fp32 sums."""
+
+import contextlib
+
+import pytest
+import torch
+from cases import experts_inputs, run
+from layer_cases import DIM, EXPERTS, HIDDEN, make_layer, make_tokens, pairs
+from support import relative_error
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import moe_gg
+from moe_gg.layers.experts import autograd
+
+
+@pytest.fixture
+def added(monkeypatch):
+    """For each weight of each backward pass, whether its gradient went straight into `.grad`."""
+    seen, find = [], autograd.running_sum
+
+    def spy(*args):
+        seen.append((found := find(*args)) is not None)
+        return found
+
+    monkeypatch.setattr(autograd, "running_sum", spy)
+    return seen
+
+
+def summed(layer, xs, accumulate, forward=None, around=contextlib.nullcontext):
+    layer.zero_grad()
+    torch.manual_seed(1)
+    with moe_gg.reuse_weight_casts(layer, accumulate=accumulate), around():
+        for x in xs:
+            with torch.autocast(x.device.type, torch.bfloat16):
+                out = (forward or layer)(x)
+            out.backward(x.detach().flip(1).to(out.dtype))
+    return [parameter.grad.clone() for parameter in layer.parameters()]
+
+
+def assert_same_sums(layer, xs, tolerance=1e-6, **options):
+    got, want = (summed(layer, xs, accumulate, **options) for accumulate in (True, False))
+    assert all(each.any() for each in want)
+    assert max(relative_error(*pair) for pair in zip(got, want, strict=True)) <= tolerance
+
+
+@pairs(0)
+def test_fp32_gradients_are_added_in_place(recipe, backend, device, added):
+    layer = make_layer(recipe, backend, device, torch.float32)
+    assert_same_sums(layer, [make_tokens(device) for _ in range(4 if device == "cuda" else 2)])
+    assert added[:2] == [False] * 2 and all(added[2:]) and added[2:]
+
+
+def test_so_are_bf16_ones(device, added):
+    assert_same_sums(make_layer("bf16", "auto", device), [make_tokens(device) for _ in range(3)], 2**-8)
+    assert sum(added) == 4
+
+
+class Turned(nn.Module):
+    """Holds its weights as GPT-OSS does."""
+
+    weight_casts = None
+
+    def __init__(self, recipe, device):
+        super().__init__()
+        shapes = (EXPERTS, DIM, 2 * HIDDEN), (EXPERTS, HIDDEN, DIM)
+        self.weights = nn.ParameterList(torch.randn(shape, device=device) / 8 for shape in shapes)
+        self.recipe = recipe
+
+    def forward(self, x):
+        p, ids = x[:, : EXPERTS - 1].sigmoid().topk(2)  # the last expert is idle
+        up, down = (w.mT for w in self.weights)
+        return moe_gg.moe_experts(x, ids, p, up, down, recipe=self.recipe, weight_casts=self.weight_casts)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_and_those_of_transposed_weights(recipe, device, added):
+    assert_same_sums(Turned(recipe, device), [make_tokens(device) for _ in range(3)])
+    assert sum(added) == 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_layer_used_twice_under_checkpointing(reentrant, device, added):
+    layer = make_layer("bf16", "auto", device, torch.float32)
+
+    def twice(x):
+        return checkpoint(layer, checkpoint(layer, x, use_reentrant=reentrant), use_reentrant=reentrant)
+
+    assert_same_sums(layer, [make_tokens(device) for _ in range(2)], forward=twice)
+    assert all(added[4:]) and len(added) == 8
+
+
+def test_whatever_else_awaits_a_gradient_gets_it(device, added):
+    layer, x = make_layer("bf16", "auto", device), make_tokens(device)
+    weights, heard = layer.experts.weights()[:2], []
+    layer(x).sum().backward()
+    first = [w.grad.clone() for w in weights]
+    with moe_gg.reuse_weight_casts(layer, accumulate=True):
+        returned = torch.autograd.grad(layer(x).sum(), weights)
+        layer(x).sum().backward(inputs=[x])
+        assert all(map(torch.equal, [*returned, *(w.grad for w in weights)], first * 2))
+        weights[0].register_hook(lambda gradient: -gradient)
+        weights[1].register_post_accumulate_grad_hook(lambda w: heard.append(w.grad.clone()))
+        layer(x).sum().backward()
+    assert first[0].any() and not weights[0].grad.any() and torch.equal(heard[0], 2 * first[1])
+    assert added == [False] * 6
+
+
+def test_a_gradient_that_kernels_cannot_write_is_added_by_autograd(device, added):
+    layer, x = make_layer("bf16", "auto", device), make_tokens(device)
+    up, down = layer.experts.weights()[:2]
+    want = torch.autograd.grad(layer(x).sum(), (up, down))
+    up.grad = up.new_zeros(up.numel() + 1)[1:].view_as(up)
+    down.grad = down.new_zeros(*down.shape, 2)[..., 0]
+    with (
+        moe_gg.reuse_weight_casts(layer, accumulate=True),
+        pytest.warns(UserWarning, match="layout contract"),
+    ):
+        layer(x).sum().backward()
+    assert torch.equal(up.grad, want[0]) and torch.equal(down.grad, want[1]) and not any(added)
+
+
+def test_under_a_dispatch_mode(device):
+    layer = make_layer("bf16", "auto", device, torch.float32)
+    xs = [make_tokens(device) for _ in range(2)]
+    assert_same_sums(layer, xs, around=lambda: FlopCounterMode(display=False))
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_an_fp32_gradient_holds_fp32_sums(recipe, backend, device):
+    if device == "cuda" and (backend, recipe) == ("torch", "bf16"):
+        pytest.skip("torch's grouped product rounds its sums")
+    inputs = experts_inputs(device, torch.float32, T=40, D=DIM, F=HIDDEN, E=2)
+    with torch.autocast(device, torch.bfloat16):
+        wide = run(moe_gg.moe_experts, inputs, recipe=recipe, backend=backend)
+    narrow = run(moe_gg.moe_experts, inputs, dtype=torch.bfloat16, recipe=recipe, backend=backend)
+    for name in "w_up", "w_down":
+        assert 1e-3 < relative_error(wide[name].bfloat16(), wide[name]) < 3e-3
+        assert relative_error(wide[name], narrow[name]) < (0.01 if recipe == "bf16" else 0.06)
