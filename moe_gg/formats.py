@@ -144,6 +144,11 @@ class Format:
         return self.block[0] if isinstance(self.block, tuple) else 1
 
     @property
+    def spans_group(self) -> bool:
+        """Whether some scale follows the largest value of a whole group."""
+        return self.block == "tensor" or self.scale_rule == "nvfp4"
+
+    @property
     def packing(self) -> int:
         """Elements in a byte."""
         return 2 if self.element in ("e2m1", "int4") else 1

@@ -24,6 +24,15 @@ def dot(a, b, acc):
 
 
 @triton.jit
+def split_dot(a, b, acc):
+    """`dot` on the tensor cores for any floats: an fp32 value is exactly the sum of three bf16 ones."""
+    if INTERPRETED or (a.dtype == b.dtype and a.dtype != tl.float32):
+        return dot(a, b, acc)
+    else:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="bf16x6")
+
+
+@triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Round fp32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
@@ -49,7 +58,9 @@ def tile_coordinates(tile, row_tiles, column_tiles):
 
 
 @triton.jit
-def contract(a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K: tl.constexpr):
+def contract(
+    a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr = 0
+):
     """The product of the lines that start at `a_ptrs` [m, 1] and `b_ptrs` [1, n], `length` elements each."""
     k = tl.arange(0, BLOCK_K)
     a_ptrs += k[None, :].to(tl.int64) * a_stride
@@ -58,7 +69,7 @@ def contract(a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K
     for done in range(0, length, BLOCK_K):
         a = tl.load(a_ptrs, a_mask & (k[None, :] < length - done), 0.0)
         b = tl.load(b_ptrs, b_mask & (k[:, None] < length - done), 0.0)
-        acc = dot(a, b, acc)
+        acc = split_dot(a, b, acc) if SPLIT else dot(a, b, acc)
         a_ptrs += tl.cast(a_stride, tl.int64) * BLOCK_K
         b_ptrs += tl.cast(b_stride, tl.int64) * BLOCK_K
     return acc

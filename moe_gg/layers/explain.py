@@ -38,6 +38,12 @@ class Explanation:
     dgrad: ProductPath
     wgrad: ProductPath
     reason: str | None = None  # why "auto" passed over the kernels on a GPU
+    batch_dependence: str | None = None  # why a token's output may change with the rest of its batch
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's output has the same bits in any batch."""
+        return self.batch_dependence is None
 
     @property
     def emulated(self) -> bool:
@@ -48,6 +54,8 @@ class Explanation:
         lines = [f"  {name + ':':<9}{getattr(self, name)}" for name in OPERANDS]
         if self.reason:
             lines.insert(0, f"  no kernels: {self.reason}")
+        invariant = "yes" if self.batch_invariant else f"no, {self.batch_dependence}"
+        lines.append(f"  batch invariant: {invariant}")
         return "\n".join([f"recipe {self.recipe}, backend {self.backend}, on {self.device}", *lines])
 
 
@@ -67,7 +75,16 @@ def explain(
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     target = target_of(device, backend)
     paths = [product_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
-    return Explanation(recipe.name, backend, where, paths[0], paths[1], paths[2], reason)
+    dependence = _batch_dependence(recipe.forward, target)
+    return Explanation(recipe.name, backend, where, paths[0], paths[1], paths[2], reason, dependence)
+
+
+def _batch_dependence(forward: Product | None, target: Target) -> str | None:
+    if forward and forward.left.format.spans_group:
+        return "an expert's tokens share a scale"
+    if forward and (forward.left.stochastic or forward.right.stochastic):
+        return "forward rounds stochastically"
+    return None if target.kernels else "torch chooses its order of summation by the batch"
 
 
 def product_path(name: str, product: Product | None, target: Target, backend: str = "triton") -> ProductPath:

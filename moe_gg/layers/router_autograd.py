@@ -19,6 +19,14 @@ from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_backward
 
 
+def _logits_layout(x_TD: Tensor, w_ED: Tensor) -> Tensor:
+    return x_TD.new_empty(x_TD.shape[0], w_ED.shape[0], dtype=torch.float32)
+
+
+def _logits_flops(x_TD: Tensor, w_ED: Tensor) -> int:
+    return 2 * x_TD.shape[0] * w_ED.shape[0] * w_ED.shape[1]
+
+
 def _top_k_layout(logits_TE: Tensor, _: Tensor, rule: Rule) -> list[Tensor]:
     return [logits_TE.new_empty(logits_TE.shape[0], rule.k, dtype=t) for t in (torch.int64, logits_TE.dtype)]
 
@@ -27,6 +35,7 @@ def _dlogits_layout(_: Tensor, routing: Routing, *rest: Any) -> Tensor:
     return routing.logits.new_empty(routing.logits.shape, dtype=rest[-1])
 
 
+_LOGITS = Op(logits.router_logits, logits.router_logits_torch, fake=_logits_layout, flops=_logits_flops)
 _MATMUL = Op(logits.matmul, logits.matmul_torch)
 _TOP_K = Op(top_k.top_k, top_k.top_k_torch, fake=_top_k_layout)
 _TOP_K_BACKWARD = Op(top_k.top_k_backward, top_k.top_k_backward_torch, fake=_dlogits_layout, updates=2)
@@ -46,7 +55,7 @@ def _forward(
     """Logits, ids and weights."""
     backend, rule, has_capacity = rules
     label("router")
-    logits_TE = _MATMUL(backend, x_TD, w_ED.t(), x_TD.dtype if x_TD.itemsize > 4 else torch.float32)
+    logits_TE = _LOGITS(backend, x_TD, w_ED)
     if ids_TK is None:
         return [logits_TE, *_TOP_K(backend, logits_TE, bias_E, rule)]
     ids_TK = ids_TK.to(torch.int64, copy=True)
@@ -72,7 +81,7 @@ def _backward(
     ]
 
 
-# A pass that runs a torch kernel, such as a large batch's product, is not taped whole. Its steps may be.
+# A pass that runs a torch kernel, such as a large batch's gradient, is not taped whole. Its steps may be.
 _FORWARD, _BACKWARD = Op(_forward), Op(_backward)
 
 

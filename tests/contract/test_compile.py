@@ -143,4 +143,5 @@ def test_the_layers_ops_pass_opcheck(recipe, device):
     layer, x = make_layer(recipe, "triton", device, bias=recipe == "bf16"), make_tokens(device)
     # Each check runs the casts again, which the interpreter does slowly.
     options = {} if ON_GPU or recipe == "bf16" else {"test_utils": "test_faketensor"}
-    assert opcheck(lambda: step(layer, x), **options) == {"top_k", "forward", "backward", "top_k_backward"}
+    checked = opcheck(lambda: step(layer, x), **options)
+    assert checked == {"router_logits", "top_k", "forward", "backward", "top_k_backward"}

@@ -231,7 +231,7 @@ def test_ops_pass_opcheck(device):
     config = RoutingConfig("sigmoid", groups=2, balance_loss=0.1)
     router, x = Router(16, 8, 2, config, backend="triton", device=device), torch.randn(5, 16, device=device)
     checked = opcheck(lambda: router(x)[1].square().sum().backward())
-    assert checked == {"top_k", "top_k_backward", "add_losses"}
+    assert checked == {"router_logits", "top_k", "top_k_backward", "add_losses"}
 
 
 EVERYTHING = RoutingConfig(

@@ -226,7 +226,7 @@ def test_replayed_passes_give_the_same_bits(recipe):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("small", [True, False])
-def test_a_layer_is_replayed_but_for_a_large_routers_products(small, monkeypatch):
+def test_a_layer_is_replayed_but_for_a_large_routers_gradients(small, monkeypatch):
     monkeypatch.setattr(logits, "_MOST_TERMS", logits._MOST_TERMS if small else 0)
     layer = moe_gg.MoE(256, 128, 4, 2, device="cuda", dtype=torch.bfloat16)
     xs = torch.randn(3, 300, 256, device="cuda", dtype=torch.bfloat16)
@@ -237,7 +237,7 @@ def test_a_layer_is_replayed_but_for_a_large_routers_products(small, monkeypatch
 
     replayed = [step(x) for x in (*xs[:2], *xs[1:])][-1]
     recorded = sorted(each.complete for each in tape.tapes.values() if each)
-    assert recorded == ([True] * 4 if small else [False] * 5 + [True] * 4)
+    assert recorded == ([True] * 4 if small else [False] * 3 + [True] * 4)
     tape.tapes.clear()
     assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
 
