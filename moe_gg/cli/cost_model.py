@@ -111,7 +111,7 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
                 continue
             # A scale over a whole expert, or down a column of its tokens, needs a pass for the maximum.
             across_tokens = format.block == "row" and "w" not in operands
-            passes = 2 if across_tokens or format.block == "tensor" or format.scale_rule == "nvfp4" else 1
+            passes = 2 if across_tokens or format.spans_group else 1
             reads = passes - (name in in_registers)
             in_registers.discard(name)
             nbytes = size[name] * (2 * reads / repeats.get(name, 1) + _element_bytes(storage))

@@ -105,7 +105,6 @@ def zero_undefined(q: Quantized, plan: Plan) -> None:
 @functools.cache
 def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
     format, element = cast.format, ELEMENTS[cast.format.element]
-    grouped = format.block == "tensor" or format.scale_rule == "nvfp4"
     converts = capability >= 89 and format.packing == 1 and not (cast.stochastic or decoded)
     return Spec(
         bits=8 // format.packing,
@@ -116,7 +115,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
         mx_bias=twin.mx_bias(format) if format.scale_dtype == torch.float8_e8m0fnu else 0,
         span=format.span,
         lines=format.lines,
-        peaks="line" if format.block == "row" else "group" if grouped else "",
+        peaks="line" if format.block == "row" else "group" if format.spans_group else "",
         stochastic=cast.stochastic,
         stream=stream,
         headroom=cast.headroom,
