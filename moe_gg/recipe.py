@@ -152,9 +152,10 @@ def _presets() -> dict[str, Recipe]:
     fp8, rowwise, tensorwise = FORMATS["fp8"], FORMATS["fp8_rowwise"], FORMATS["fp8_tensorwise"]
     mxfp8, nvfp4, nvfp4_weight = FORMATS["mxfp8"], FORMATS["nvfp4"], Cast(FORMATS["nvfp4_16x16"])
     mxfp4 = Cast(Format("e2m1", 32, "floor"), "stochastic", 64)
+    by_squares = Product(Cast(fp8), Cast(FORMATS["fp8_128x128"]))
     recipes = [
         Recipe("bf16"),
-        Recipe("fp8", *[Product(Cast(fp8), Cast(FORMATS["fp8_128x128"]))] * 3),
+        Recipe("fp8", by_squares, by_squares, by_squares),
         _preset("fp8_rowwise", rowwise, rowwise, rowwise),
         _preset("fp8_tensorwise", tensorwise, tensorwise, Format("e5m2", "tensor")),
         _preset("mxfp8", mxfp8, mxfp8, mxfp8),

@@ -1,4 +1,4 @@
-"""`reuse_weight_casts(accumulate=True)` gives the gradients that autograd sums, and fp32 ones hold fp32 sums."""
+"""`reuse_weight_casts(accumulate=True)` gives the gradients that autograd sums, in fp32 for fp32 weights."""
 
 import contextlib
 

@@ -58,6 +58,7 @@ SHORT = {
     "Activation": lambda activation: activation.function,
     "Spec": _cast,
     "Coding": _coding,
+    "Gradient": lambda how: f"{how.dtype}" + "+transposed" * how.transposed + "+adds" * how.adds,
     "Tile": lambda tile: f"{tile.rows}x{tile.columns}",
     "Tiling": lambda tiles: f"{tiles.m}x{tiles.n}x{tiles.k}/{tiles.levels}",
     "_Method": lambda method: f"{method.route}:{method.dtype}",

@@ -68,7 +68,7 @@ def cast_weight(
     """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
     require_seed(seed, cast)
     out = _allocate_weight(w, cast, decoded, is_transposed(w))
-    _run_weight(w, plan, seed, out, Output())
+    _run(w, _stack(w, plan), seed, *((Output(), out) if is_transposed(w) else (out, Output())))
     assert out.result is not None
     return out.result
 
@@ -77,7 +77,7 @@ def cast_weight_both(w: Tensor, casts: tuple[Cast, Cast], decoded: bool) -> list
     """`cast_weight` of w and of `w.mT`, from one read. Neither cast may be stochastic."""
     along = _allocate_weight(w, casts[0], decoded, is_transposed(w))
     across = _allocate_weight(w.mT, casts[1], decoded, not is_transposed(w))
-    _run_weight(w, None, None, along, across)
+    _run(w, _stack(w, None), None, *((across, along) if is_transposed(w) else (along, across)))
     return [along.result, across.result]
 
 
@@ -87,11 +87,11 @@ def _allocate_weight(w: Tensor, cast: Cast, decoded: bool, transposed: bool) -> 
     return _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
 
 
-def _run_weight(w: Tensor, plan: Plan | None, seed: Tensor | None, along: Output, across: Output) -> None:
-    if is_transposed(w):
-        w, along, across = w.mT, across, along
-    G, height, width = w.shape
-    _run(w, _Source((G, height, width), w.stride(), plan), seed, along, across)
+def _stack(w: Tensor, plan: Plan | None) -> _Source:
+    """Weights are read as they lie in memory, so the lines of transposed ones are the kernel's columns."""
+    stored = w.mT if is_transposed(w) else w
+    G, height, width = stored.shape
+    return _Source((G, height, width), stored.stride(), plan)
 
 
 def allocate_grouped(
