@@ -1,23 +1,28 @@
 """Expert parallelism: each rank keeps some of the experts, and tokens travel to them and back.
 
-P ranks, L = E / P experts on each, S rows that this rank sends (one for each token and rank it needs).
+P ranks, L = E / P experts on each. This rank sends a parcel for each token and rank it needs, and gets S.
+
+The host must read the parcels' counts, and the GPU then idles until the experts' kernels are launched. So
+all that can be is launched before that wait, and between it and `moe_experts` there is a single collective.
 """
 
 import gc
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_gg.kernels.permute import combine, combine_torch
-from moe_gg.layers.checks import autocast_dtype
+from moe_gg.kernels import parcels, permute
+from moe_gg.kernels.plan import Plan, make_plan
+from moe_gg.layers import checks
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import Experts
 from moe_gg.layers.training.loans import lent
 from moe_gg.layers.training.replicas import Replicas, replicas_by_layer
-from moe_gg.runtime.target import resolve_backend
-from moe_gg.runtime.torch_private import all_to_all
+from moe_gg.runtime.target import Target, resolve_backend, target_of
+from moe_gg.runtime.tensors import plain
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -96,57 +101,107 @@ class _ShardedExperts(Experts):
                 "or spread the model with fully_shard or DDP alone"
             )
         self.replicas.average_gradients()
-        group, ranks = self.mesh.get_group(), self.mesh.size()
         w_up, w_down, b_up, b_down = self.weights()
-        per_rank = len(w_down)
-        first = self.mesh.get_local_rank() * per_rank
-        x = x.to(autocast_dtype(x) or x.dtype)
-
-        # An id outside [0, E) belongs to no rank.
-        slots_PTK = expert_ids // per_rank == torch.arange(ranks, device=x.device)[:, None, None]
-        sent_PT = slots_PTK.any(2)
-        counts = torch.stack([sent_PT.sum(1), slots_PTK.sum((1, 2))], 1).repeat(2, 1, 1)
-        dist.all_to_all_single(counts[1], counts[0], group=group)
-        copies = min(ranks, expert_ids.shape[1])
-        tokens = sent_PT.nonzero_static(size=len(x) * copies)[:, 1]
-        rows_TP = (sent_PT.flatten().cumsum(0).view_as(sent_PT) * sent_PT - 1).t()
-        rows_TK = rows_TP.contiguous() if ranks == copies else rows_TP.topk(copies).values
-        add = combine if resolve_backend(self.backend, x) == "triton" else combine_torch
-
-        # The only host synchronisation, as late as can be: the GPU idles from here until it has the rows.
-        (sending, _), (receiving, slots) = counts.cpu().mT.tolist()
-        tokens_S = tokens[: sum(sending)]
-        trip = tokens_S, rows_TK, add
-        rows = all_to_all(_Spread.apply(x, *trip), sending, receiving, group)
-        ids = all_to_all(expert_ids[tokens_S], sending, receiving, group)
-        weights = all_to_all(expert_weights.index_select(0, tokens_S), sending, receiving, group)
-        # Slots for other ranks' experts fall outside [0, L): they are skipped, and get no buffer rows.
-        options = {"b_up": b_up, "b_down": b_down, "_max_rows": sum(slots)} | self.options()
-        out = moe_experts(rows, ids - first, weights, w_up, w_down, **options)
-        return _Collect.apply(all_to_all(out, receiving, sending, group), *trip)
+        options = {"b_up": b_up, "b_down": b_down} | self.options()
+        x_TD, p_TK, ids_TK = _checked(x, expert_weights, expert_ids)
+        target = target_of(x_TD.device, resolve_backend(self.backend, x_TD))
+        x_SD, p_SK, ids_SK, trip = _Send.apply(x_TD, p_TK, ids_TK, len(w_down), self.mesh.get_group(), target)
+        # Slots for other ranks' experts have the id -1: they are skipped, and get no buffer rows.
+        out_SD = moe_experts(x_SD, ids_SK, p_SK, w_up, w_down, _max_rows=trip.own_slots, **options)
+        return _Return.apply(out_SD, trip)
 
 
-class _Spread(torch.autograd.Function):
-    """Tokens to the rows that are sent. Indexing's own gradient would add with atomics, in no fixed order."""
+def _checked(x: Tensor, p: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    checks.check_float("x", x)
+    checks.check_float("expert_weights", p)
+    checks.check_device("expert_weights", p, x.device)
+    ids = checks.indices("expert_ids", ids, x.device)
+    checks.expect("x", x, "T, D", None, None)
+    checks.expect("expert_ids", ids, "T, K", x.shape[0], None)
+    checks.expect("expert_weights", p, "T, K", *ids.shape)
+    return plain("x", x).to(checks.autocast_dtype(x) or x.dtype), plain("expert_weights", p), ids
+
+
+def _start_reading(t: Tensor) -> Callable[[], list[Any]]:
+    """A function that waits for t's values, but not for the kernels that are launched in the meantime."""
+    if not t.is_cuda:
+        return t.tolist
+    pinned, copied = t.to("cpu", non_blocking=True), torch.cuda.current_stream(t.device).record_event()
+
+    def read() -> list[Any]:
+        copied.synchronize()
+        return pinned.tolist()
+
+    return read
+
+
+def _all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
+    arrived = rows.new_empty(sum(receiving), rows.shape[1])
+    dist.all_to_all_single(arrived, rows, receiving, sending, group)
+    return arrived
+
+
+class _Trip(NamedTuple):
+    """Where one call's tokens went. Each way is the other's gradient."""
+
+    plan: Plan  # of this rank's parcels, grouped by the rank that they go to
+    rows_TK: Tensor  # each token's parcels, among -1s
+    sending: list[int]
+    receiving: list[int]
+    own_slots: int  # of the parcels that arrive, for this rank's experts
+    group: Any
+    target: Target
+
+    def there(self, t_TN: Tensor) -> Tensor:
+        """A token's row for each parcel that arrived."""
+        assert self.plan.tokens is not None
+        gather = self.target.pick(permute.gather_rows, permute.gather_rows_torch)
+        rows = gather(t_TN.contiguous(), self.plan.tokens[: sum(self.sending)], self.plan)
+        return _all_to_all(rows, self.sending, self.receiving, self.group)
+
+    def back(self, t_SN: Tensor) -> Tensor:
+        """For each token, the sum of its parcels' rows, in a fixed order."""
+        rows = _all_to_all(t_SN.contiguous(), self.receiving, self.sending, self.group)
+        return self.target.pick(permute.combine, permute.combine_torch)(rows, self.rows_TK)
+
+
+class _Send(torch.autograd.Function):
+    """This rank's tokens, weights and ids to those that its experts are to work on, and the `_Trip`."""
 
     @staticmethod
-    def forward(ctx: Any, x_TD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Any) -> Tensor:
-        ctx.rows_TK, ctx.add = rows_TK, add
-        return x_TD.index_select(0, tokens_S)
+    def forward(
+        ctx: Any, x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, L: int, group: Any, target: Target
+    ) -> tuple[Tensor, Tensor, Tensor, _Trip]:
+        (T, K), P = ids_TK.shape, group.size()
+        ranks_TK, counts_P2 = target.pick(parcels.address, parcels.address_torch)(ids_TK, L, P)
+        coming_P2 = _all_to_all(counts_P2, [1] * P, [1] * P, group)
+        read_counts = _start_reading(torch.stack([counts_P2, coming_P2]))
+        plan = make_plan(ranks_TK, P, T * min(P, K), target)
+        packed = target.pick(parcels.pack, parcels.pack_torch)(x_TD, p_TK, ids_TK, plan, L)
+        rows_TK = plan.rows.view(T, K)
+        ctx.set_materialize_grads(False)
+
+        ours, theirs = read_counts()
+        sending, receiving = [n for n, _ in ours], [n for n, _ in theirs]
+        arrived = _all_to_all(packed[: sum(sending)], sending, receiving, group)
+        x_SD, p_SK, ids_SK = parcels.fields(arrived, x_TD, p_TK)
+        p_SK, ids_SK = p_SK.contiguous(), ids_SK.contiguous()
+        ctx.trip = _Trip(plan, rows_TK, sending, receiving, sum(n for _, n in theirs), group, target)
+        ctx.mark_non_differentiable(*(t for i, t in enumerate((x_SD, p_SK)) if not ctx.needs_input_grad[i]))
+        return x_SD, p_SK, ids_SK, ctx.trip
 
     @staticmethod
-    def backward(ctx: Any, drows_SD: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.add(drows_SD, ctx.rows_TK), None, None, None
+    def backward(ctx: Any, dx_SD: Tensor | None, dp_SK: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        dx_TD, dp_TK = (None if d is None else ctx.trip.back(d) for d in (dx_SD, dp_SK))
+        return dx_TD, dp_TK, None, None, None, None
 
 
-class _Collect(torch.autograd.Function):
-    """The rows that came back, summed for each token."""
+class _Return(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out_SD: Tensor, trip: _Trip) -> Tensor:
+        ctx.trip = trip
+        return trip.back(out_SD)
 
     @staticmethod
-    def forward(ctx: Any, y_SD: Tensor, tokens_S: Tensor, rows_TK: Tensor, add: Any) -> Tensor:
-        ctx.tokens_S = tokens_S
-        return add(y_SD, rows_TK)
-
-    @staticmethod
-    def backward(ctx: Any, dout_TD: Tensor) -> tuple[Tensor, None, None, None]:
-        return dout_TD.index_select(0, ctx.tokens_S), None, None, None
+    def backward(ctx: Any, dout_TD: Tensor) -> tuple[Tensor, None]:
+        return ctx.trip.there(plain("the result's gradient", dout_TD)), None

@@ -104,13 +104,6 @@ def fsdp_gradients(gathered: Tensor) -> Iterator[Tensor | None]:
                     yield from (each.sharded_param.grad, each.unsharded_accumulated_grad)
 
 
-def all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
-    """With a gradient."""
-    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
-
-    return wait_tensor(all_to_all_single_autograd(rows, receiving, sending, group))
-
-
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     """Outside the caller's dispatch modes, functorch transforms and saved-tensor hooks."""

@@ -182,6 +182,30 @@ def test_a_token_goes_to_a_rank_once_and_a_skipped_slot_nowhere():
     on_ranks(2, count_rows)
 
 
+def partly_frozen():
+    """Forward takes three collectives, and backward only those that some gradient needs."""
+    layer = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K).experts
+    plain, ids = copy.deepcopy(layer), torch.randint(EXPERTS, (7, TOP_K))
+    moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
+    for needs in itertools.product([False, True], repeat=2):
+        x, p = torch.randn(DIM, 7).t().requires_grad_(needs[0]), torch.rand(7, TOP_K).requires_grad_(needs[1])
+        results = []
+        for each in layer, plain:
+            leaves = [t for t in (x, p, each.down_proj) if t.requires_grad]
+            with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
+                results.append(torch.autograd.grad(each(x, ids, p).sum(), leaves))
+            assert exchanges.call_count == (4 + sum(needs)) * (each is layer)
+        assert max(map(relative_error, map(whole, results[0]), results[1])) < 1e-5
+    with pytest.raises(ValueError, match=r"expert_weights must be \[T, K\]"):
+        layer(x, ids, p[:, 1:])
+    with pytest.raises(ValueError, match=r"expert_ids must be \[T, K\]"):
+        layer(x[1:], ids, p)
+
+
+def test_only_the_gradients_that_are_needed_travel():
+    on_ranks(2, partly_frozen)
+
+
 def from_meta():
     layer = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, recipe="fp8", device="meta")
     moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
@@ -342,10 +366,11 @@ def test_one_nccl_rank_equals_the_plain_layer_and_waits_once(one_nccl_rank, reci
     x = torch.randn(500, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     for got, want in zip(output_and_gradients(layer, x), output_and_gradients(plain, x), strict=True):
         assert want.any() and torch.equal(got, want)
-    with pytest.warns(UserWarning, match="called a synchronizing") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
+    event = torch.cuda.Event
+    with mock.patch.object(event, "synchronize", autospec=True, side_effect=event.synchronize) as waits:
+        torch.cuda.set_sync_debug_mode("error")  # for any wait but on an event
         try:
             output_and_gradients(layer, x)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    assert waits.call_count == 1
