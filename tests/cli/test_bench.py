@@ -1,14 +1,19 @@
+import contextlib
 import json
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import moe_gg
 from moe_gg import moe_experts
 from moe_gg.cli import main
-from moe_gg.cli.bench import layers, lora_model, operators
+from moe_gg.cli.bench import conditions, layers, lora_layer, models, operators, pretraining
 from moe_gg.cli.bench.floors import launches, name_steps
 from moe_gg.cli.bench.timing import Ceilings, judge
 from moe_gg.cli.shapes import SHAPES, Shape
+from moe_gg.integrations.packed import packing, storage
 from moe_gg.layers.moe import Experts
 
 TINY = "96,64,32,8,2"
@@ -91,10 +96,99 @@ def test_a_models_lora_step_beside_stock_peft(tmp_path, options):
     assert ours["tokens_s"] == pytest.approx(16e3 / ours["ms"])
 
 
+def test_the_lora_layers_experts_are_stored_as_a_loaded_models(tmp_path):
+    with mock.patch.object(lora_layer, "_measure", return_value={"failed": "not timed"}) as measure:
+        bench(tmp_path, "--lora 3 --experts nvfp4", status=1)
+    for w in measure.call_args.args[0].weights:
+        loaded = storage.view(w.format, *packing.packed(w.dequantize(), w.format))
+        assert w.global_scale.shape == w.shape[:2]
+        for ours, theirs in zip(w.parts.values(), loaded.parts.values(), strict=True):
+            assert (ours.shape, ours.stride(), ours.dtype) == (theirs.shape, theirs.stride(), theirs.dtype)
+
+
+def under(tmp_path, condition):
+    """Runs one condition, and returns the tokens and weight of each call of the plain experts."""
+    with mock.patch("moe_gg.layers.moe.moe_experts", wraps=moe_experts) as experts:
+        (row,) = bench(tmp_path, f"--under {condition}")
+    assert row["under"] == condition and 0 < row["error"] < 0.02
+    assert row["over_plain"] == pytest.approx(row["ms"] / row["plain_ms"])
+    return [(len(call.args[0]), call.args[3].dtype) for call in experts.call_args_list]
+
+
+def test_accumulation_is_of_fp32_weights_in_groups_of_four(tmp_path):
+    with mock.patch("moe_gg.reuse_weight_casts", wraps=moe_gg.reuse_weight_casts) as scopes:
+        dtypes = [dtype for _, dtype in under(tmp_path, "accumulation")]
+    assert dtypes.count(torch.float32) == 4 * scopes.call_count
+    assert all(call.kwargs == {"accumulate": True} for call in scopes.call_args_list)
+    assert all(w.grad is None for w in scopes.call_args.args[0].parameters())
+
+
+def test_no_new_count_comes_twice(tmp_path):
+    counts = [count for count, _ in under(tmp_path, "new-counts")]
+    new = [count for count in counts[1:] if count != 96]
+    assert len(set(new)) == len(new) == counts.count(96) and sum(new) == 96 * len(new)
+
+
+def test_the_sms_are_held_in_every_other_turn(tmp_path, monkeypatch, device):
+    turns, median_ms = [], conditions.timing.median_ms
+    holding = conditions.held_sms.holding if device == "cuda" else lambda *_: contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def noted(*args):
+        with holding(*args):
+            turns.append("(")
+            yield
+        turns.append(")")
+
+    monkeypatch.setattr(conditions.held_sms, "holding", noted)
+    monkeypatch.setattr(conditions, "obstacle", lambda *_: None)
+    monkeypatch.setattr(
+        conditions.timing, "median_ms", lambda *a, **k: turns.append("t") or median_ms(*a, **k)
+    )
+    under(tmp_path, "shared-gpu")
+    assert "".join(turns) == "()" + "t(t)" * 3
+
+
+def test_expert_parallelism_goes_through_the_exchange(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges:
+        plain_steps = len(under(tmp_path, "expert-parallel"))
+    assert exchanges.call_count == 6 * (plain_steps + 1) and not dist.is_initialized()
+
+
+@pytest.mark.parametrize("condition", ["accumulation", "new-counts"])
+def test_a_wrong_result_under_a_condition_is_not_timed(tmp_path, monkeypatch, condition):
+    forward = Experts.forward
+    monkeypatch.setattr(Experts, "forward", lambda *args: forward(*args).roll(1, 0))
+    (row,) = bench(tmp_path, f"--under {condition}", status=1)
+    assert "is off by" in row["failed"] and "ms" not in row
+
+
+def test_a_cpu_has_no_sms_to_hold():
+    assert conditions.obstacle("shared-gpu", torch.device("cpu")) == "it needs a GPU"
+
+
+@pytest.mark.slow
+def test_a_pretraining_step_beside_stock_transformers(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(pretraining, "STEPS", 2)
+    options = "--pretrain --tokens 16 --layers 1"
+    with mock.patch("moe_gg.reuse_weight_casts", wraps=moe_gg.reuse_weight_casts) as scopes:
+        stock, ours = bench(tmp_path, options, shapes=[])
+    assert scopes.call_count == 2 + 2 and scopes.call_args.kwargs == {"accumulate": True}
+    assert ours["ratio"] == pytest.approx(stock["ms"] / ours["ms"])
+    assert ours["tokens_s"] == pytest.approx(4 * 16e3 / ours["ms"])
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
+    (row,) = bench(tmp_path, f"{options} --against", status=1, shapes=[])
+    assert "has reached the optimizer" in row["failed"] and "ms" not in row
+
+
 def test_the_models_have_their_published_sizes():
     transformers = pytest.importorskip("transformers")
     billions = []
-    for kind, sizes in lora_model.MODELS.values():
+    for kind, sizes in models.MODELS.values():
         with torch.device("meta"):
             config = transformers.AutoConfig.for_model(kind, **sizes)
             billions.append(
@@ -148,6 +242,12 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
         ("--lora 4 --head", "need --model"),
         ("qwen3 --lora 4 --model gpt-oss-20b", "do not apply to --model"),
         ("--lora 4 --model gpt-oss-20b --tokens 3000", "--tokens must be"),
+        ("--tokens 64", "need --model or --pretrain"),
+        ("--pretrain --tokens 6144", "--tokens must be 2 to 4096"),
+        ("qwen3 --pretrain", "do not apply to --pretrain"),
+        ("--pretrain --lora 4", "separate benchmarks"),
+        ("--under --operators", "separate benchmarks"),
+        ("--under --kernels", "do not apply to --under"),
         ("--recipe fp6 --recipe fp8", "fp6"),
         ("16777216,16777216,8,2,1", "out of memory"),
     ],

@@ -4,7 +4,7 @@ import torch
 from pretend import GPUS
 
 from moe_gg import Activation
-from moe_gg.kernels import permute, plan
+from moe_gg.kernels import held_sms, parcels, permute, plan
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Epilogue
 from moe_gg.kernels.gemm.operands import Operand
@@ -72,3 +72,14 @@ def case_rows(capability):
     finish(a, PLAN, Epilogue(y.dtype, activation=SWIGLU, h=y, p=P), target())
     permute.combine(y, PLAN.rows.view(T, K), P)
     yield "ld.global.v4"
+
+
+def case_parcels(capability):
+    parcels.address(IDS.long(), 2, 2)
+    parcels.pack(torch.empty(T, D, dtype=torch.bfloat16), P, IDS.long(), PLAN, 1)
+    yield "st.global.v4"
+
+
+def case_held_sms(capability):
+    held_sms.hold(IDS[0], 16, 1.0)
+    yield "ld.volatile.global"

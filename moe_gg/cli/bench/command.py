@@ -1,4 +1,4 @@
-"""Time the MoE layer beside a compiled baseline and a Python loop, or LoRA, or the operators."""
+"""Time the MoE layer beside a compiled baseline and a Python loop, or LoRA, whole steps or the operators."""
 
 import argparse
 import json
@@ -12,8 +12,17 @@ from typing import Any
 import torch
 
 from moe_gg.cli.arguments import Gather, check_writable
-from moe_gg.cli.bench import layers, lora_layer, lora_model, operators, timing
-from moe_gg.cli.bench.floors import Kernel, launches, name_steps
+from moe_gg.cli.bench import (
+    conditions,
+    floors,
+    layers,
+    lora_layer,
+    lora_model,
+    models,
+    operators,
+    pretraining,
+    timing,
+)
 from moe_gg.cli.shapes import SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.cli.train.config import check_backend
 from moe_gg.lora import MAX_RANK
@@ -24,7 +33,6 @@ from moe_gg.runtime.target import BACKENDS, resolve_backend
 Row = dict[str, Any]
 
 _PEERS = ["baseline", "loop"]
-_TOKENS = [lora_model.SEQUENCE]
 _MOST_ACCUMULATED = 2**16
 _CPU_SHAPE = Shape(512, 128, 64, 8, 2)
 _EXPERTS = ["bf16", "nvfp4", "mxfp4", "fp8_128x128"]
@@ -38,6 +46,8 @@ _COLUMNS = {  # key: heading, width, format
     "error": ("error", 7, ".4f"),
     "over_frozen": ("/ frozen", 9, ".2f"),
     "over_bf16": ("/ bf16", 7, ".2f"),
+    "plain_ms": ("plain ms", 9, ".3f"),
+    "over_plain": ("/ plain", 8, ".2f"),
     "tokens": ("tokens", 7, "d"),
     "tokens_s": ("tokens/s", 9, ".0f"),
     "peak_gib": ("peak GiB", 9, ".1f"),
@@ -45,13 +55,15 @@ _COLUMNS = {  # key: heading, width, format
 _TABLES = {  # the width of the contenders' names, and the columns
     "layer": (24, ["ms", "tflops", "ratio", "saved_mib", "peak_mib", "first_call_s", "error"]),
     "lora": (32, ["ms", "over_frozen", "over_bf16", "saved_mib", "peak_mib", "first_call_s", "error"]),
+    "under": (32, ["ms", "plain_ms", "over_plain", "first_call_s", "error"]),
     "model": (34, ["tokens", "ms", "tokens_s", "ratio", "peak_gib", "first_call_s"]),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP} (default: all six; a tiny one on a CPU)")
+    default = "all six, or with --under qwen3; a tiny one on a CPU"
+    add("shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP} (default: {default})")
     add("--recipe", nargs="+", action=Gather, default=["bf16"], help="preset names or TOML files")
     add("--backend", nargs="+", action=Gather, type=str.lower, default=["auto"], choices=BACKENDS)
     add("--routing", nargs="+", action=Gather, default=["even"], choices=["even", "skewed"])
@@ -72,6 +84,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(operators.OPERATORS),
         help="time these (default: all) instead",
     )
+    add(
+        "--under",
+        nargs="*",
+        action=Gather,
+        choices=list(conditions.CONDITIONS),
+        help="time the layer under these conditions of a real step (default: all), beside its plain step",
+    )
+    add("--pretrain", action="store_true", help="time whole pretraining steps, beside stock transformers")
     add("--seconds", type=float, default=0.8, help="length of each timing (default: 0.8)")
     add("--json", type=Path, metavar="PATH", help="also write the results here")
     add = parser.add_argument_group("LoRA").add_argument
@@ -80,25 +100,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         type=str.lower,
-        choices=list(lora_model.MODELS),
+        choices=list(models.MODELS),
         help="time optimizer steps of a model of this shape (a tiny one on a CPU), beside stock peft",
     )
-    add("--tokens", nargs="+", action=Gather, type=int, default=_TOKENS, help="in a step (default: 2048)")
-    add("--layers", type=int, metavar="N", help="give the model this many layers")
     add("--head", action="store_true", help="include the output head and the cross-entropy")
     add("--compile", action="store_true", help="compile our decoder layers; stock peft's cannot be, whole")
-
-
-def kernels(
-    contender: layers.Contender, inputs: layers.Data, ceilings: timing.Ceilings | None, fp8: bool = False
-) -> list[Kernel]:
-    """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
-    trace = timing.trace(partial(layers.step, contender, inputs), inputs.x.device)
-    if ceilings is None:
-        return [Kernel(*launch) for launch in trace]
-    ids = contender.router_ids() if inputs.forced_ids is None else inputs.forced_ids
-    ours = launches(partial(layers.step, contender, inputs))
-    return name_steps(trace, ours, inputs.shape, len(ids.unique()), ceilings, fp8)
+    add = parser.add_argument_group("--model and --pretrain").add_argument
+    add("--tokens", nargs="+", action=Gather, type=int, help="in a batch (default: 2048; to pretrain, 16384)")
+    add("--layers", type=int, metavar="N", help="give the model this many layers")
 
 
 def check(contender: layers.Contender, inputs: layers.Data, bits: int = 16) -> Row:
@@ -140,7 +149,9 @@ def _layer_rows(
             baseline_ms = row["ms"] if name == "baseline" else baseline_ms
             row["ratio"] = baseline_ms and baseline_ms / row["ms"]
             if args.kernels and name != "loop":
-                row["kernels"] = [k._asdict() for k in kernels(contender, inputs, ceilings, fp8=bits == 8)]
+                step = partial(layers.step, contender, inputs)
+                ids = contender.router_ids() if inputs.forced_ids is None else inputs.forced_ids
+                row["kernels"] = floors.listed(step, inputs.shape, ids, ceilings, fp8=bits == 8)
         yield row
 
 
@@ -167,27 +178,41 @@ def _show_headings(title: str, table: str = "layer") -> None:
 
 
 def _validate_lora(args: argparse.Namespace) -> None:
-    if not args.model and (args.tokens != _TOKENS or args.layers is not None or args.head or args.compile):
-        raise ValueError("--tokens, --layers, --head and --compile need --model")
+    if not args.model and (args.head or args.compile):
+        raise ValueError("--head and --compile need --model")
     if args.lora is None:
         if args.model or args.experts != ["bf16"]:
             raise ValueError("--model and --experts need --lora RANK")
         return
     if not 1 <= args.lora <= MAX_RANK:
         raise ValueError(f"--lora must be from 1 to {MAX_RANK}, got {args.lora}")
-    if args.operators is not None or args.accumulate != 1:
-        raise ValueError("--operators and --accumulate do not apply to --lora")
+    if args.accumulate != 1:
+        raise ValueError("--accumulate does not apply to --lora")
     if not args.model and args.against != _PEERS:
         raise ValueError("--against does not apply to the LoRA layer, which is timed beside the frozen one")
-    if args.model and (args.shapes or args.routing != ["even"] or args.against == ["loop"]):
-        raise ValueError("a shape, --routing and --against loop do not apply to --model")
+
+
+def _validate_model(args: argparse.Namespace) -> None:
+    if not (args.model or args.pretrain):
+        if args.tokens or args.layers is not None:
+            raise ValueError("--tokens and --layers need --model or --pretrain")
+        return
+    flag, length = ("--model", lora_model.SEQUENCE) if args.model else ("--pretrain", pretraining.SEQUENCE)
+    if args.shapes or args.routing != ["even"] or args.against == ["loop"] or args.accumulate != 1:
+        raise ValueError(f"a shape, --routing, --accumulate and --against loop do not apply to {flag}")
     if args.layers is not None and args.layers < 1:
         raise ValueError(f"--layers must be at least 1, got {args.layers}")
-    for tokens in args.tokens:
-        if tokens < 2 or tokens % min(tokens, lora_model.SEQUENCE):
-            raise ValueError(
-                f"--tokens must be 2 to {lora_model.SEQUENCE}, or a multiple of that; got {tokens}"
-            )
+    for tokens in args.tokens or ():
+        if tokens < 2 or tokens % min(tokens, length):
+            raise ValueError(f"--tokens must be 2 to {length}, or a multiple of that; got {tokens}")
+
+
+def _validate_conditions(args: argparse.Namespace, device: torch.device) -> None:
+    if (args.routing, args.against, args.accumulate, args.kernels) != (["even"], _PEERS, 1, False):
+        raise ValueError("--routing, --against, --accumulate and --kernels do not apply to --under")
+    for name in args.under:
+        if obstacle := conditions.obstacle(name, device):
+            raise ValueError(f"--under {name} cannot run: {obstacle}")
 
 
 def _validate(args: argparse.Namespace, device: torch.device) -> None:
@@ -198,7 +223,14 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
         raise ValueError(f"--seconds must be finite and not negative, got {args.seconds}")
     if args.json:
         check_writable("--json", args.json)
+    modes = {"--operators": args.operators, "--lora": args.lora, "--under": args.under}
+    given = [flag for flag, value in modes.items() if value is not None] + ["--pretrain"] * args.pretrain
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} are separate benchmarks: run one at a time")
     _validate_lora(args)
+    _validate_model(args)
+    if args.under is not None:
+        _validate_conditions(args, device)
     if args.operators is not None:
         layer_options = (args.recipe, args.routing, args.against, args.accumulate, args.kernels)
         if layer_options != (["bf16"], ["even"], _PEERS, 1, False):
@@ -215,7 +247,7 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
         Recipe.load(recipe)
     for backend in args.backend:
         check_backend(backend, device)
-    for shape in args.shapes if args.lora is None else ():
+    for shape in args.shapes if args.lora is None and args.under is None else ():
         if (shape.dim % 8 or shape.hidden_dim % 8) and (
             "baseline" in args.against or args.operators is not None
         ):
@@ -226,7 +258,9 @@ def _validate(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def _table(args: argparse.Namespace) -> str:
-    return "model" if args.model else "layer" if args.lora is None else "lora"
+    if args.model or args.pretrain:
+        return "model"
+    return "under" if args.under is not None else "layer" if args.lora is None else "lora"
 
 
 def _rows(args: argparse.Namespace, device: torch.device, ceilings: timing.Ceilings | None) -> Iterator[Row]:
@@ -241,11 +275,18 @@ def _rows(args: argparse.Namespace, device: torch.device, ceilings: timing.Ceili
         _show_headings(f"{args.model}, rank {args.lora}", "model")
         yield from lora_model.rows(args, device)
         return
-    for shape, routing in product(shapes or SHAPES.values(), args.routing):
+    if args.pretrain:
+        _show_headings(f"pretraining, {pretraining.MICRO_BATCHES} micro-batches", "model")
+        yield from pretraining.rows(args, device)
+        return
+    named = SHAPES.values() if args.under is None else [SHAPES["qwen3"]]
+    for shape, routing in product(shapes or named, args.routing):
         torch.compiler.reset()  # each case compiles anew, and never meets the recompile limit
         _show_headings(f"{shape}, {routing}", _table(args))
         case = {"shape": str(shape), **shape._asdict(), "routing": routing, "accumulate": args.accumulate}
-        if args.lora is None:
+        if args.under is not None:
+            rows = conditions.rows(layers.make_inputs(shape, device), args)
+        elif args.lora is None:
             rows = _layer_rows(layers.make_inputs(shape, device, routing), args, ceilings)
         else:
             case["rank"] = args.lora
@@ -261,7 +302,7 @@ def run(args: argparse.Namespace) -> int:
     report: Row = {"version": 1, "device": torch.cuda.get_device_name() if on_gpu else "CPU"}
     report |= {"torch": torch.__version__, "triton": triton_private.VERSION, "results": []}
     print("{device}, torch {torch}, Triton {triton}".format(**report))
-    with_floors = on_gpu and args.kernels and not args.model
+    with_floors = on_gpu and args.kernels and _table(args) != "model"
     ceilings = timing.measure_ceilings(device, args.seconds) if with_floors else None
     if ceilings:
         print("ceilings: bf16 {:.0f} TFLOP/s, fp8 {:.0f} TFLOP/s, copy {:.2f} TB/s".format(*ceilings))

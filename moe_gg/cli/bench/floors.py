@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_gg.cli.bench import timing
 from moe_gg.cli.bench.timing import Ceilings
 from moe_gg.cli.cost_model import moe_products
 from moe_gg.cli.shapes import Shape
@@ -73,3 +74,13 @@ def name_steps(
         else:
             kernels.append(Kernel(name, ms, launch.step, launch.nbytes / rates.copy / 1e9))
     return kernels
+
+
+def listed(
+    step: timing.Call, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
+) -> list[dict[str, Any]]:
+    """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
+    trace = timing.trace(step, ids.device)
+    if ceilings is None:
+        return [Kernel(*launch)._asdict() for launch in trace]
+    return [k._asdict() for k in name_steps(trace, launches(step), shape, len(ids.unique()), ceilings, fp8)]

@@ -1,6 +1,7 @@
 """The benchmark of LoRA on one layer's frozen experts, beside the same experts without it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,8 +11,7 @@ from torch import Tensor
 
 import moe_gg
 from moe_gg import reference
-from moe_gg.cli.bench import layers, timing
-from moe_gg.cli.bench.floors import Kernel, launches, name_steps
+from moe_gg.cli.bench import floors, layers, timing
 from moe_gg.cli.shapes import Shape
 from moe_gg.recipe import Recipe
 
@@ -83,19 +83,21 @@ def _measure(case: Case, experts: Callable[..., Tensor], allowed: float, seconds
     return row | {"ms": timing.median_ms(step, device, seconds)}
 
 
-def kernels(case: Case, experts: Any, ceilings: timing.Ceilings | None, fp8: bool) -> list[Kernel]:
-    step = partial(case.step, experts)
-    trace = timing.trace(step, case.x.device)
-    if ceilings is None:
-        return [Kernel(*launch) for launch in trace]
-    return name_steps(trace, launches(step), case.shape, len(case.ids.unique()), ceilings, fp8)
+def _stored(weight: Tensor, format: str) -> Any:
+    """As a loaded model holds it: NVFP4 with a factor for each line."""
+    if format == "bf16":
+        return weight
+    q = moe_gg.quantize(weight, format)
+    if q.global_scale is None:
+        return q
+    return replace(q, global_scale=q.global_scale[:, None].repeat(1, q.shape[1]))
 
 
 def rows(case: Case, args: Any, ceilings: timing.Ceilings | None) -> Iterator[Row]:
     """For each format of the experts, recipe and backend: the frozen layer, then the same with LoRA."""
     bf16_ms: dict[tuple[str, str], float] = {}  # by what is trained and the backend
     for format in sorted(args.experts, key=lambda name: name != "bf16"):
-        stored = [w if format == "bf16" else moe_gg.quantize(w, format) for w in case.weights]
+        stored = [_stored(w, format) for w in case.weights]
         for source, backend in product(args.recipe, args.backend):
             recipe, frozen_ms = Recipe.load(source), None
             experts = partial(moe_gg.moe_experts, recipe=recipe, backend=backend)
@@ -110,5 +112,6 @@ def rows(case: Case, args: Any, ceilings: timing.Ceilings | None) -> Iterator[Ro
                     row["over_frozen"], frozen_ms = frozen_ms and ms / frozen_ms, ms
                     row["over_bf16"] = ms / bf16_ms[kind, backend] if (kind, backend) in bf16_ms else None
                     if args.kernels:
-                        row["kernels"] = [k._asdict() for k in kernels(each, experts, ceilings, bits == 8)]
+                        step = partial(each.step, experts)
+                        row["kernels"] = floors.listed(step, case.shape, case.ids, ceilings, bits == 8)
                 yield row

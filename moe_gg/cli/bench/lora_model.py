@@ -2,48 +2,28 @@
 
 import copy
 import gc
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import moe_gg
-from moe_gg.cli.bench import timing
-from moe_gg.cli.bench.floors import Kernel
+from moe_gg.cli.bench import models
 from moe_gg.recipe import Recipe
 
 Row = dict[str, Any]
 
 SEQUENCE = 2048  # tokens at most
-MODELS = {  # transformers' model type, whose default config has these models' widths, and the rest
-    "qwen3-30b-a3b": ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}),
-    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
-    "gpt-oss-120b": ("gpt_oss", {"num_hidden_layers": 36, "num_local_experts": 128}),
-}
-_ON_A_CPU = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "moe_intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_local_experts": 8,
-    "num_experts_per_tok": 2,
-    "head_dim": 8,
-}
-_LISTED_KERNELS = 24
 
 
 def build(name: str, device: torch.device, experts: str, layers: int | None, head: bool) -> Any:
     """Every layer gets a copy of the same random experts, so that only one stack is ever held in bf16."""
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+    from transformers import AutoModel, AutoModelForCausalLM
 
-    kind, sizes = MODELS[name]
-    sizes = sizes | (_ON_A_CPU if device.type == "cpu" else {})
-    config = AutoConfig.for_model(kind, **sizes | ({"num_hidden_layers": layers} if layers else {}))
+    config = models.config_of(name, device, layers)
     with torch.device("meta"):
         auto_class = AutoModelForCausalLM if head else AutoModel
         model = auto_class.from_config(config, dtype=torch.bfloat16, experts_implementation="grouped_mm")
@@ -75,40 +55,20 @@ def _with_lora(model: Any, rank: int, device: torch.device) -> Any:
         return get_peft_model(model, LoraConfig(r=rank, target_modules=attention, target_parameters=stacks))
 
 
-def _step(model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor, head: bool) -> Tensor:
-    with torch.autocast(ids.device.type, torch.bfloat16):
-        if head:
-            loss = model(ids, labels=ids, use_cache=False).loss
-        else:
-            loss = model(ids, use_cache=False).last_hidden_state.float().square().mean()
-    loss.backward()
+def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, head: bool) -> Tensor:
+    loss = models.backward(model, ids, head)
     optimizer.step()
     optimizer.zero_grad()
-    return loss.detach()
+    return loss
 
 
 def _measure(model: Any, optimizer: torch.optim.Optimizer, tokens: int, args: Any) -> Row:
-    device, length = model.device, min(tokens, SEQUENCE)
-    ids = torch.randint(model.config.vocab_size, (tokens // length, length), device=device)
-    step = partial(_step, model, optimizer, ids, args.head)
-    row: Row = {"first_call_s": timing.first_call(step, device)[1]}
-    if not step().isfinite():
-        return row | {"failed": "the loss is not finite after a step"}
-    if not all(p.any() for name, p in model.named_parameters() if "lora_B" in name):
-        return row | {"failed": "a step has left some of the factors at zero"}
-    if ids.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    row["ms"] = timing.median_ms(step, device, args.seconds, calls=4)
-    row["tokens_s"] = 1e3 * tokens / row["ms"]
-    if ids.is_cuda:
-        row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-    if args.kernels:
-        total: Counter[str] = Counter()
-        for name, ms in timing.trace(step, device):
-            total[name] += ms  # type: ignore[assignment]
-        listed = [("all of them", total.total()), *total.most_common(_LISTED_KERNELS)]
-        row["kernels"] = [Kernel(*each)._asdict() for each in listed]
-    return row
+    def fault() -> str | None:
+        trained = all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+        return None if trained else "a step has left some of the factors at zero"
+
+    step = partial(_step, model, optimizer, models.random_ids(model, tokens, SEQUENCE), args.head)
+    return models.measure(step, fault, model.device, tokens, 4, args)
 
 
 def _contender_rows(
@@ -123,13 +83,10 @@ def _contender_rows(
     for layer in layers if args.compile and ours is not None else ():
         layer.compile(fullgraph=True, dynamic=False)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
-    for tokens in args.tokens:
+    for tokens in args.tokens or [SEQUENCE]:
         row = {"contender": name, "experts_format": experts, "layers": len(layers), "tokens": tokens}
-        try:
-            row |= _measure(model, optimizer, tokens, args)
-        except torch.OutOfMemoryError:
-            row["failed"] = f"out of memory at {tokens} tokens"
-            optimizer.zero_grad()
+        row |= _measure(model, optimizer, tokens, args)
+        optimizer.zero_grad()  # of a step that ran out of memory
         yield row
 
 

@@ -55,7 +55,7 @@ def median_ms(fn: Call, device: torch.device, seconds: float = 0.8, calls: int =
             events[-1].record()
             if len(events) > 2:  # the host stays two calls ahead, so `seconds` is device time
                 events[-3].synchronize()
-        synchronize(device)
+        events[-1].synchronize()  # not the device, on which another stream may still be running
         times = [a.elapsed_time(b) for a, b in pairwise(events)]
     else:
         marks: list[float] = []
