@@ -1,7 +1,8 @@
 """Pairs of blocks that load their common operand once, half each, by TMA multicast.
 
-That spares a third of the traffic from L2, and the power that it draws. Gluon has no multicast in Triton 3.6,
-so the instructions are inline PTX, which needs addresses that Gluon does not give. Hence three conventions:
+That spares a third of the traffic from L2, and the power that it draws. Gluon has its own multicast from
+Triton 3.7, for blocks on one schedule, whereas these decide tile by tile whether they share. So the
+instructions are inline PTX, which needs addresses that Gluon does not give. Hence three conventions:
 
 - the common operand's descriptor is the kernel's first argument;
 - its stages are the largest buffer in shared memory, which Triton puts at the start;
@@ -22,7 +23,7 @@ from moe_gg.runtime import triton_private
 from moe_gg.runtime.launch import cdiv, compile_kernel, launch
 from moe_gg.runtime.target import Target
 
-_FULL, _FREE, _EXCHANGE = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
+_FULL, _FREE, _LETTERS = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
 
 
 class Ring(NamedTuple):
@@ -36,7 +37,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def ring_barriers(pair, ARRIVALS: gl.constexpr):
-    """`full`, `free` and, to be kept alive, those of `exchange`. Of one size, they lie side by side."""
+    """`full`, `free` and, to be kept alive, those of `post`. Of one size, they lie side by side."""
     gl.static_assert(STAGES <= 4)
     full, free = barriers(4, ARRIVALS), barriers(4, 2 if pair is None else 16)
     spare = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
@@ -125,15 +126,21 @@ def outlast(ring, link, stage, phase):
 
 
 @gluon.jit
-def exchange(link, turn, value):
-    """The other block's `value`. Two barriers take turns, each with its letter 16 bytes on."""
-    code: gl.constexpr = """setp.lt.and.u32 one, $5, 32, one;
+def post(link, turn, value):
+    """Send the other block a letter. Two barriers take turns, each with its letter 16 bytes on."""
+    code: gl.constexpr = """setp.lt.and.u32 one, $4, 32, one;
         @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], 4;
-        @one st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [$2 + 16], $4, [$2];
-        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $3; @!p bra.uni again;
+        @one st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [$2 + 16], $3, [$2];"""
+    at = _LETTERS + turn % 2 * 8
+    _ptx(code, (link[1] + at, link[2] + at, value, threads()))
+
+
+@gluon.jit
+def collect(link, turn):
+    """What the other block posts in this turn. Both must post, and collect before they post again."""
+    code: gl.constexpr = """again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;
         ld.volatile.shared.u32 $0, [$1 + 16];"""
-    at = _EXCHANGE + turn % 2 * 8
-    return gl.max(_ptx(code, (link[1] + at, link[2] + at, turn // 2 % 2, value, threads())), 0)
+    return _ptx(code, (link[1] + _LETTERS + turn % 2 * 8, turn // 2 % 2))
 
 
 @gluon.constexpr_function
@@ -171,7 +178,7 @@ def launch_persistent(
 ) -> None:
     """Run a persistent kernel over a `TileCount`, adding its last argument, `pair`."""
     device, blocks, pair = arguments[0].base.device, min(target.sms, tiles.most), None
-    if tiles.in_pairs and triton_private.KNOWN_INTERNALS:
+    if tiles.in_pairs:
         pair = triton_private.pair_up(compile_kernel(kernel, device, *arguments, 0, **options))
         blocks = cdiv(blocks, 2)  # Triton's grid counts clusters
     launch(kernel, (blocks,), device, *arguments, pair, **options)
