@@ -124,6 +124,7 @@ def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], C
         launcher = inspect.getclosurevars(launcher).nonlocals["launcher"]
     kernel = compiled.function, run.launch_cooperative_grid, run.launch_pdl
     hooks, scratch, unread = (None,) * 3, (None,) * 2, (None,) * (release.encoder_arguments - 2)
+    fixed: tuple[Any, ...]
     if release.one_launcher:
         fixed = *kernel, compiled.packed_metadata, *hooks, *scratch, run.arg_annotations, run.kernel_signature
     else:

@@ -20,11 +20,16 @@ def step(rank, format=None, recipe="bf16", tokens=256, dtype=BF16):
     x, ids = torch.empty(tokens, D, dtype=dtype), torch.zeros(tokens, 2, dtype=torch.int64)
     inputs = Inputs(x, torch.empty(tokens, 2), projection("up", 2 * F, D), projection("down", D, F))
     settings = Settings(Recipe.load(recipe), Activation(), "triton", dtype, dtype)
-    out, (None, None), *kept = passes.forward(settings, inputs, ids, ids.numel(), True)
+    out, *kept = passes.forward(settings, inputs, ids, ids.numel(), True)
     up, down = (each._replace(weight=each.weight.mT) for each in inputs[2:4])
     factors = Wanted(False, None, None, FP32, FP32)
     passes.backward(
-        settings, inputs._replace(up=up, down=down), out, Needs(dtype, FP32, factors, factors), (None, None), *kept
+        settings,
+        inputs._replace(up=up, down=down),
+        out,
+        Needs(dtype, FP32, factors, factors),
+        (None, None),
+        *kept,
     )
 
 

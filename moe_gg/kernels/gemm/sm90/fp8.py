@@ -74,8 +74,9 @@ def _multiply(
 
 @gluon.jit
 def _run(
-    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair, MORE: gl.constexpr,
-    B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr,
+    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
+    MORE: gl.constexpr, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
+    GRADIENT: gl.constexpr,
 ):  # fmt: skip
     PAIRED: gl.constexpr = ACT is not None and ACT.gated
     STACKED: gl.constexpr = B_SCALES == "column"
@@ -165,7 +166,7 @@ def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, tar
     a, b = casts[::-1] if swapped else casts
     schedule, tiles = contraction_schedule(plan, a.shape[1], b.shape[1], None)
     if not b.format.span:
-        kind, scales = "end", [Scales(t, *t.stride(), 0) for t in (a.scale, b.scale)]
+        kind, scales = "end", [Scales(t, t.stride(0), t.stride(1), 0) for t in (a.scale, b.scale)]
     elif b.format.lines > 1:
         kind, scales = "tile", [Scales(t, 0, t.stride(1), t.stride(0)) for t in (a.scale, b.scale)]
     else:
