@@ -9,7 +9,7 @@ With B = `format.span`, the three layouts are:
 tensor                                 data       blocks of B   "row" and "tensor"       square blocks
 =====================================  =========  ============  =======================  ================
 rows [M, K], axis -1                   [M, K]     [M, K/B]      [M, 1]                   [M/B, K/B]
-columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   none
+columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   [Mp/B, N/B]
 weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]                [G, N/B, K/B]
 =====================================  =========  ============  =======================  ================
 
@@ -142,6 +142,11 @@ class Format:
     def lines(self) -> int:
         """Lines that share one stored scale."""
         return self.block[0] if isinstance(self.block, tuple) else 1
+
+    @property
+    def spans_group(self) -> bool:
+        """Whether some scale follows the largest value of a whole group."""
+        return self.block == "tensor" or self.scale_rule == "nvfp4"
 
     @property
     def packing(self) -> int:

@@ -100,8 +100,12 @@ class Recipe:
             seed = 3 * self.seed + index if product.left.hadamard else 0
             casts = [replace(cast, seed=seed) for cast in (product.left, product.right)]
             for operand, cast in zip(operands, casts, strict=True):
-                if operand != "w" and cast.format.lines > 1:
-                    raise ValueError(f"square blocks are for w only, but {name} gives them to {operand}")
+                square = operand == "w" or ((name, operand) == ("wgrad", "x") and cast.format.span == 128)
+                if cast.format.lines > 1 and not square:
+                    raise ValueError(
+                        f"square blocks are for w, and those of 128 also for wgrad's x; "
+                        f"but {name} gives {operand} blocks of {cast.format.block}"
+                    )
                 stochastic |= cast.stochastic
             object.__setattr__(self, name, Product(*casts))
             described[name] = [(c.format.spec, c.rounding, c.hadamard) for c in casts]
@@ -148,9 +152,10 @@ def _presets() -> dict[str, Recipe]:
     fp8, rowwise, tensorwise = FORMATS["fp8"], FORMATS["fp8_rowwise"], FORMATS["fp8_tensorwise"]
     mxfp8, nvfp4, nvfp4_weight = FORMATS["mxfp8"], FORMATS["nvfp4"], Cast(FORMATS["nvfp4_16x16"])
     mxfp4 = Cast(Format("e2m1", 32, "floor"), "stochastic", 64)
+    by_squares = Product(Cast(fp8), Cast(FORMATS["fp8_128x128"]))
     recipes = [
         Recipe("bf16"),
-        _preset("fp8", fp8, FORMATS["fp8_128x128"], fp8),
+        Recipe("fp8", by_squares, by_squares, by_squares),
         _preset("fp8_rowwise", rowwise, rowwise, rowwise),
         _preset("fp8_tensorwise", tensorwise, tensorwise, Format("e5m2", "tensor")),
         _preset("mxfp8", mxfp8, mxfp8, mxfp8),

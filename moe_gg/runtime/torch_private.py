@@ -46,6 +46,14 @@ def will_execute(node: Any) -> bool:
         return True
 
 
+def accumulates(node: Any) -> bool:
+    """Whether the running backward pass adds to the `.grad` of that leaf's node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `autograd.grad` returns the gradient instead
+        return False
+
+
 def raw_stream(device: torch.device) -> int:
     return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
 
@@ -69,6 +77,10 @@ def version_of(t: Tensor) -> int:
 
 def gradient_hooks(t: Tensor) -> list[Any]:
     return [*(t._backward_hooks or {}).values()]
+
+
+def is_hooked(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def children(module: Any) -> dict[str, Any]:
@@ -102,13 +114,6 @@ def fsdp_gradients(gathered: Tensor) -> Iterator[Tensor | None]:
             for each in group.fsdp_params if group else ():
                 if getattr(each, "_unsharded_param", None) is gathered:
                     yield from (each.sharded_param.grad, each.unsharded_accumulated_grad)
-
-
-def all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
-    """With a gradient."""
-    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
-
-    return wait_tensor(all_to_all_single_autograd(rows, receiving, sending, group))
 
 
 @contextlib.contextmanager

@@ -86,8 +86,16 @@ def widens_fp8(capability: int) -> bool:
 
 def gluon_names() -> SimpleNamespace:
     """Gluon's functions that are private, or were renamed between the releases."""
+    from triton._C.libtriton import ir
     from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language._core import builtin
     from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+    @builtin
+    def tma_add(descriptor: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+        at = _semantic._convert_to_ir_values(at, require_i64=False)
+        add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+        _semantic.builder.create_async_tma_reduce(add, descriptor.handle, at, source.handle)
 
     release = RELEASES[_RELEASE]
     return SimpleNamespace(
@@ -97,6 +105,7 @@ def gluon_names() -> SimpleNamespace:
         copy_in=getattr(async_copy, release.load),
         tma_load=getattr(tma, release.load),
         tma_store=getattr(tma, release.store),
+        tma_add=getattr(tma, "async_atomic_add", tma_add),
     )
 
 
@@ -117,15 +126,15 @@ def pair_up(compiled: Any) -> int:
     return found[0]
 
 
-def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...]], Callable[[], None]]:
-    """From a stream and arguments to a launch that is ready to repeat.
+@functools.cache
+def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], Callable[[], None]]:
+    """From a grid, a stream and arguments to a launch that is ready to repeat.
 
     Where it can, that launch skips Triton's Python, which takes several times as long as the driver's call.
     A kernel that a profiler or a sanitiser has instrumented needs the memory that this Python gives it.
     """
-    grid = (*grid, 1, 1)[:3]
     if not KNOWN_INTERNALS or compiled.metadata.instrumentation_mode:
-        return lambda stream, args: functools.partial(compiled[grid], *args, stream=stream)
+        return lambda grid, stream, args: functools.partial(compiled[(*grid, 1, 1)[:3]], *args, stream=stream)
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
     release, run = RELEASES[_RELEASE], compiled.run
@@ -142,8 +151,8 @@ def binder(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ..
     places = [i for i, kind in enumerate(compiled.src.signature.values()) if kind[:10] == "tensordesc"]
     descriptors = list(zip(places, compiled.metadata.tensordesc_meta, strict=True))[::-1]
 
-    def bind(stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
-        flat = list(args)
+    def bind(grid: tuple[int, ...], stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
+        grid, flat = (*grid, 1, 1)[:3], list(args)
         for i, layout in descriptors:
             flat[i : i + 1] = make_tensordesc_arg(flat[i], layout, *unread)
         return functools.partial(launcher, *grid, stream, *fixed, *([flat] if release.one_launcher else flat))

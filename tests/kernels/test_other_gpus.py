@@ -60,7 +60,8 @@ def small_card(request, monkeypatch, device, launched):
     card = Target(request.param, 84, 99 * 1024)
     monkeypatch.setattr(target, "_kernels_on", lambda device, gluon: card)
     monkeypatch.setenv("DISABLE_MMA_V3", "1")
-    for module in portable, portable_quantized, thin:  # Triton's cache in memory ignores that variable
+    monkeypatch.setattr("moe_gg.runtime.launch._launched", {})
+    for module in portable, portable_quantized, thin:  # the caches in memory ignore that variable
         for kernel in vars(module).values():
             if isinstance(kernel, triton.JITFunction):
                 monkeypatch.setattr(kernel, "device_caches", collections.defaultdict(kernel.create_binder))

@@ -24,7 +24,12 @@ def step(rank, format=None, recipe="bf16", tokens=256, dtype=BF16):
     up, down = (each._replace(weight=each.weight.mT) for each in inputs[2:4])
     factors = Wanted(False, None, None, FP32, FP32)
     passes.backward(
-        settings, inputs._replace(up=up, down=down), out, Needs(dtype, FP32, factors, factors), *kept
+        settings,
+        inputs._replace(up=up, down=down),
+        out,
+        Needs(dtype, FP32, factors, factors),
+        (None, None),
+        *kept,
     )
 
 

@@ -96,7 +96,7 @@ def compare_launches(compiled, grid, arguments, ordinary):
     active.utils, active.launcher_cls = driver.CudaUtils(), driver.CudaLauncher
     active.get_current_stream = lambda device: STREAM
     tritons = _bytes_of(compiled, ordinary)
-    direct = binder(compiled, grid)(STREAM, _as_taped(arguments))
+    direct = binder(compiled)(grid, STREAM, _as_taped(arguments))
     assert inspect.isbuiltin(direct.func), f"{compiled.name} is launched through Python"
     assert _bytes_of(compiled, direct) == tritons, f"{compiled.name} is launched with other bytes"
     if "multicast::cluster" in compiled.asm["ptx"]:
