@@ -1,5 +1,7 @@
 """The same tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +10,30 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure():
+    """Spare the interpreter two kinds of work that change no result, and took over a third of its time."""
+    if HAS_GPU or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, patched = interpreter.interpreter_builder, set()
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        """Triton patches its language anew for every function that a kernel calls."""
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # It repeats each integer operation in 64 bits, for an assertion that it then leaves out.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,12 +21,11 @@ os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import triton
-from pretend import GPUS, pretend
-from stand_in import compare_launches
+from pretend import GPUS, compare_launches, pretend
 from triton._C.libtriton import ir, nvidia, passes
 
 PIPELINED = re.compile(r"_(rows_kernel|contraction_kernel|(scaled|fused)_\w+|shrink|gradient)")
-compiled = []
+compiled, checked = [], set()
 _run = triton.runtime.JITFunction.run
 
 
@@ -142,8 +141,9 @@ def main(module, *capabilities):
             print(f"{name} for sm_{capability}, Triton {triton.__version__}", flush=True)
             for wanted in case(capability):
                 assert compiled, f"{name} launched nothing"
-                for kernel in compiled:
+                for kernel in dict.fromkeys(each for each in compiled if each not in checked):
                     check(kernel, capability)
+                checked.update(compiled)
                 assert wanted is None or wanted in compiled[-1].asm["ptx"], (
                     f"no {wanted} in {compiled[-1].name}"
                 )

@@ -12,7 +12,7 @@ CASES = sorted(path.stem for path in OFFLINE.glob("cases_*.py"))
 # All on all would take too long. sm_86 has sm_80's instructions, in the 99 KiB of sm_89 and sm_120.
 GPUS = dict.fromkeys(CASES, (80, 90, 100)) | {
     "cases_layer": (80, 90, 100, 120),
-    "cases_lora": (86, 90),
+    "cases_lora": (80, 86, 89, 90, 100, 120),
     "cases_scaled": (80, 89, 90, 100, 120),
     "cases_sm90": (90,),
 }

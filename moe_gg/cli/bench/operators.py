@@ -12,6 +12,7 @@ import moe_gg
 from moe_gg import reference
 from moe_gg.cli.bench import timing
 from moe_gg.cli.shapes import SHAPES, Shape
+from moe_gg.runtime.target import grouped_mm_waits
 from moe_gg.runtime.torch_private import grouped_mm
 
 Results = Callable[[], Sequence[Tensor]]
@@ -127,7 +128,7 @@ def mxfp4_weights(shape: Shape, device: torch.device, backend: str) -> Case:
         "torch._grouped_mm, bf16",
         lambda: grouped_mm(x, w.mT, ends),
         flops,
-        replay=True,
+        replay=not grouped_mm_waits(device),
     )
 
 

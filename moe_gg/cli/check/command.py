@@ -15,10 +15,9 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Gather
 from moe_gg.cli.check.cases import CASES, worst_error
-from moe_gg.cli.train.config import device_from
+from moe_gg.cli.train.config import add_device_arguments, device_from
 from moe_gg.layers.explain import explain
 from moe_gg.runtime import triton_private
-from moe_gg.runtime.target import BACKENDS
 
 _JOBS = 4  # Nearly all the time goes on compiling, and each process holds a CUDA context.
 _Result = Callable[[], tuple[float, str]]
@@ -35,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CASE",
         help=f"some of {', '.join(CASES)}",
     )
-    parser.add_argument("--backend", type=str.lower, choices=BACKENDS, default="auto")
-    parser.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), help="default: the GPU, if any")
+    add_device_arguments(parser)
     parser.add_argument("--jobs", type=int, help=f"processes (default: up to {_JOBS} on a GPU, else 1)")
 
 

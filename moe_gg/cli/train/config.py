@@ -176,7 +176,7 @@ def add_run_arguments(parser: argparse.ArgumentParser, **of_recipe: Any) -> None
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", type=str.lower, choices=BACKENDS)
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    parser.add_argument("--device", type=str.lower, choices=["cpu", "cuda"], help="default: the GPU, if any")
 
 
 def _with_recipe_file(config: Config, path: str, flags: dict[str, Any]) -> Config:
