@@ -28,6 +28,11 @@ class Gather(argparse.Action):
         setattr(args, self.dest, values if earlier is self.default else earlier + values)
 
 
+def check_seed(seed: int | None) -> None:
+    if not 0 <= (seed or 0) < 2**64:
+        raise ValueError(f"--seed must be from 0 to 2^64 - 1, got {seed}")
+
+
 def check_writable(flag: str, path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"{flag} must name a file in an existing directory, got {path}")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_gg.cli.arguments import check_writable
+from moe_gg.cli.arguments import check_seed, check_writable
 from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import device_from
 from moe_gg.integrations import from_pretrained, swap
@@ -72,8 +72,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--model trains nothing, so it takes neither a config file nor --steps")
     if args.tokens is not None and args.tokens < 2:
         raise ValueError(f"--tokens must be at least 2, got {args.tokens}")
-    if not 0 <= (args.seed or 0) < 2**64:
-        raise ValueError(f"--seed must be from 0 to 2^64 - 1, got {args.seed}")
+    check_seed(args.seed)
     Wanted.load(args.experts)
     if args.plot is not None:
         check_writable("--plot", args.plot)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from moe_gg.cli.arguments import check_seed
 from moe_gg.cli.train import checkpoint
 from moe_gg.cli.train.config import Config, add_device_arguments, device_from
 from moe_gg.cli.train.model import ByteModel
@@ -69,8 +70,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--length must be positive, got {args.length}")
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be zero or positive, and finite; got {args.temperature}")
-    if not 0 <= args.seed < 2**64:
-        raise ValueError(f"--seed must be from 0 to 2^64 - 1, got {args.seed}")
+    check_seed(args.seed)
     model, config = load(args.folder, device_from(args), args.backend)
     torch.manual_seed(args.seed)
     drawn = continuation(model, args.prompt.encode(), config.train.sequence_length, args.temperature)

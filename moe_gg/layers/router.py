@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
 from moe_gg.kernels.router.scores import SCORES
-from moe_gg.layers.checks import autocast_dtype, kind_of
+from moe_gg.layers.checks import autocast_dtype, indices
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.router_autograd import route
 from moe_gg.layers.tally import Tally
@@ -103,10 +103,7 @@ def checked_size(name: str, size: object) -> int:
 
 def _checked_positions(given: Tensor, x: Tensor) -> Tensor:
     """With the shape of x's tokens. As in transformers, one row may stand for all."""
-    if not isinstance(given, Tensor) or given.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"position_ids must be an int32 or int64 tensor, got {kind_of(given)}")
-    if given.device != x.device:
-        raise ValueError(f"position_ids is on {given.device} but x is on {x.device}")
+    given = indices("position_ids", given, x.device)
     tokens = x.shape[:-1] if x.dim() > 1 else (1,)
     if given.shape == tokens or given.shape == (math.prod(tokens),):
         return given.reshape(tokens)
@@ -201,7 +198,7 @@ class Router(Drawn):
         if expert_ids is not None:
             expert_ids = expert_ids.reshape(-1, self.top_k)
         if position_ids is not None:
-            position_ids = _checked_positions(plain("position_ids", position_ids), x)
+            position_ids = _checked_positions(position_ids, x)
             if self.config.sequence_loss > 0 and self.training:
                 return route(x_TD, weight, self, mask, expert_ids, _documents(position_ids))
         by_sequence = self.config.sequence_loss > 0 and x.dim() > 2

@@ -246,5 +246,5 @@ def test_position_ids_may_be_flat_or_one_row_for_all_and_nothing_else():
         assert relative_error(got, want) < 1e-5
     with pytest.raises(ValueError, match=r"position_ids must have shape \[2, 6\], got \[6, 2\]"):
         layer(x, position_ids=row.repeat(2, 1).T)
-    with pytest.raises(TypeError, match="position_ids must be an int32 or int64 tensor, got torch.bool"):
+    with pytest.raises(TypeError, match="position_ids must be an int32 or int64 tensor; got torch.bool"):
         layer(x, position_ids=row == 0)
