@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.activation import Activation
-from moe_gg.integrations import looped
 from moe_gg.integrations.swapping.gates import Finding, Gate
 from moe_gg.integrations.swapping.sites import patch
 from moe_gg.integrations.swapping.snapshots import Snapshot
@@ -28,7 +27,7 @@ class Options:
     recipe: Recipe
     backend: str
     activation: Activation | None = None
-    looped: bool = False  # while `parity` runs it on the reference
+    loops: Any = None  # while `parity` runs it, the module whose functions stand in for the kernels
 
 
 def give_options(module: nn.Module, options: Options) -> None:
@@ -98,7 +97,7 @@ def product(
     _report_call(module)
     options, dtype = module.moe_gg_options, _dtype(rows, weight)
     rows, bias = _cast(rows, dtype), _cast(bias, dtype)
-    return (looped.grouped_gemm if options.looped else grouped_gemm)(
+    return (options.loops.grouped_gemm if options.loops else grouped_gemm)(
         rows, weight, **groups, bias=bias, lora=lora, recipe=options.recipe, backend=options.backend
     )
 
@@ -126,7 +125,7 @@ def run_experts(
         if gate is not None and torch.compiler.is_dynamo_compiling():
             gate(x_TD.new_zeros(1, ups[0].shape[1]))  # dead code, whose guards notice a change of the gate
         dtype = _dtype(x_TD, ups[0], w_down)
-        return (looped.moe_experts if options.looped else moe_experts)(
+        return (options.loops.moe_experts if options.loops else moe_experts)(
             _cast(x_TD, dtype), ids_TK, weights_TK, _cast(ups[0], dtype), _cast(w_down, dtype),
             b_up=_cast(b_up, dtype), b_down=_cast(b_down, dtype),
             lora_up=lora_ups[0], lora_down=lora_down,

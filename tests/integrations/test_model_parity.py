@@ -45,8 +45,9 @@ def test_each_recipe_holds_and_its_errors_are_those_against_the_stock_model(reci
     assert report.reference_loss == pytest.approx(loss_of(stock).item(), rel=1e-6)
     assert report.errors.keys() == dict(model.named_parameters()).keys()
     for layer in report.layers:
-        assert len(layer.gradients) == 4 and layer.gradient_bound < 0.9, "zeros must miss it"
-        assert recipe == "bf16" or min(layer.gradients.values()) > 0.1 * layer.gradient_bound
+        (bound,) = set(layer.gradient_bounds.values())
+        assert len(layer.gradients) == 4 and not layer.widened and bound < 0.9, "zeros must miss it"
+        assert recipe == "bf16" or min(layer.gradients.values()) > 0.1 * bound
     if recipe == "fp8":
         with moe_gg.record_routing(stock) as routing:
             want = gradients(stock)
@@ -76,10 +77,9 @@ def test_every_adapter_is_compared_with_an_uncast_reference(family):
 
 
 @pytest.mark.slow
-def test_a_hash_router_needs_no_steering():
-    model = tiny_models.build("deepseek_v4", swiglu_limit=10.0)
-    moe_gg.swap(model, "fp8")
-    assert [layer.holds and layer.output > 0.01 for layer in parity(model, loss_of).layers] == [True, True]
+def test_a_hash_router_needs_no_steering_and_a_tight_clamp_widens_the_bounds():
+    layers = parity(swapped("deepseek_v4", "fp8"), loss_of).layers
+    assert [layer.holds and layer.output > 0.01 for layer in layers] == [True, True] and layers[0].widened
 
 
 @pytest.mark.slow

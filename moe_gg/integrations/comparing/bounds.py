@@ -20,15 +20,21 @@ class Noise(NamedTuple):
     gradient: float
 
 
-def expected_noise(recipe: Recipe, dtype: torch.dtype) -> Noise:
-    """From the SQNR of the products on the longest path, in a layer that computes in `dtype`."""
+def noise_power(cast: Cast | None, dtype: torch.dtype) -> float:
+    """Of one operand, as a share of its own power, in a layer that computes in `dtype`."""
+    rounding = 10 ** (-_DTYPES.get(dtype, _FP32) / 10)
+    if cast is None:
+        return rounding
+    return rounding + 10 ** (-_ELEMENTS[cast.format.element] / 10) * (2 if cast.stochastic else 1)
 
-    def power(cast: Cast) -> float:
-        return 10 ** (-_ELEMENTS[cast.format.element] / 10) * (2 if cast.stochastic else 1)
+
+def expected_noise(recipe: Recipe, dtype: torch.dtype) -> Noise:
+    """For Gaussian data, from the SQNR of the products on the longest path."""
 
     def product(casts: Product | None) -> float:
-        rounding = 2 * 10 ** (-_DTYPES.get(dtype, _FP32) / 10)
-        return rounding + (power(casts.left) + power(casts.right) if casts else 0)
+        return sum(
+            noise_power(cast, dtype) for cast in ((casts.left, casts.right) if casts else (None, None))
+        )
 
     # The gate, up and down projections; the two products back through them; the weight gradient.
     forward = 3 * product(recipe.forward)

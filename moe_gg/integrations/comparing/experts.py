@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations import looped
+from moe_gg.integrations.comparing import looped
 from moe_gg.layers.moe import Experts, SharedExpert
 from moe_gg.layers.router import Router
 from moe_gg.recipe import Recipe
@@ -56,16 +57,16 @@ def attributes(module: nn.Module, **values: Any) -> Iterator[None]:
         own.update(before)
 
 
-def _routed(experts: Experts, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+def _routed(loops: Any, experts: Experts, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
     w_up, w_down, b_up, b_down = experts.weights()
     options = experts.options() | {"b_up": b_up, "b_down": b_down}
-    return looped.moe_experts(x, expert_ids, expert_weights, w_up, w_down, **options)
+    return loops.moe_experts(x, expert_ids, expert_weights, w_up, w_down, **options)
 
 
-def _shared(expert: SharedExpert, x: Tensor) -> Tensor:
-    w_up, w_down, b_up, b_down = expert.weights()
+def _shared(loops: Any, expert: SharedExpert, x: Tensor) -> Tensor:
+    w_up, w_down, b_up, b_down = (each if each is None else each[None] for each in expert.weights())
     options = expert.options() | {"b_up": b_up, "b_down": b_down, "ends": torch.tensor([len(x)])}
-    return looped.grouped_experts(x, w_up, w_down, **options)
+    return loops.grouped_experts(x, w_up, w_down, **options)
 
 
 def _with_options(owner: Any, **changes: Any) -> contextlib.AbstractContextManager[None]:
@@ -87,16 +88,16 @@ def with_recipe(modules: Sequence[ExpertsModule], recipe: Recipe | None) -> Iter
 
 
 @contextlib.contextmanager
-def on_reference(model: nn.Module) -> Iterator[None]:
+def on_reference(model: nn.Module, loops: ModuleType = looped) -> Iterator[None]:
     """Its experts run as Python loops, and moe_gg's routers as their twins."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             if isinstance(module, Experts):
-                undo.enter_context(attributes(module, forward=partial(_routed, module)))
+                undo.enter_context(attributes(module, forward=partial(_routed, loops, module)))
             elif isinstance(module, SharedExpert):
-                undo.enter_context(attributes(module, forward=partial(_shared, module)))
+                undo.enter_context(attributes(module, forward=partial(_shared, loops, module)))
             elif isinstance(module, Router):
                 undo.enter_context(attributes(module, backend="torch"))
             elif "moe_gg_options" in vars(module):
-                undo.enter_context(_with_options(module, looped=True))
+                undo.enter_context(_with_options(module, loops=loops))
         yield

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_gg.integrations.comparing import noisy
 from moe_gg.integrations.comparing.bounds import MARGIN, expected_noise
 from moe_gg.integrations.comparing.experts import (
     ExpertsModule,
@@ -27,6 +28,9 @@ from moe_gg.layers.checks import autocast_dtype, kind_of
 from moe_gg.layers.router import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import in_backward, is_under_fsdp
+
+# Even where one random number makes up an error, 1.5 times the largest of 16 draws covers it 99 times in 100.
+_MOST_DRAWS = 16
 
 
 def _error(got: Tensor | None, want: Tensor | None) -> float:
@@ -167,23 +171,32 @@ class Reference:
         return output.detach(), dict(zip(wanted, gradients, strict=True))
 
     def _layer(self, experts: ExpertsModule, call: _Call) -> LayerParity:
-        output, gradients = self._alone(experts, call)
         with on_reference(experts.outer):
             want, wanted = self._alone(experts, call)
+
+        def errors() -> tuple[float, dict[str, float]]:
+            output, gradients = self._alone(experts, call)
+            return _error(output, want), {name: _error(gradients[name], wanted[name]) for name in wanted}
+
         dtypes = [
-            output.dtype,
+            want.dtype,
             *(each.dtype for each in experts.owner.parameters() if each.is_floating_point()),
         ]
         noise = expected_noise(experts.recipe, call.autocast or max(dtypes, key=lambda t: torch.finfo(t).eps))
-        errors = {name: _error(gradients[name], wanted[name]) for name in wanted}
-        return LayerParity(
-            experts.name,
-            experts.recipe.name,
-            _error(output, want),
-            MARGIN * noise.output,
-            errors,
-            MARGIN * noise.gradient,
+        output, gradients = errors()
+        bounds = dict.fromkeys(gradients, MARGIN * noise.gradient)
+        layer = LayerParity(
+            experts.name, experts.recipe.name, output, MARGIN * noise.output, gradients, bounds
         )
+        # Real data can be far from Gaussian: a token 10,000 times the others' size magnifies their noise.
+        with on_reference(experts.outer, noisy):
+            for draws in range(1, _MOST_DRAWS + 1):
+                if layer.holds:
+                    break
+                layer = layer.allowing(*errors())
+                if not layer.share <= _MOST_DRAWS / draws:  # further draws will not close such a gap
+                    break
+        return layer
 
     def compare(self, recipe: Recipe | None) -> ParityReport:
         errors, loss = self.whole(recipe)

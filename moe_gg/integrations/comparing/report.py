@@ -1,8 +1,10 @@
 """What `parity` returns. Every error is relative: |ours - reference| / |reference|."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
+
+from moe_gg.integrations.comparing.bounds import MARGIN
 
 _BAR = 20  # characters for an error at its bound
 
@@ -24,20 +26,39 @@ class LayerParity:
     output: float
     output_bound: float
     gradients: dict[str, float]
-    gradient_bound: float
+    gradient_bounds: dict[str, float]
+    widened: bool = False  # whether it missed the bounds for Gaussian data, so that these follow from its own
+
+    def _worst_gradient(self) -> tuple[str, float]:
+        return largest({name: error / self.gradient_bounds[name] for name, error in self.gradients.items()})
+
+    @property
+    def share(self) -> float:
+        """The largest ratio of an error to its bound."""
+        return largest({"output": self.output / self.output_bound, "gradient": self._worst_gradient()[1]})[1]
 
     @property
     def holds(self) -> bool:
-        return self.output <= self.output_bound and largest(self.gradients)[1] <= self.gradient_bound
+        return self.share <= 1
+
+    def allowing(self, output: float, gradients: dict[str, float]) -> "LayerParity":
+        """With bounds that also cover these errors, which the recipe's noise alone has caused."""
+
+        def wider(bound: float, error: float) -> float:
+            return max(bound, MARGIN * error) if math.isfinite(error) else bound
+
+        bounds = {name: wider(bound, gradients[name]) for name, bound in self.gradient_bounds.items()}
+        output_bound = wider(self.output_bound, output)
+        return replace(self, output_bound=output_bound, gradient_bounds=bounds, widened=True)
 
     def row(self, width: int) -> str:
-        which, error = largest(self.gradients)
-        shares = {"output": self.output / self.output_bound, "gradient": error / self.gradient_bound}
-        share = largest(shares)[1]
-        bar = "#" * (round(share * _BAR) if share <= 1 else _BAR)
+        which = self._worst_gradient()[0]
+        error, bound = self.gradients.get(which, 0), self.gradient_bounds.get(which, 0)
+        bar = "#" * (round(self.share * _BAR) if self.holds else _BAR)
+        mark = "  MISS" if not self.holds else "  WIDENED" if self.widened else ""
         return (
             f"{self.name:{width}} {self.output:8.1e} {self.output_bound:8.1e} {error:8.1e} "
-            f"{self.gradient_bound:8.1e} |{bar:{_BAR}}| {which}{'' if self.holds else '  MISS'}"
+            f"{bound:8.1e} |{bar:{_BAR}}| {which}{mark}"
         )
 
 
@@ -63,6 +84,8 @@ class ParityReport:
         title = "each layer alone"
         width = max(len(title), *(len(layer.name) for layer in self.layers))
         verdict = f"FAILED in {missed} of {len(self.layers)} layers" if missed else "holds"
+        if widened := sum(layer.holds and layer.widened for layer in self.layers):
+            verdict += f"; the data magnifies the recipe's noise in {widened} of the layers, marked WIDENED"
         columns = f"  output    bound gradient    bound  {'share of the bound':{_BAR}}  worst gradient"
         return "\n".join(
             [
