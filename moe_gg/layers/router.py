@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
 from moe_gg.kernels.router.scores import SCORES
-from moe_gg.layers.checks import autocast_dtype, indices
+from moe_gg.layers.checks import autocast_dtype, check_device, indices
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.router_autograd import route
 from moe_gg.layers.tally import Tally
@@ -224,8 +224,7 @@ class Router(Drawn):
                 raise ValueError(f"{name} must have shape {list(nested)}, got {list(given.shape)}")
             if given.is_floating_point():
                 raise TypeError(f"{name} must hold {'integers' if last else 'booleans'}, got {given.dtype}")
-            if given.device != x.device:
-                raise ValueError(f"{name} is on {given.device} but x is on {x.device}")
+            check_device(name, given, x.device)
 
     def exact_bias(self) -> Tensor:
         """The selection bias, back in fp32 if something has cast it, as FSDP1 does behind `_apply`'s back.
