@@ -57,7 +57,7 @@ def test_a_massive_token_widens_the_bound_of_the_gradients_that_it_spoils(recipe
         < layer.gradient_bounds["down_proj"]
         < 3 * layer.gradients["down_proj"]
     )
-    assert layer.gradient_bounds["input x"] < 0.9
+    assert layer.gradient_bounds["input x"] < 0.9 and "down_proj  WIDENED" in str(report)
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])

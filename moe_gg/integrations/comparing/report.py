@@ -52,7 +52,7 @@ class LayerParity:
         return replace(self, output_bound=output_bound, gradient_bounds=bounds, widened=True)
 
     def row(self, width: int) -> str:
-        which = self._worst_gradient()[0]
+        which = (largest(self.gradients) if self.holds else self._worst_gradient())[0]
         error, bound = self.gradients.get(which, 0), self.gradient_bounds.get(which, 0)
         bar = "#" * (round(self.share * _BAR) if self.holds else _BAR)
         mark = "  MISS" if not self.holds else "  WIDENED" if self.widened else ""
