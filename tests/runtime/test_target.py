@@ -65,7 +65,7 @@ def test_an_unknown_triton_gets_nothing_private_and_one_warning(pretend, monkeyp
         assert not target.target_of(GPU).gluon
     assert len(warned) == 1 and all("Triton kernels" in each and "Gluon" not in each for each in found)
     only_indexed = {(2, 1, 1): lambda *args, stream: (args, stream)}
-    assert triton_private.binder(only_indexed)((2,), 7, (1, 2))() == ((1, 2), 7)
+    assert triton_private.binder.__wrapped__(only_indexed)((2,), 7, (1, 2))() == ((1, 2), 7)
 
 
 def test_sm_110_needs_triton_3_7(pretend):
