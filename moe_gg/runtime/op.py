@@ -27,6 +27,7 @@ class Op:
     updates: the place of an argument that the kernel writes to.
     flops: from `args` to their matrix work, for `FlopCounterMode`.
     gradients: from `args`, the results' gradients and which tensors need one, to those tensors' gradients.
+    waits: whether it reads the device's values on the host, so that a CUDA graph must leave it out.
     """
 
     def __init__(
@@ -38,11 +39,12 @@ class Op:
         updates: int | None = None,
         flops: Function | None = None,
         gradients: Function | None = None,
+        waits: bool = False,
     ) -> None:
         self.kernel, self.twin, self.updates, self.gradients = kernel, twin or kernel, updates, gradients
         self._single = kernel.__annotations__.get("return") is Tensor
         self._compiled: Function | None = None
-        self._op = None if fake is None else self._register(fake, flops)
+        self._op = None if fake is None else self._register(fake, flops, waits)
 
     def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
         """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
@@ -90,7 +92,7 @@ class Op:
         )
         return results if self._single else [None if t.dtype == torch.bool else t for t in results]
 
-    def _register(self, fake: Function, flops: Function | None) -> Any:
+    def _register(self, fake: Function, flops: Function | None, waits: bool) -> Any:
         def flat(function: Function) -> Function:
             def call(text: str, tensors: list[Tensor], integers: Any, floats: Any, *updated: Any) -> Any:
                 args = [*unflatten(text, tensors, integers, floats)]
@@ -111,15 +113,11 @@ class Op:
             args = unflatten(ctx.text, ctx.saved_tensors, *ctx.numbers)
             return None, [*self.gradients(args, d_results, ctx.needs_input_grad[1])], None, None
 
-        name, updates = (
-            f"moe_gg::{self.kernel.__name__.lstrip('_')}",
-            () if self.updates is None else ("updated",),
-        )
+        name = f"moe_gg::{self.kernel.__name__.lstrip('_')}"
+        updates = () if self.updates is None else ("updated",)
         schema = _SCHEMA.format(", Tensor(a!)? updated" * len(updates), "" if self._single else "[]")
-        direct, tags = (
-            flat(lambda *args: self("triton", *args, dispatched=True)),
-            [torch.Tag.needs_exact_strides],
-        )
+        direct = flat(lambda *args: self("triton", *args, dispatched=True))
+        tags = [torch.Tag.needs_exact_strides] + [torch.Tag.cudagraph_unsafe] * waits
         op = torch.library.custom_op(name, direct, mutates_args=updates, schema=schema, tags=tags)
         op.register_fake(flat(fake))
         if flops:

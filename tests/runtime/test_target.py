@@ -102,4 +102,5 @@ def test_the_twins_read_the_host_only_in_an_op_that_graphs_leave_out(pretend, ca
     pretend(capability, hip)
     a = torch.empty(16, 16, dtype=torch.bfloat16, device=GPU)
     assert twin._is_native(a, a, torch.empty(2)) != loops
-    assert torch.Tag.cudagraph_unsafe in torch.ops.moe_gg.looped_mm.default.tags
+    for op in torch.ops.moe_gg.looped_mm, torch.ops.moe_gg.widening_mm:
+        assert torch.Tag.cudagraph_unsafe in op.default.tags

@@ -176,24 +176,10 @@ def _window_of(group, lines, end, K: tl.constexpr):
 
 @triton.jit
 def _fused_rows(
-    x,
-    tokens_ptr,
-    w,
-    update,
-    tiles_ptr,
-    io,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    RANK: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    ACT: tl.constexpr,
-    PAIRED: tl.constexpr,
-    BY_LINE: tl.constexpr,
-    X: tl.constexpr,
-    W: tl.constexpr,
-    HOW: tl.constexpr,
-    T: tl.constexpr,
-):
+    x, tokens_ptr, w, update, tiles_ptr, io, N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr,
+    EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr, BY_LINE: tl.constexpr,
+    X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
     """`_scaled_rows` with a gather and any epilogue, for operands whose scales all multiply elements."""
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
     m, n = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)

@@ -66,6 +66,7 @@ _WIDENING = Op(
     _widening_mm,
     fake=lambda a, w, ends: a.new_empty(a.shape[0], w.shape[-2]),
     flops=lambda a, w, ends: 2 * a.numel() * w.shape[-2],
+    waits=True,
 )
 
 
