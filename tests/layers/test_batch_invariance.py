@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
 from lora_cases import taking_factors, with_factors
@@ -19,6 +20,13 @@ BF16, FP32 = torch.bfloat16, torch.float32
 TOKENS, DIM, HIDDEN, EXPERTS = (16384, 1024, 256, 64) if ON_GPU else (20, 64, 32, 3)
 BATCHES = [slice(-1, None), slice(3, 19), slice(1000, 1300)] if ON_GPU else [slice(-1, None)]
 INVARIANT = ["bf16", "fp8", "fp8_rowwise", "mxfp8", "mxfp4"]
+
+
+@pytest.fixture(autouse=True)
+def exact_interpreter(monkeypatch):
+    """The interpreter multiplies tiles with BLAS, whose fp32 sums on some CPUs depend on a row's place."""
+    matmul = numpy.matmul
+    monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype: matmul(a, b, dtype="float64").astype(dtype))
 
 
 def changed_batches(forward, *by_token):

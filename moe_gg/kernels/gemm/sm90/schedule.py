@@ -17,6 +17,7 @@ from moe_gg.runtime.launch import cdiv
 
 _SLOTS, _LEAD = gl.constexpr(4), gl.constexpr(2)  # jobs in the mailbox, and how far ahead they are posted
 _TALLEST_BAND = gl.constexpr(22)
+_HIDES_TICKET = gl.constexpr(512)  # a tile that contracts no more than this would wait for its ticket
 
 
 class Schedule(NamedTuple):
@@ -193,6 +194,8 @@ def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr
     count, first_group = _survey(schedule)
     tile, turn, state, group = gl.program_id(0), 0, 0, 0
     many = count > (_LEAD + 2) * gl.num_programs(0)  # that many tiles are claimed before any is done
+    if schedule.height is None:
+        many &= schedule.length > _HIDES_TICKET
     while group >= 0:
         wanted = (tile & -2 if len(link) else tile) < count
         drew, tickets = _draw(schedule, link, wanted & many)  # it arrives while the job is looked up
