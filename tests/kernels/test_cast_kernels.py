@@ -202,22 +202,23 @@ def test_stochastic_rounding_without_a_seed_is_an_error(device):
 
 @pytest.mark.slow_except("activation1")
 @pytest.mark.parametrize(
-    ("activation", "width", "name", "weighted", "decoded"),
+    ("activation", "width", "name", "weighted", "decoded", "square"),
     [
-        (Activation(), 256, "fp8", True, False),
-        (Activation("gelu"), 128, "fp8", False, False),
-        (Activation("relu2", gated=False), 139, "fp8", False, False),
-        (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True),
+        (Activation(), 256, "fp8", True, False, True),
+        (Activation("gelu"), 128, "fp8", False, False, False),
+        (Activation("relu2", gated=False), 139, "fp8", False, False, True),
+        (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True, False),
     ],
 )
-def test_casts_fused_with_the_activation(activation, width, name, weighted, decoded, device):
+def test_casts_fused_with_the_activation(activation, width, name, weighted, decoded, square, device):
     cast, plan = CASTS[name], plan_routes_torch(torch.randint(-1, 2, (220, 2), device=device), 3)
     end, p = plan.groups[-1, 1], torch.rand(220, 2, device=device) if weighted else None
     h = torch.randn(440, width * (1 + activation.gated), device=device, dtype=torch.bfloat16)
     da = varied(440, width, device=device)
     h[end:], da[end:] = torch.nan, torch.nan
     forward = Epilogue(h.dtype, None, activation, casts=Casts(cast, decoded=decoded))
-    backward = Epilogue(h.dtype, None, activation, not weighted, Casts(cast, cast, cast), h, p)
+    a_cast = PRESETS["fp8"].wgrad.right if square else cast
+    backward = Epilogue(h.dtype, None, activation, not weighted, Casts(a_cast, cast, cast), h, p)
 
     def cast_both(x, decoded=False):
         return twin.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
@@ -226,7 +227,8 @@ def test_casts_fused_with_the_activation(activation, width, name, weighted, deco
     assert_same(a_rows, cast_both(finish(h, plan, forward, TWINS).a, decoded)[0], plan, inexact=True)
     dh, a, dp, _ = finish(da, plan, backward, TWINS)
     kept, a_columns, dp_parts, dh_casts = finish(da, plan, backward, target_of(h.device))
-    for ours, wanted in zip([*dh_casts, a_columns], [*cast_both(dh), cast_both(a)[1]], strict=True):
+    twins = *cast_both(dh), twin.cast_rows_torch(a, plan, None, a_cast)[1]
+    for ours, wanted in zip([*dh_casts, a_columns], twins, strict=True):
         assert_same(ours, wanted, plan, inexact=True)
     if weighted:
         assert kept is None and relative_error(dp_parts[:end].sum(1), dp[:end, 0]) < 1e-5

@@ -38,11 +38,10 @@ def case_activation(capability):
     if capability == 90:
         finish(h, PLAN, Epilogue(h.dtype, None, Activation(), casts=Casts(cast)), target())
         yield WIDE_STORE
-    if capability >= 90:  # Gluon on sm_90, plain Triton on sm_100
+    if capability >= 90:  # Gluon on sm_90, whose square blocks `cases_sm90` has; plain Triton on sm_100
         da, p = h[:, :128].contiguous(), torch.empty(256, 2)
-        finish(
-            da, PLAN, Epilogue(h.dtype, None, Activation(), False, Casts(cast, cast, cast), h, p), target()
-        )
+        casts = Casts(cast if capability == 90 else PRESETS["fp8"].wgrad.right, cast, cast)
+        finish(da, PLAN, Epilogue(h.dtype, None, Activation(), False, casts, h, p), target())
         yield "cp.async" if capability == 90 else WIDE_STORE
 
 

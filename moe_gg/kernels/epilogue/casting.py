@@ -92,11 +92,12 @@ def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target
     )
     grid = (plan.tiles.shape[0] * cdiv(F, tile.columns),)
     arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
-    usual = activation.gated and casts[:3] == (_FP8.right, _FP8.left, _FP8.left)
+    square = casts.a == _FP8.right
+    usual = activation.gated and casts[:3] == (_FP8.right if square else _FP8.left, _FP8.left, _FP8.left)
     if target.gluon and usual and all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h)):
         from moe_gg.kernels.epilogue import sm90
 
-        launch(sm90.activate_backward_cast, grid, h.device, *arguments, num_warps=sm90.WARPS)
+        launch(sm90.activate_backward_cast, grid, h.device, *arguments, square, num_warps=sm90.WARPS)
     else:
         specs = [out.spec for out in outputs]
         launch(_activate_backward_cast, grid, h.device, *arguments, *specs, tile, num_warps=tile.warps)

@@ -71,8 +71,10 @@ def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
 
 
 @gluon.jit
-def activate_backward_cast(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: gl.constexpr):
-    """For a gated activation. Each step's results replace its inputs in shared memory."""
+def activate_backward_cast(
+    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: gl.constexpr, SQUARE: gl.constexpr
+):
+    """For a gated activation, in SQUARE blocks or by column. A step's results replace its shared inputs."""
     width, across = io.width, io.width // _SIDE
     position, block = gl.program_id(0) // across * _SIDE, gl.program_id(0) % across
     column = block * _SIDE
@@ -109,6 +111,6 @@ def activate_backward_cast(da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns
             _cast_rows(rounded(d_gate, dtype), dh_rows, rows, end, column)
             _cast_rows(rounded(d_up, dtype), dh_rows, rows, end, width + column)
 
-        _cast_columns(a_tile, a_columns, position, column, True)
+        _cast_columns(a_tile, a_columns, position, column, SQUARE)
         _cast_columns(gate_tile, dh_columns, position, column, False)
         _cast_columns(up_tile, dh_columns, position, width + column, False)
