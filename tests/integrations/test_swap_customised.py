@@ -113,7 +113,8 @@ def test_a_gate_that_counts_its_calls_runs_and_counts_no_probe():
 def test_a_clamp_changed_between_steps_is_followed(mode):
     stock, swapped = build("gpt_oss"), build("gpt_oss")
     moe_gg.swap(swapped)
-    if mode != "eager":
+    # Beside the `kernels` package, the model's own attention does not trace under a checkpoint.
+    if mode == "checkpointed" or (mode == "compiled" and not transformers.utils.is_kernels_available()):
         swapped.gradient_checkpointing_enable()
     if mode == "compiled":
         torch.compiler.reset()
