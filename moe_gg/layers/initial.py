@@ -1,5 +1,6 @@
 """Initial weights, however a module comes to hold real memory."""
 
+import inspect
 import itertools
 import traceback
 import zlib
@@ -42,7 +43,7 @@ class Drawn(nn.Module):
         """`from_pretrained` gives raw memory to what a checkpoint lacks, and fills only modules it knows."""
         replaced = self._tensors().get(name) if isinstance(value, Tensor) else None
         if replaced is not None and replaced.is_meta and not value.is_meta:
-            callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+            callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())}
             if "_move_missing_keys_from_meta_to_device" in callers:
                 _draw(name, value)
         super().__setattr__(name, value)

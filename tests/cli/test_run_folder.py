@@ -109,13 +109,19 @@ def overwrite(path, offset, content):
         file.write(content)
 
 
+def zero_part_of_the_embedding(path):
+    stored = pickle.loads((path / ".metadata").read_bytes()).storage_data
+    (start,) = [place.offset for key, place in stored.items() if key.fqn == "model.embedding.weight"]
+    overwrite(path / "__0_0.distcp", start + 4096, bytes(4))
+
+
 def without_checksum(damage):
     """The first release's checkpoints have no checksum of their index."""
     return lambda path: (edit_record(path, lambda record: record.pop("index (CRC-32)")), damage(path))
 
 
 DAMAGES = {
-    "model.embedding.weight in __0_0.distcp": lambda path: overwrite(path / "__0_0.distcp", 4096, bytes(4)),
+    "model.embedding.weight in __0_0.distcp": zero_part_of_the_embedding,
     "__0_0.distcp is not intact": lambda path: os.truncate(path / "__0_0.distcp", 50_000),
     "No such file": lambda path: (path / ".metadata").unlink(),
     ".metadata is not intact": lambda path: overwrite(path / ".metadata", 500, b"?"),
