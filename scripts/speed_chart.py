@@ -9,8 +9,6 @@ import matplotlib
 from matplotlib.figure import Figure
 
 COLOURS = {"bf16": "#2a6fb0", "fp8": "#e08a1e"}
-# SonicMoE's bf16 speed over the same baseline, from a separate run on an H100.
-SONICMOE = {"fine": 1.52, "qwen3": 1.33, "olmoe": 1.21}
 WIDTH = 0.36
 
 
@@ -49,10 +47,6 @@ def draw(device: str, ratios: dict[str, dict[str, float]]) -> Figure:
             drawn = axes.bar(list(bars), list(bars.values()), WIDTH, color=colour, label=f"moe_gg, {recipe}")
             axes.bar_label(drawn, fmt="%.2f", label_type="center", color="white", weight="bold")
             legend.append(drawn)
-    if marks := {i - WIDTH / 2: SONICMOE[shape] for i, shape in enumerate(ratios) if shape in SONICMOE}:
-        style: dict[str, Any] = {"marker": "D", "color": "black", "edgecolor": "white", "zorder": 3}
-        label = "SonicMoE, bf16 (separate H100 run)"
-        legend.append(axes.scatter(list(marks), list(marks.values()), label=label, **style))
     legend.append(axes.axhline(1, color="0.3", linestyle="--", zorder=0, label="baseline"))
     axes.set_xticks(range(len(ratios)), list(ratios), parse_math=False)
     axes.set_ylabel("Speed over the baseline")
