@@ -1,4 +1,4 @@
-"""Compile kernels for a GPU that is not there: compile_kernels.py CASES_MODULE [CAPABILITY ...]
+"""Compile kernels for a GPU that is not there: compile_kernels.py CASES_MODULE ... [CAPABILITY ...]
 
 A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
 whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
@@ -130,11 +130,15 @@ def check(kernel, capability):
         assert not stalls(kernel), f"{kernel.name} has no two stages in flight: {stalls(kernel)}"
 
 
-def main(module, *capabilities):
+def main(*arguments):
+    modules = [importlib.import_module(name) for name in arguments if not name.isdigit()]
     cases = {
-        name: case for name, case in vars(importlib.import_module(module)).items() if name.startswith("case_")
+        f"{module.__name__}.{name}": case
+        for module in modules
+        for name, case in vars(module).items()
+        if name.startswith("case_")
     }
-    for capability in map(int, capabilities or GPUS):
+    for capability in [int(each) for each in arguments if each.isdigit()] or GPUS:
         pretend(capability, compile_only)
         for name, case in cases.items():
             start = time.process_time()
