@@ -1,5 +1,6 @@
 """A run's folder: nothing in it is lost, and a damaged checkpoint is never resumed."""
 
+import enum
 import json
 import os
 import pickle
@@ -140,22 +141,43 @@ def test_damage_is_named(run, refused_unharmed, words):
     assert words in refused_unharmed()
 
 
-@pytest.mark.parametrize("hidden_in", ["index", "entry"])
+@pytest.mark.parametrize("hidden_in", ["index", "attribute", "entry"])
 def test_no_code_runs_from_a_checkpoint(run, refused_unharmed, hidden_in):
     class Call:
         def __reduce__(self):
+            if hidden_in == "attribute":
+                return getattr, (dcp.Metadata, "__init__")
             return os.mkdir, (str(run / "called"),)
 
     def plant(path):
-        if hidden_in == "index":
-            (path / ".metadata").write_bytes(pickle.dumps(Call()))
-        else:
+        if hidden_in == "entry":
             (path / ".metadata").unlink()
             dcp.save({"model": {"head.weight": Call()}}, checkpoint_id=path)
+        else:
+            (path / ".metadata").write_bytes(pickle.dumps(Call()))
 
     without_checksum(plant)(run / "step-2")
     assert "no part of an index" in refused_unharmed()
     assert not (run / "called").exists()
+
+
+@pytest.mark.parametrize("by", ["name", "value"])
+def test_an_index_opens_however_its_python_pickled_enums(run, by):
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, each):
+            if not isinstance(each, enum.Enum):
+                return NotImplemented
+            return (getattr, (type(each), each.name)) if by == "name" else (type(each), (each.value,))
+
+    def rewrite(path):
+        index = pickle.loads((path / ".metadata").read_bytes())
+        with (path / ".metadata").open("wb") as file:
+            Pickler(file).dump(index)
+        assert (b"getattr" in (path / ".metadata").read_bytes()) == (by == "name")
+
+    first = results(run)
+    without_checksum(rewrite)(run / "step-2")
+    assert train(run)["losses"][:2] == first["losses"]
 
 
 def test_a_failed_write_gives_the_systems_reason_and_the_run_goes_on_later(run, capsys):

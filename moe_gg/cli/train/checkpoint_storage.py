@@ -1,5 +1,6 @@
 """The files of `torch.distributed.checkpoint`, read without trusting them."""
 
+import enum
 import io
 import pickle
 import re
@@ -24,10 +25,19 @@ _PARTS_OF_AN_INDEX = {
 }
 
 
+def _member(kind: Any, name: str) -> enum.Enum:
+    """In place of `getattr`, by which the first releases of Python 3.11 pickle the member of an enum."""
+    if not isinstance(kind, enum.EnumType):
+        raise pickle.UnpicklingError(f"it reads the attribute {name}, which is no part of an index")
+    return kind[name]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib":  # Where it was written, on whichever system.
             return PurePath
+        if (module, name) == ("builtins", "getattr"):
+            return _member
         if name not in (*_PARTS_OF_AN_INDEX.get(module, ()), *INDEX_PARTS.get(module, ())):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of an index")
         return super().find_class(module, name)
