@@ -7,6 +7,7 @@ though the `Op`s inside it may be.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -26,7 +27,8 @@ _Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a k
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 _Record = TypeVar("_Record", bound=type)
 _CONSTANTS: set[type] = {type(None), bool, int, float, str, torch.dtype}
-_MOST_TAPES = 256
+_MOST_TAPES = 1024
+_clock = itertools.count(1)
 _SMALL = 2**20  # temporaries of fewer bytes share one allocation
 
 
@@ -70,6 +72,7 @@ class Tape(DispatchMode):
     def __init__(self, key: Hashable, inputs: Tensors) -> None:
         super().__init__()
         self.recorded, self.complete, self._key = False, True, key
+        self.last_found = 0
         self._launches: list[_Launch] = []
         self._results: list[tuple[int, Any] | None] = []  # a buffer, and how to view it if not as it is
         self._extents = [_extent(t) for t in inputs]
@@ -228,10 +231,18 @@ def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: to
     except TypeError:  # an argument of the wrong type, which the function will name
         return None
     if tape is not None:
+        tape.last_found = next(_clock)
         return tape if tape.complete else None
     if key in tapes:
         return Tape(key, inputs)
     if len(tapes) >= _MOST_TAPES:
-        tapes.clear()
+        _forget_half()
     tapes[key] = None
     return None
+
+
+def _forget_half() -> None:
+    """Kinds that never come again, as a router's with each new token count, must not drive out the others."""
+    by_age = sorted(tapes.copy().items(), key=lambda item: item[1].last_found if item[1] else 0)
+    for key, _ in by_age[: len(by_age) // 2]:
+        tapes.pop(key, None)

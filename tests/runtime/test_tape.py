@@ -156,6 +156,18 @@ def test_another_shape_stride_dtype_or_alignment_is_not_replayed(other):
     assert not kernel.replayed
 
 
+def test_a_tape_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
+    monkeypatch.setattr(tape, "_MOST_TAPES", 8)
+    kernel, passing = Kernel(), Kernel()
+    for _ in range(2):
+        call(kernel, torch.zeros(2, 8))
+    for width in range(1, 41):
+        for _ in range(1 + width % 3):
+            call(passing, torch.zeros(2, width))
+        call(kernel, torch.zeros(2, 8))
+    assert len(kernel.replayed) == 2 * 40 and len(tape.tapes) <= 8
+
+
 def test_torch_kernels_and_overlapping_inputs_prevent_replay():
     x = torch.zeros(2, 8)
     for options in {"extra": lambda x: x + 1}, {"other": x[1]}, {"extra": lambda _: torch.zeros(2, 8)}:

@@ -11,6 +11,7 @@ from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import flops, passes
 from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.in_place import running_sum
+from moe_gg.layers.experts.padding import cut, pad, pad_inputs, tokens_to_add
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.lora import LoRA
@@ -23,7 +24,7 @@ _FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
 
 
 def _forward_layout(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> Any:
-    x, p, up, down, _ = inputs
+    x, p, up, down = inputs[:4]
     out = x.new_empty(x.shape[0], (up if down is None else down).weight.shape[1], dtype=settings.out_dtype)
     h = down and x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype)
     ranks = [each and each.lora and padded_rank(each.lora.a.shape[1]) for each in (up, down)]
@@ -114,9 +115,12 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, call: Call, keep: bool, routes: Tensor, *tensors: Any) -> Tensor:
         seeds, later_seeds = _seeds(call, routes.device)
         inputs, backend = _inputs(call, tensors, seeds, "forward"), call.settings.backend
-        out, *kept = FORWARD(backend, call.settings, inputs, routes, call.num_rows, keep)
+        padding = tokens_to_add(call.settings, inputs, call.num_rows)
+        inputs, routes = pad_inputs(inputs, padding), pad(routes, padding, -1)
+        num_rows = routes.numel() if padding else call.num_rows
+        out, *kept = FORWARD(backend, call.settings, inputs, routes, num_rows, keep)
         ctx.save_for_backward(*tensors, later_seeds, *kept)
-        ctx.call = call
+        ctx.call, ctx.padding, out = call, padding, cut(out, padding)
         # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased.
         return out.clone() if backend != "triton" and torch.compiler.is_compiling() else out
 
@@ -132,13 +136,14 @@ class _Experts(torch.autograd.Function):
         # No generator: Dynamo starts again on reading a stride, and torch 2.14 would find it still running.
         up, down = [w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start])]
         needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
-        inputs = _inputs(call, tensors, seeds, "dgrad")
+        inputs = pad_inputs(_inputs(call, tensors, seeds, "dgrad"), ctx.padding)
         sums: Any = None, None
         if call.held is not None and call.held.accumulate and not torch.compiler.is_compiling():
             nodes = split.next_nodes(ctx)[3:]
             sums = tuple(running_sum(nodes[at.start], tensors[at.start]) for at in (_UP, _DOWN))
-        gradients = _BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, sums, *kept)
-        return None, None, None, *gradients
+        d_out = pad(d_out, ctx.padding)
+        dx, dp, *others = _BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, sums, *kept)
+        return None, None, None, cut(dx, ctx.padding), cut(dp, ctx.padding), *others
 
 
 def refuse_second_derivatives() -> None:

@@ -1,4 +1,4 @@
-"""The matrix work of the experts' passes, for `FlopCounterMode`: every row that there is room for."""
+"""The matrix work of the experts' passes, for `FlopCounterMode`: a row for each of the caller's slots."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ def _per_row(projection: Projection, main: int, by_a: int, by_b: int) -> int:
 
 
 def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> int:
-    return num_rows * sum(_per_row(each, 1, 1, 1) for each in (inputs.up, inputs.down) if each)
+    flops = sum(_per_row(each, 1, 1, 1) for each in (inputs.up, inputs.down) if each)
+    return (num_rows - inputs.spare_rows) * flops
 
 
 def backward(
@@ -28,4 +29,4 @@ def backward(
         if each is not None:
             dw, da, db = bool(wanted.weight), bool(wanted.a), bool(wanted.b)
             flops += _per_row(each, dgrad + dw, dgrad + da, (dgrad or da) + db)
-    return (inputs.x if h is None else h).shape[0] * flops
+    return ((inputs.x if h is None else h).shape[0] - inputs.spare_rows) * flops

@@ -28,7 +28,7 @@ def _projection(name: str, w: Weight, bias: Tensor | None, lora: LoRA | None) ->
 
 
 def _settings(inputs: Any, activation: Activation, recipe: Recipe, backend: str) -> Settings:
-    x, _, (_, w_up, b_up, lora_up), (_, w_down, b_down, lora_down), _ = inputs
+    x, _, (_, w_up, b_up, lora_up), (_, w_down, b_down, lora_down) = inputs[:4]
     dtype = checks.compute_dtype(x, {"w_up": w_up, "w_down": w_down, "b_up": b_up, "b_down": b_down})
     if x.ndim == 0:
         raise ValueError("x must be [..., D]; got a scalar")

@@ -40,6 +40,7 @@ class Inputs(NamedTuple):
     up: Projection
     down: Projection | None = None
     seeds: Tensor | None = None  # for stochastic rounding
+    spare_rows: int = 0  # that padding has added
 
 
 @crosses
@@ -68,7 +69,7 @@ def _by_token(y_RD: Tensor, p_TK: Tensor | None, run: Run, weighted: bool) -> Te
 
 def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> list[Any]:
     """The result and, if there is a backward pass to `keep` them for, h, each LoRA's u, and the plan."""
-    x_TD, p_TK, up, down, _ = inputs
+    x_TD, p_TK, up, down = inputs[:4]
     (E, h_width, _), h_RH, u_down = up.weight.shape, None, None
     label("plan")
     plan = make_plan(routes, E, num_rows, target_of(x_TD.device, settings.backend))
@@ -89,7 +90,7 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sum
     A weight's is added to its tensor in `sums` instead, where it has one.
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
-    (x_TD, p_TK, up, down, _), (h, u_up, u_down, *plan) = inputs, kept
+    (x_TD, p_TK, up, down), (h, u_up, u_down, *plan) = inputs[:4], kept
     (E, _, h_width), R = up.weight.shape, (x_TD if h is None else h).shape[0]
     run, dgrad = _run(settings, inputs, restore_plan(plan, E, R, p_TK), R, h_width), settings.recipe.dgrad
     dx_TD = dp_TK = dw_up = da_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
