@@ -11,7 +11,7 @@ from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import flops, passes
 from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.in_place import running_sum
-from moe_gg.layers.experts.padding import cut, pad, pad_inputs, tokens_to_add
+from moe_gg.layers.experts.padding import cut, pad, tokens_to_add
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.lora import LoRA
@@ -116,7 +116,7 @@ class _Experts(torch.autograd.Function):
         seeds, later_seeds = _seeds(call, routes.device)
         inputs, backend = _inputs(call, tensors, seeds, "forward"), call.settings.backend
         padding = tokens_to_add(call.settings, inputs, call.num_rows)
-        inputs, routes = pad_inputs(inputs, padding), pad(routes, padding, -1)
+        inputs, routes = pad(inputs, routes, padding)
         num_rows = routes.numel() if padding else call.num_rows
         out, *kept = FORWARD(backend, call.settings, inputs, routes, num_rows, keep)
         ctx.save_for_backward(*tensors, later_seeds, *kept)
@@ -136,12 +136,11 @@ class _Experts(torch.autograd.Function):
         # No generator: Dynamo starts again on reading a stride, and torch 2.14 would find it still running.
         up, down = [w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start])]
         needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
-        inputs = pad_inputs(_inputs(call, tensors, seeds, "dgrad"), ctx.padding)
+        inputs, d_out = pad(_inputs(call, tensors, seeds, "dgrad"), d_out, ctx.padding)
         sums: Any = None, None
         if call.held is not None and call.held.accumulate and not torch.compiler.is_compiling():
             nodes = split.next_nodes(ctx)[3:]
             sums = tuple(running_sum(nodes[at.start], tensors[at.start]) for at in (_UP, _DOWN))
-        d_out = pad(d_out, ctx.padding)
         dx, dp, *others = _BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, sums, *kept)
         return None, None, None, cut(dx, ctx.padding), cut(dp, ctx.padding), *others
 
