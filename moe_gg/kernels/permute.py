@@ -1,7 +1,5 @@
 """Moving rows between token order and expert order, and into a longer batch."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -135,27 +133,20 @@ def _add_tokens(sources, outs, widths, T, BLOCK: tl.constexpr):
             tl.store(outs[i] + at, tl.load(sources[i] + at, inside & (token < T), filler), inside)
 
 
-_compiled_for: set[Any] = set()
-
-
 def add_tokens(tensors: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
-    """Matrices with a row for each token, and that many more rows: of -1 for ids, and otherwise of 0.
-
-    For a count of 0 the kernel is only compiled, to spare a later step that.
-    """
-    device, widths = tensors[0].device, tuple([t.shape[1] for t in tensors])
-    if count:
-        T, sources = tensors[0].shape[0], tuple([t.contiguous() for t in tensors])
-        tensors = tuple([t.new_empty(T + count, width) for t, width in zip(sources, widths, strict=True)])
-        launch(_add_tokens, (T + count,), device, sources, tensors, widths, T, _TILE_ELEMENTS)
-    elif (kind := (device, widths, *[t.dtype for t in tensors])) not in _compiled_for:
-        blanks = tuple([t.new_empty(0) for t in tensors])
-        compile_kernel(_add_tokens, device, blanks, blanks, widths, 0, _TILE_ELEMENTS)
-        _compiled_for.add(kind)
-    return tensors
+    """Matrices with a row for each token, and that many more rows: of -1 for ids, and otherwise of 0."""
+    T, sources = tensors[0].shape[0], tuple([t.contiguous() for t in tensors])
+    widths = tuple([t.shape[1] for t in sources])
+    outs = tuple([t.new_empty(T + count, width) for t, width in zip(sources, widths, strict=True)])
+    launch(_add_tokens, (T + count,), outs[0].device, sources, outs, widths, T, _TILE_ELEMENTS)
+    return outs
 
 
 def add_tokens_torch(tensors: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
-    if not count:
-        return tensors
     return tuple(F.pad(t, (0, 0, 0, count), value=0 if t.is_floating_point() else -1) for t in tensors)
+
+
+def compile_add_tokens(*tensors: Tensor) -> None:
+    """To spare a later step that, with a count that needs it."""
+    widths = tuple([t.shape[1] for t in tensors])
+    compile_kernel(_add_tokens, tensors[0].device, tensors, tensors, widths, 0, _TILE_ELEMENTS)

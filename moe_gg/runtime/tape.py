@@ -28,7 +28,6 @@ _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 _Record = TypeVar("_Record", bound=type)
 _CONSTANTS: set[type] = {type(None), bool, int, float, str, torch.dtype}
 _MOST_TAPES = 1024
-_clock = itertools.count(1)
 _SMALL = 2**20  # temporaries of fewer bytes share one allocation
 
 
@@ -197,6 +196,7 @@ def _extent(t: Tensor | None) -> range:
 
 
 tapes: dict[Hashable, Tape | None] = {}  # None after the first call of a kind
+_clock = itertools.count(1)
 
 
 def holds_no_tensor(record: _Record) -> _Record:

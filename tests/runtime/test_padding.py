@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
+from moe_gg.kernels import permute
 from moe_gg.layers.experts import padding
 from moe_gg.layers.experts.passes import Inputs
 from moe_gg.runtime import tape
@@ -64,6 +65,18 @@ def test_a_counted_and_checkpointed_forward_is_as_any_other(device):
         experts(x, **inputs).sum().backward()
     assert counter.get_total_flops() == 2 * flops
     assert x.grad.any() and torch.equal(checkpointed, x.grad)
+
+
+def test_a_count_that_needs_no_padding_compiles_it_for_both_passes(device, monkeypatch):
+    kinds = []
+
+    def note(kernel, device, sources, outs, widths, *rest):
+        kinds.append(([t.dtype for t in sources], widths))
+
+    monkeypatch.setattr(permute, "compile_kernel", note)
+    run(experts, experts_inputs(device, torch.bfloat16, T=32, E=2))
+    half = torch.bfloat16
+    assert kinds == [([half, half, torch.int64], (64, 2, 2)), ([half] * 3, (64, 2, 64))]
 
 
 @pytest.mark.gpu

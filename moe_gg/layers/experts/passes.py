@@ -74,6 +74,8 @@ def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, k
     label("plan")
     plan = make_plan(routes, E, num_rows, target_of(x_TD.device, settings.backend))
     run = _run(settings, inputs, plan, num_rows, h_width)
+    if keep and p_TK is not None and run.target.kernels:  # here, where a played tape does not pay for it
+        permute.compile_add_tokens(x_TD, p_TK, routes)
     if down is None:
         y_RD, _, u_up = project(x_TD, up, None, run, Epilogue(settings.out_dtype), casting=False)
     else:
@@ -94,6 +96,8 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sum
     (E, _, h_width), R = up.weight.shape, (x_TD if h is None else h).shape[0]
     run, dgrad = _run(settings, inputs, restore_plan(plan, E, R, p_TK), R, h_width), settings.recipe.dgrad
     dx_TD = dp_TK = dw_up = da_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
+    if p_TK is not None and run.target.kernels:
+        permute.compile_add_tokens(x_TD, p_TK, dout)
 
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run)
