@@ -103,12 +103,14 @@ def test_each_input_can_train_alone(backend, device):
 
 @pairs(0)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["plain", "autocast"])
-def test_backward_holds_only_h_and_the_routing(recipe, backend, device, dtype):
+def test_backward_holds_only_h_and_the_routing(recipe, backend, device, dtype, monkeypatch):
+    """The kernels pad the batch, here in the interpreter too, and must not keep the padded x."""
+    monkeypatch.setattr("moe_gg.layers.experts.padding._plays_tapes", lambda *_: backend == "triton")
     layer, x = make_layer(recipe, backend, device, dtype), make_tokens(device, dtype=dtype)
     with Watch() as watch, torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
         out = layer(x)
-    rows = TOKENS * TOP_K
-    h, routing = rows * 2 * HIDDEN * 2, 32 * rows + 8 * TOKENS * EXPERTS + 64 * EXPERTS
+    rows = (TOKENS + -TOKENS % 32 * (backend == "triton")) * TOP_K
+    h, routing = rows * 2 * HIDDEN * 2, 32 * TOKENS * TOP_K + 8 * TOKENS * EXPERTS + 64 * EXPERTS
     narrowed_x = TOKENS * DIM * 2 * (dtype == torch.float32)
     assert routing < TOKENS * DIM * 2, "the allowance would hide a copy of x"
     assert h <= watch.held_bytes(out, x, *layer.parameters(), *layer.buffers()) <= h + routing + narrowed_x
