@@ -70,9 +70,9 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    from moe_gg.runtime import tape
+    from moe_gg.runtime import launch_cache
 
-    tape.tapes.clear()  # a recorded pass would not see a test's own choice of tiles
+    launch_cache.tapes.clear()  # a recorded pass would not see a test's own choice of tiles
     torch.manual_seed(0)
 
 

@@ -13,9 +13,9 @@ from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.trainer import Trainer, check_finite
-from moe_gg.integrations.comparing.bounds import MARGIN, expected_noise
-from moe_gg.integrations.comparing.experts import on_reference
-from moe_gg.integrations.comparing.parity import Reference
+from moe_gg.integrations.parity.bounds import MARGIN, expected_noise
+from moe_gg.integrations.parity.experts import on_reference
+from moe_gg.integrations.parity.parity import Reference
 from moe_gg.layers.explain import explain
 from moe_gg.recipe import PRESETS
 

@@ -13,12 +13,13 @@ from torch import Tensor
 from moe_gg.cli.arguments import check_seed, check_writable
 from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import device_from
-from moe_gg.integrations import from_pretrained, swap
-from moe_gg.integrations.comparing.experts import find_experts, on_reference, with_recipe
-from moe_gg.integrations.comparing.parity import Reference
-from moe_gg.integrations.comparing.report import ParityReport, largest
+from moe_gg.integrations.checkpoints.loading import from_pretrained
 from moe_gg.integrations.packed.packing import Wanted
-from moe_gg.integrations.routing.record import record_routing
+from moe_gg.integrations.parity.experts import find_experts, on_reference, with_recipe
+from moe_gg.integrations.parity.parity import Reference
+from moe_gg.integrations.parity.report import ParityReport, largest
+from moe_gg.integrations.replay.record import record_routing
+from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import PRESETS, Recipe
 
 FLAGS = ("experts", "tokens", "dtype", "plot")  # that mean nothing without --model

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from moe_gg.layers.experts.held_casts import reuse_weight_casts
-from moe_gg.layers.router import Router
-from moe_gg.layers.training.balancing import routing_stats, set_aux_loss_scale, update_balance
+from moe_gg.layers.experts.weight_cache import reuse_weight_casts
+from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
+from moe_gg.layers.router.module import Router
 
 
 class MoECallback(TrainerCallback):

@@ -7,9 +7,9 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization.transform_module import register_quantize_module_handler
 
-from moe_gg.integrations.adapters import find_site
-from moe_gg.integrations.swapping.bypass import callers, watch
-from moe_gg.integrations.swapping.swap import swap
+from moe_gg.integrations.swap.bypass import callers, watch
+from moe_gg.integrations.swap.families import find_site
+from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import Recipe
 
 __all__ = ["MoETrainingConfig", "experts_filter"]

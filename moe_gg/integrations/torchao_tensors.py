@@ -9,7 +9,7 @@ from torchao.prototype.mx_formats.utils import from_blocked
 from torchao.quantization.quantize_.common import KernelPreference
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.kernels.cast.twin import aligned
+from moe_gg.kernels.cast.fallback import aligned
 
 _ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float4_e2m1fn_x2: "e2m1"}
 

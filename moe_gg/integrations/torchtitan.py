@@ -13,9 +13,9 @@ from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
 from moe_gg.activation import Activation
-from moe_gg.integrations.swapping.gates import recognise
-from moe_gg.integrations.swapping.sites import foreign_forward, is_hooked, origin
-from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.integrations.swap.activation import recognise
+from moe_gg.integrations.swap.sites import foreign_forward, is_hooked, origin
+from moe_gg.integrations.swap.snapshots import Snapshot
 from moe_gg.layers.experts.functions import grouped_experts
 from moe_gg.layers.grouped_gemm import grouped_gemm
 from moe_gg.recipe import Recipe

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
-from moe_gg.integrations import switch
 from moe_gg.integrations.callback import MoECallback
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.running import Options, checked, follow_gate, run_experts
-from moe_gg.integrations.swapping.gates import ANY_WIDTH, UNKNOWN, Finding, examine
-from moe_gg.integrations.swapping.probing import in_mode, isolated, response, same_response, sample, stand_in
-from moe_gg.integrations.swapping.sites import Site, foreign_forward, origin, stored, whole_shape
-from moe_gg.integrations.swapping.snapshots import Snapshot
+from moe_gg.integrations.swap import switch
+from moe_gg.integrations.swap.activation import ANY_WIDTH, UNKNOWN, Finding, examine
+from moe_gg.integrations.swap.forward import Options, checked, follow_gate, run_experts
+from moe_gg.integrations.swap.probing import in_mode, isolated, response, same_response, sample, stand_in
+from moe_gg.integrations.swap.sites import Site, foreign_forward, origin, stored, whole_shape
+from moe_gg.integrations.swap.snapshots import Snapshot
 from moe_gg.layers.checks import Weight
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import untraced

@@ -1,1 +1,1 @@
-"""Kernels, their launchers, and their twins in plain torch."""
+"""Kernels, their launchers, and their fallbacks in plain torch."""

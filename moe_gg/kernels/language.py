@@ -51,7 +51,7 @@ def store_or_add(pointers, value, mask, ADDS: tl.constexpr):
 
 
 def wide(x: torch.Tensor) -> torch.Tensor:
-    """For the twins: x in the dtype that sums and activations are computed in."""
+    """For the fallbacks: x in the dtype that sums and activations are computed in."""
     return x if x.dtype == torch.float64 else x.float()
 
 

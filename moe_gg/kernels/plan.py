@@ -117,7 +117,7 @@ def _from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int 
 
 
 def save_plan(plan: Plan, target: Target) -> list[Any]:
-    """The kernels' one buffer, or the twins' tensors."""
+    """The kernels' one buffer, or the fallbacks' tensors."""
     whole = plan.groups
     return [whole.as_strided([whole.untyped_storage().nbytes() // 4], [1])] if target.kernels else [*plan]
 
@@ -265,12 +265,12 @@ def make_plan(index: Tensor, num_groups: int, num_rows: int, target: Target) -> 
 
 
 def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:
-    """For the twins: each row's group (the last for rows that have none), and whether it has one."""
+    """For the fallbacks: each row's group (the last for rows that have none), and whether it has one."""
     return formats.row_groups(plan.groups[:, 1], num_rows)
 
 
 def pad_to_tiles(x: Tensor, plan: Plan) -> Tensor:
-    """For the twins: x in the layout of a cast of columns, each group padded with zeros to whole tiles."""
+    """For the fallbacks, x in the layout of a cast of columns, each group zero-padded to whole tiles."""
     source = plan.tiles[:, 1:2] + torch.arange(TILE_ROWS, device=x.device)
     source = torch.where(source < plan.tiles[:, 2:3], source, x.shape[0])  # padding reads an added row
     return F.pad(x, (0, 0, 0, 1))[source.flatten()]

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from moe_gg.formats import Quantized
 from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.kernels.permute import zero_tail, zero_tail_torch
 from moe_gg.kernels.plan import plan_groups, plan_groups_torch
 from moe_gg.layers import checks
@@ -187,28 +187,28 @@ def _check_same_groups(a: Tensor, b: Tensor, problem: str) -> None:
 
 
 def _scaled_product(
-    a: Weight, b: Weight, ends: Tensor, wgrad: bool, dtype: torch.dtype, backend: str
+    a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, dtype: torch.dtype, backend: str
 ) -> Tensor:
     target = target_of(ends.device, backend)
     plan = target.pick(plan_groups, plan_groups_torch)(ends, a.shape[0])
-    if wgrad:
-        return contraction(Operand(a), Operand(b), plan, target, dtype)
-    y = rows(Operand(a), Operand(b), plan, Epilogue(dtype), target).y
+    if is_wgrad:
+        return wgrad(Operand(a), Operand(b), plan, target, dtype)
+    y = gemm(Operand(a), Operand(b), plan, Epilogue(dtype), target).y
     return target.pick(zero_tail, zero_tail_torch)(y, plan)
 
 
-def _scaled_layout(a: Weight, b: Weight, ends: Tensor, wgrad: bool, dtype: torch.dtype, _: str) -> Tensor:
-    shape = (ends.shape[0], a.shape[1], b.shape[1]) if wgrad else (a.shape[0], b.shape[-2])
+def _scaled_layout(a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, dtype: torch.dtype, _: str) -> Tensor:
+    shape = (ends.shape[0], a.shape[1], b.shape[1]) if is_wgrad else (a.shape[0], b.shape[-2])
     return ends.new_empty(shape, dtype=dtype)
 
 
-def _scaled_flops(a: Weight, b: Weight, ends: Tensor, wgrad: bool, *_: object) -> int:
-    return 2 * a.shape[0] * a.shape[1] * b.shape[-1 if wgrad else -2]
+def _scaled_flops(a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, *_: object) -> int:
+    return 2 * a.shape[0] * a.shape[1] * b.shape[-1 if is_wgrad else -2]
 
 
 _SCALED = Op(_scaled_product, fake=_scaled_layout, flops=_scaled_flops)
 
 
-def _run(a: Weight, b: Weight, ends: Tensor, wgrad: bool, dtype: torch.dtype, backend: str) -> Tensor:
+def _run(a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, dtype: torch.dtype, backend: str) -> Tensor:
     backend = resolve_backend(backend, Operand(a).data)
-    return _SCALED(backend, a, b, ends, wgrad, dtype, backend)
+    return _SCALED(backend, a, b, ends, is_wgrad, dtype, backend)

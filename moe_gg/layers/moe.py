@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from moe_gg.activation import Activation
 from moe_gg.layers.experts.functions import grouped_experts, moe_experts
-from moe_gg.layers.experts.held_casts import WeightCasts
+from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.layers.initial import Drawn
-from moe_gg.layers.router import Router, RoutingConfig, checked_size, refuse_routing_field
-from moe_gg.layers.training.loans import Loans, lent
+from moe_gg.layers.peft import Loans, lent
+from moe_gg.layers.router.module import Router, RoutingConfig, checked_size, refuse_routing_field
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
 from moe_gg.runtime.torch_private import children, unsafe_view

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.kernels.cast import launcher, twin
+from moe_gg.kernels.cast import fallback, launcher
 from moe_gg.kernels.plan import plan_groups, plan_groups_torch
 from moe_gg.layers.checks import group_ends, kind_of
 from moe_gg.recipe import Cast
@@ -97,33 +97,38 @@ def _quantize(
 
 
 def _cast(
-    x: Tensor, ends: Tensor, seeds: Tensor | None, cast: Cast, options: tuple[bool, ...], twins: bool = False
+    x: Tensor,
+    ends: Tensor,
+    seeds: Tensor | None,
+    cast: Cast,
+    options: tuple[bool, ...],
+    fallbacks: bool = False,
 ) -> list[Tensor | None]:
     """Data, scale and global scale of each cast, then, if it is grouped, the plan's ends."""
     (grouped, rows, columns), seed = options, (None, None) if seeds is None else (seeds[:1], seeds[1:])
     if x.ndim == 3 or cast.format.lines > 1:
-        cast_weight = twin.cast_weight_torch if twins else launcher.cast_weight
+        cast_weight = fallback.cast_weight_torch if fallbacks else launcher.cast_weight
         stack = x if x.ndim == 3 else x[None]
         casts = [cast_weight(stack, cast, seed=seed[0])] if rows else []
         casts += [cast_weight(stack.mT, cast, seed=seed[1]).mT] if columns else []
         return [part for q in casts for part in _parts(q, ... if x.ndim == 3 else 0)]
 
-    plan = (plan_groups_torch if twins else plan_groups)(ends, x.shape[0])
-    cast_rows = twin.cast_rows_torch if twins else launcher.cast_rows
+    plan = (plan_groups_torch if fallbacks else plan_groups)(ends, x.shape[0])
+    cast_rows = fallback.cast_rows_torch if fallbacks else launcher.cast_rows
     both = cast_rows(x, plan, cast if rows else None, cast if columns else None, seed=seed[0])
     casts = [q for q in both if q is not None]
     if not grouped:
         return [part for q in casts for part in _parts(_unpadded(q), ...)]
-    for q in () if twins else casts:
+    for q in () if fallbacks else casts:
         launcher.zero_undefined(q, plan)
     return [part for q in casts for part in _parts(q, ...)] + [plan.ends.clone()]
 
 
 def _cast_torch(*args: Any) -> list[Tensor | None]:
-    return _cast(*args, twins=True)  # type: ignore[misc]
+    return _cast(*args, fallbacks=True)  # type: ignore[misc]
 
 
-_CAST = Op(_cast, _cast_torch, fake=_cast_torch)  # the twins lay out their results as the kernels do
+_CAST = Op(_cast, _cast_torch, fake=_cast_torch)  # the fallbacks lay out their results as the kernels do
 
 
 def _unpadded(q: Quantized) -> Quantized:

@@ -1,4 +1,4 @@
-"""The one way to call into the kernels: as a twin, through Inductor, as a registered op, or directly."""
+"""The one way to call into the kernels: as a fallback, through Inductor, as a registered op, or directly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from moe_gg.runtime import tape
+from moe_gg.runtime import launch_cache
 from moe_gg.runtime.crossing import Flat, flatten, unflatten
 from moe_gg.runtime.launch import listener
 from moe_gg.runtime.tensors import PLAIN, is_tracing
@@ -18,12 +18,12 @@ _SCHEMA = "(str text, Tensor[] tensors, SymInt[]? integers, float[]? floats{}) -
 
 
 class Op:
-    """`kernel(*args)`, or `twin(*args)`, which defaults to the same function.
+    """`kernel(*args)`, or `fallback(*args)`, which defaults to the same function.
 
     Arguments are tensors, numbers, strings, recipes and such, in tuples and in records that `crosses` marks.
     The result is one tensor if the kernel is annotated so, and otherwise a list of tensors and Nones.
 
-    fake: gives the result's layout. Without it nothing is registered, and a trace follows the twin.
+    fake: gives the result's layout. Without it nothing is registered, and a trace follows the fallback.
     updates: the place of an argument that the kernel writes to.
     flops: from `args` to their matrix work, for `FlopCounterMode`.
     gradients: from `args`, the results' gradients and which tensors need one, to those tensors' gradients.
@@ -33,7 +33,7 @@ class Op:
     def __init__(
         self,
         kernel: Function,
-        twin: Function | None = None,
+        fallback: Function | None = None,
         *,
         fake: Function | None = None,
         updates: int | None = None,
@@ -41,7 +41,12 @@ class Op:
         gradients: Function | None = None,
         waits: bool = False,
     ) -> None:
-        self.kernel, self.twin, self.updates, self.gradients = kernel, twin or kernel, updates, gradients
+        self.kernel, self.fallback, self.updates, self.gradients = (
+            kernel,
+            fallback or kernel,
+            updates,
+            gradients,
+        )
         self._single = kernel.__annotations__.get("return") is Tensor
         self._compiled: Function | None = None
         self._op = None if fake is None else self._register(fake, flops, waits)
@@ -49,14 +54,14 @@ class Op:
     def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
         """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
         if backend != "triton":
-            return (self._by_inductor() if backend == "inductor" else self.twin)(*args)
+            return (self._by_inductor() if backend == "inductor" else self.fallback)(*args)
         if not dispatched and (self.gradients or is_tracing()):
             return self.registered(*args)
         if listener.on_launch is not None:  # part of a call that is being recorded
             return self.kernel(*args)
         kind: list[Any] = [self.kernel]
         inputs: list[Tensor] = []
-        tape.collect(args, kind, inputs)
+        launch_cache.collect(args, kind, inputs)
         if type(inputs[0]) not in PLAIN and not dispatched:
             return self.registered(*args)
         device = inputs[0].device
@@ -64,7 +69,7 @@ class Op:
             with torch.cuda.device(device):
                 return self(backend, *args, dispatched=True)
         addresses = [t.data_ptr() for t in inputs]
-        if (found := tape.find(kind, inputs, addresses, device)) is None:
+        if (found := launch_cache.find(kind, inputs, addresses, device)) is None:
             return self.kernel(*args)
         if found.recorded:
             return found.play(addresses, device)
@@ -75,15 +80,15 @@ class Op:
 
     def _by_inductor(self) -> Function:
         if torch.compiler.is_compiling():
-            return self.twin
+            return self.fallback
         if self._compiled is None:  # every layer shares it, and under fullgraph the usual limit is an error
-            self._compiled = with_recompiles(torch.compile(self.twin, fullgraph=True), 256)
+            self._compiled = with_recompiles(torch.compile(self.fallback, fullgraph=True), 256)
         return self._compiled
 
     def registered(self, *args: Any) -> Any:
         """The kernel through the dispatcher, where a trace sees it as one op."""
         if self._op is None:
-            return self.twin(*args)
+            return self.fallback(*args)
         flat, at = Flat([], [], [], []), self.updates
         flatten(args if at is None else args[:at] + args[at + 1 :], flat)
         updated = () if at is None else (args[at],)

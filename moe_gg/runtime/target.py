@@ -1,4 +1,4 @@
-"""What computes: the Triton kernels on some GPU, their torch twins, or the twins compiled by Inductor."""
+"""The backends: the Triton kernels on some GPU, their torch fallbacks, or those compiled by Inductor."""
 
 import functools
 import os
@@ -21,23 +21,23 @@ class Target(NamedTuple):
     sms: int = 4
     shared_memory: int = 99 * 1024  # bytes that one block may use
     gluon: bool = False  # whether Hopper's own kernels run
-    kernels: bool = True  # or else the twins do
+    kernels: bool = True  # or else the fallbacks do
 
     @property
     def warp_mma(self) -> bool:
         """Whether the tensor cores take both operands from registers, as on Ampere, Ada and sm_120."""
         return 0 < self.capability < 90 or self.capability >= 120
 
-    def pick(self, kernel: _Step, twin: _Step) -> _Step:
-        return kernel if self.kernels else twin
+    def pick(self, kernel: _Step, fallback: _Step) -> _Step:
+        return kernel if self.kernels else fallback
 
 
-TWINS = Target(kernels=False)
+FALLBACKS = Target(kernels=False)
 
 
 def target_of(device: torch.device, backend: str = "triton") -> Target:
     """For a resolved backend. MOE_GG_GLUON=0 asks for the portable kernels on Hopper too."""
-    return _kernels_on(device, os.environ.get("MOE_GG_GLUON") != "0") if backend == "triton" else TWINS
+    return _kernels_on(device, os.environ.get("MOE_GG_GLUON") != "0") if backend == "triton" else FALLBACKS
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def test_traces_with_no_graph_break(recipe, backend, device):
     layer, x = make_layer(recipe, backend, device), make_tokens(device)
     compiler = (
         "aot_eager" if recipe == "bf16" or backend == "triton" else "eager"
-    )  # the twins' graphs are long
+    )  # the fallbacks' graphs are long
     assert_identical(step(layer, x, torch.compile(layer, fullgraph=True, backend=compiler)), step(layer, x))
 
 

@@ -11,6 +11,7 @@ FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for pat
 # A file imports from its own part, and from those on later lines.
 LEVELS = [
     "__init__ __main__",
+    "stored",
     "cli",
     "integrations",
     "layers",

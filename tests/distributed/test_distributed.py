@@ -172,7 +172,9 @@ def count_rows():
     x, weights = torch.randn(4, DIM), torch.rand(4, TOP_K)
     ids = torch.tensor([[0, 1, 2], [3, 4, 5], [-1, 8, 7], [-1, 99, -9]])
     want = plain.experts(x, ids, weights)
-    with mock.patch("moe_gg.layers.expert_parallel.moe_experts", wraps=moe_gg.moe_experts) as local_work:
+    with mock.patch(
+        "moe_gg.layers.parallel.expert_parallel.moe_experts", wraps=moe_gg.moe_experts
+    ) as local_work:
         assert relative_error(layer.experts(x, ids, weights), want) < 1e-6
     assert len(local_work.call_args.args[0]) == 2 * 2  # Two tokens from each rank, for four or three slots.
     assert local_work.call_args.kwargs["_max_rows"] == 2 * [4, 3][dist.get_rank()]

@@ -26,7 +26,7 @@ def compare():
         )
         for _ in range(2):  # DDP rebuilds its buckets after the first step
             layer.zero_grad()
-            spy = mock.patch.object(projection, "contraction", wraps=projection.contraction)
+            spy = mock.patch.object(projection, "wgrad", wraps=projection.wgrad)
             with moe_gg.reuse_weight_casts(model, accumulate=True), spy as products:
                 for i, x in enumerate(xs[:, dist.get_rank()]):
                     with contextlib.nullcontext() if syncs or i == 2 else model.no_sync():

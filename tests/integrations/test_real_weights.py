@@ -8,7 +8,7 @@ from parity_faults import with_fault
 from support import relative_error
 
 import moe_gg
-from moe_gg.integrations.comparing.parity import Reference
+from moe_gg.integrations.parity.parity import Reference
 from moe_gg.recipe import PRESETS
 
 transformers = pytest.importorskip("transformers")

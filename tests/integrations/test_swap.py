@@ -11,7 +11,7 @@ from torch import nn
 
 import moe_gg
 from moe_gg import Activation, reference
-from moe_gg.integrations.swapping.gates import recognise
+from moe_gg.integrations.swap.activation import recognise
 
 tiny_models = pytest.importorskip("tiny_models")
 moe = pytest.importorskip("transformers.integrations.moe")

@@ -8,7 +8,7 @@ from support import relative_error
 
 import moe_gg
 from moe_gg import RoutingConfig
-from moe_gg.layers.router import Router
+from moe_gg.layers.router.module import Router
 
 tiny_models = pytest.importorskip("tiny_models")
 UNFUSED = {"dbrx", "jetmoe", "aria_text"}  # Aria is fused once transformers puts it on the interface

@@ -1,4 +1,4 @@
-"""The Triton casts give the bits of their twins."""
+"""The Triton casts give the bits of their fallbacks."""
 
 import pytest
 import torch
@@ -8,13 +8,13 @@ from support import relative_error
 
 from moe_gg import Activation
 from moe_gg.formats import FORMATS, Format, stored_values
+from moe_gg.kernels.cast import fallback
 from moe_gg.kernels.cast import launcher as casts
-from moe_gg.kernels.cast import twin
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
 from moe_gg.recipe import PRESETS, Cast
-from moe_gg.runtime.target import TWINS, target_of
+from moe_gg.runtime.target import FALLBACKS, target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -60,7 +60,7 @@ def assert_same(got, want, plan=None, inexact=False):
 
 def check_rows(x, plan, rows, columns, **options):
     options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=x.device)
-    got, want = (f(x, plan, rows, columns, **options) for f in (casts.cast_rows, twin.cast_rows_torch))
+    got, want = (f(x, plan, rows, columns, **options) for f in (casts.cast_rows, fallback.cast_rows_torch))
     for cast, a, b in zip((rows, columns), got, want, strict=True):
         assert (a is None) == (b is None) == (cast is None)
         if cast is not None:
@@ -69,7 +69,7 @@ def check_rows(x, plan, rows, columns, **options):
 
 def check_weight(w, cast, **options):
     options["seed"] = torch.randint(-(2**63), 2**63 - 1, (1,), device=w.device)
-    assert_same(casts.cast_weight(w, cast, **options), twin.cast_weight_torch(w, cast, **options))
+    assert_same(casts.cast_weight(w, cast, **options), fallback.cast_weight_torch(w, cast, **options))
 
 
 @pytest.mark.slow_except("fp8", "mxfp4_training")
@@ -111,7 +111,7 @@ def test_both_layouts_of_a_weight_from_one_read(name, transposed, device):
     w, recipe = varied(2, 150, 139, device=device, dtype=torch.float32), PRESETS[name]
     w, both, decoded = w.mT if transposed else w, (recipe.forward.right, recipe.dgrad.right), name == "nvfp4"
     for got, source, cast in zip(casts.cast_weight_both(w, both, decoded), (w, w.mT), both, strict=True):
-        assert_same(got, twin.cast_weight_torch(source, cast, decoded=decoded))
+        assert_same(got, fallback.cast_weight_torch(source, cast, decoded=decoded))
 
 
 @pytest.mark.slow_except("fp8_128x128", "nvfp4_16x16-False")
@@ -138,7 +138,7 @@ def test_subnormal_nvfp4_scales(largest, decoded, device):
 @pytest.mark.slow_except("fp8_128x128")
 @pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by lines", "by experts"])
 @pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensorwise", "nvfp4_16x16", "nvfp4_training"])
-def test_a_weight_that_the_twin_casts_in_pieces(name, shape, device):
+def test_a_weight_that_the_fallback_casts_in_pieces(name, shape, device):
     check_weight(varied(*shape, device=device), CASTS[name])
 
 
@@ -195,7 +195,7 @@ def test_given_a_plan_only_experts_with_rows_are_cast(ids, routed, transposed, d
 
 
 def test_stochastic_rounding_without_a_seed_is_an_error(device):
-    for cast_weight in casts.cast_weight, twin.cast_weight_torch:
+    for cast_weight in casts.cast_weight, fallback.cast_weight_torch:
         with pytest.raises(ValueError, match="needs a seed"):
             cast_weight(torch.ones(1, 4, 32, device=device), CASTS["mxfp4_training"])
 
@@ -221,14 +221,14 @@ def test_casts_fused_with_the_activation(activation, width, name, weighted, deco
     backward = Epilogue(h.dtype, None, activation, not weighted, Casts(a_cast, cast, cast), h, p)
 
     def cast_both(x, decoded=False):
-        return twin.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
+        return fallback.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
 
     a_rows = finish(h, plan, forward, target_of(h.device)).a
-    assert_same(a_rows, cast_both(finish(h, plan, forward, TWINS).a, decoded)[0], plan, inexact=True)
-    dh, a, dp, _ = finish(da, plan, backward, TWINS)
+    assert_same(a_rows, cast_both(finish(h, plan, forward, FALLBACKS).a, decoded)[0], plan, inexact=True)
+    dh, a, dp, _ = finish(da, plan, backward, FALLBACKS)
     kept, a_columns, dp_parts, dh_casts = finish(da, plan, backward, target_of(h.device))
-    twins = *cast_both(dh), twin.cast_rows_torch(a, plan, None, a_cast)[1]
-    for ours, wanted in zip([*dh_casts, a_columns], twins, strict=True):
+    fallbacks = *cast_both(dh), fallback.cast_rows_torch(a, plan, None, a_cast)[1]
+    for ours, wanted in zip([*dh_casts, a_columns], fallbacks, strict=True):
         assert_same(ours, wanted, plan, inexact=True)
     if weighted:
         assert kept is None and relative_error(dp_parts[:end].sum(1), dp[:end, 0]) < 1e-5

@@ -10,15 +10,15 @@ from support import relative_error
 
 import moe_gg
 from moe_gg import Activation, Quantized, quantize
-from moe_gg.kernels.cast.twin import cast_rows_torch
+from moe_gg.kernels.cast.fallback import cast_rows_torch
 from moe_gg.kernels.epilogue.request import Epilogue, Update
-from moe_gg.kernels.gemm import portable, portable_quantized, products, select, thin
+from moe_gg.kernels.gemm import grouped, portable, portable_quantized, select, thin
 from moe_gg.kernels.gemm.operands import Operand, Route, route
 from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import Cast
 from moe_gg.runtime import target, triton
 from moe_gg.runtime.launch import listener
-from moe_gg.runtime.target import TWINS, Target, target_of
+from moe_gg.runtime.target import FALLBACKS, Target, target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 BF16, SWIGLU = torch.bfloat16, Activation()
@@ -88,12 +88,12 @@ def exact(value):
 
 
 def check_rows(a, w, plan, epilogue, chosen):
-    got = products.rows(a, Operand(w), plan, epilogue, chosen)
-    want = products.rows(exact(a), Operand(exact(w)), plan, exact(epilogue), TWINS)
+    got = grouped.gemm(a, Operand(w), plan, epilogue, chosen)
+    want = grouped.gemm(exact(a), Operand(exact(w)), plan, exact(epilogue), FALLBACKS)
     if want.dp is not None:
         got, want = (each._replace(dp=each.dp.sum(1)) for each in (got, want))
-    for name, ours, twins in zip(want._fields, got, want, strict=True):
-        assert (ours is None and twins is None) or relative_error(ours, twins) < BOUND, name
+    for name, ours, fallbacks in zip(want._fields, got, want, strict=True):
+        assert (ours is None and fallbacks is None) or relative_error(ours, fallbacks) < BOUND, name
 
 
 @pytest.mark.gpu
@@ -116,11 +116,11 @@ def test_plain_gradients_on_99_kib(small_card, draw, device, N, K):
 def test_thin_products_on_99_kib(small_card, plan, draw, rank):
     gathered, a, p = Operand(draw(T, 528), plan.tokens), draw(E, rank, 528), draw(T, 2)
     got = thin.shrink(gathered, a, 0.5, p, plan, small_card)
-    want = thin.shrink_torch(exact(gathered), exact(a), 0.5, p, plan, TWINS)
+    want = thin.shrink_torch(exact(gathered), exact(a), 0.5, p, plan, FALLBACKS)
     for x in gathered, Operand(draw(R, 528)):
         got.append(thin.gradient(x, got[0], a.mT, plan, small_card))
-        want.append(thin.gradient_torch(exact(x), exact(got[0]), exact(a.mT), plan, TWINS))
-    assert all(relative_error(ours, twins) < BOUND for ours, twins in zip(got, want, strict=True))
+        want.append(thin.gradient_torch(exact(x), exact(got[0]), exact(a.mT), plan, FALLBACKS))
+    assert all(relative_error(ours, fallbacks) < BOUND for ours, fallbacks in zip(got, want, strict=True))
 
 
 @pytest.mark.gpu
@@ -207,10 +207,12 @@ def test_sm100_gathers_and_fuses(as_sm100, plan, draw, format, kind, activation)
 
 @pytest.mark.gpu
 def test_sm100_casts_each_token_once_and_leaves_the_derivative_with_its_casts(as_sm100, device):
-    """The twins round alike, but for sums on either side of a step. Both are 0.06 from the reference."""
+    """The fallbacks round alike, but for sums on either side of a step. Both are 0.06 from the reference."""
     inputs = experts_inputs(device, BF16, D=160, F=128, E=E, ids=routes(device))
-    ours, twins = (run(moe_gg.moe_experts, inputs, recipe="mxfp8", backend=b) for b in ("triton", "torch"))
-    assert all(relative_error(ours[name], twins[name]) < 0.02 for name in twins)
+    ours, fallbacks = (
+        run(moe_gg.moe_experts, inputs, recipe="mxfp8", backend=b) for b in ("triton", "torch")
+    )
+    assert all(relative_error(ours[name], fallbacks[name]) < 0.02 for name in fallbacks)
     assert [(each["tokens_ptr"] is None, each["ACT"]) for each in as_sm100[1]] == [
         (False, SWIGLU),
         (False, None),

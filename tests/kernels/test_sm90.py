@@ -7,7 +7,7 @@ from support import relative_error
 
 import moe_gg
 from moe_gg.kernels.gemm import select
-from moe_gg.runtime import tape, target, triton_private
+from moe_gg.runtime import launch_cache, target, triton_private
 from moe_gg.runtime.target import target_of
 
 pytestmark = pytest.mark.gpu
@@ -43,7 +43,7 @@ def test_blocks_give_the_same_bits_alone_and_in_pairs(inputs, recipe, monkeypatc
     paired = run(moe_gg.moe_experts, inputs, recipe=recipe)
     monkeypatch.setattr(multicast, "launch_persistent", alone)
     monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", False)
-    tape.tapes.clear()
+    launch_cache.tapes.clear()
     for _ in range(3):
         assert_same_bits(run(moe_gg.moe_experts, inputs, recipe=recipe), paired)
 

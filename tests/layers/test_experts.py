@@ -41,7 +41,7 @@ def test_activations_with_biases(device, backend, activation):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_twins_are_exact_in_fp64(device, activation):
+def test_fallbacks_are_exact_in_fp64(device, activation):
     inputs = experts_inputs(device, torch.float64, gated=Activation.load(activation).gated, bias=True)
     ours, loop = (run(f, inputs, activation=activation) for f in (moe_gg.moe_experts, reference.moe_experts))
     assert all(relative_error(ours[name], loop[name]) < 1e-13 for name in loop)
@@ -210,13 +210,13 @@ def test_fp8_with_one_product_uncast_and_one_weight_frozen(device, uncast, froze
     inputs = experts_inputs(device, BF16, T=40, D=128, F=128, E=2, bias=True)
     recipe, weight = replace(Recipe.load("fp8"), **{uncast: None}), {frozen: inputs.pop(frozen)}
     exact = run(reference.moe_experts, inputs, dtype=torch.float64, **{frozen: weight[frozen].double()})
-    ours, twins = (
+    ours, fallbacks = (
         run(moe_gg.moe_experts, inputs, recipe=recipe, backend=backend, **weight)
         for backend in ("triton", "torch")
     )
     for name in exact:
         assert relative_error(ours[name], exact[name]) < 0.09, name
-        assert relative_error(ours[name], twins[name]) < 0.03, name
+        assert relative_error(ours[name], fallbacks[name]) < 0.03, name
 
 
 @pytest.mark.slow_except("torch")

@@ -18,7 +18,7 @@ from moe_gg.kernels.gemm import thin
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import PRESETS
-from moe_gg.runtime.target import TWINS, Target
+from moe_gg.runtime.target import FALLBACKS, Target
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 BF16 = torch.bfloat16
@@ -214,5 +214,5 @@ def test_a_factors_gradient_as_ampere_loads_it(device, gathered):
     x = Operand(uneven(158, 200, device=device, dtype=BF16), plan.tokens if gathered else None)
     u, like = uneven(158, 16, device=device, dtype=BF16), torch.empty(3, 200, 12, device=device)
     got = thin.gradient(x, u, like, plan, Target(80))
-    want = thin.gradient_torch(x._replace(values=x.values.double()), u.double(), like, plan, TWINS)
+    want = thin.gradient_torch(x._replace(values=x.values.double()), u.double(), like, plan, FALLBACKS)
     assert relative_error(got, want[..., :12]) < 1e-5

@@ -16,7 +16,7 @@ from moe_gg.kernels.router import logits as products
 from moe_gg.kernels.router import top_k as steps
 from moe_gg.kernels.router.scores import SCORES as SCORE_NAMES
 from moe_gg.kernels.router.scores import Rule
-from moe_gg.layers.router import Router
+from moe_gg.layers.router.module import Router
 
 SCORES = {
     "softmax": lambda z: z.softmax(-1),

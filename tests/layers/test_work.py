@@ -28,7 +28,7 @@ def test_a_step_counts_three_times_its_forward(recipe, backend, device):
     with torch.no_grad():
         assert flops(layer, x) == EXPERTS_FLOPS + ROUTER_FLOPS
     counted = flops(lambda: layer(x).sum().backward())
-    if recipe == "bf16" or backend == "triton":  # a twin's cast of columns is padded
+    if recipe == "bf16" or backend == "triton":  # a fallback's cast of columns is padded
         assert counted == 3 * (EXPERTS_FLOPS + ROUTER_FLOPS)
     assert counted >= 3 * EXPERTS_FLOPS
 

@@ -4,11 +4,11 @@ import torch
 from pretend import GPUS
 
 from moe_gg import Activation
-from moe_gg.kernels import held_sms, parcels, permute, plan
+from moe_gg.kernels import dispatch, held_sms, permute, plan
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.runtime.target import target_of
 
 T, D, F, E, K = 256, 512, 256, 4, 2
@@ -23,7 +23,7 @@ def target(gluon=True):
 
 
 def multiply(a, w, gluon=True, tokens=None, **epilogue):
-    return rows(
+    return gemm(
         Operand(a, tokens), Operand(w), PLAN, Epilogue(**{"dtype": a.dtype} | epilogue), target(gluon)
     )
 
@@ -31,7 +31,7 @@ def multiply(a, w, gluon=True, tokens=None, **epilogue):
 def contract(dy, x, gluon=True, dtype=torch.bfloat16):
     """An operand of T rows is gathered."""
     dy, x = (Operand(t, PLAN.tokens if t.shape[0] == T else None) for t in (dy, x))
-    return contraction(dy, x, PLAN, target(gluon), dtype)
+    return wgrad(dy, x, PLAN, target(gluon), dtype)
 
 
 def layer_products(gluon):
@@ -75,8 +75,8 @@ def case_rows(capability):
 
 
 def case_parcels(capability):
-    parcels.address(IDS.long(), 2, 2)
-    parcels.pack(torch.empty(T, D, dtype=torch.bfloat16), P, IDS.long(), PLAN, 1)
+    dispatch.address(IDS.long(), 2, 2)
+    dispatch.pack(torch.empty(T, D, dtype=torch.bfloat16), P, IDS.long(), PLAN, 1)
     yield "st.global.v4"
 
 

@@ -8,9 +8,9 @@ from cases_layer import SWIGLU, E, K, P, T, target
 from pretend import GPUS
 
 from moe_gg import quantize
-from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.cast.fallback import cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.request import Epilogue, Update
-from moe_gg.kernels.gemm import products
+from moe_gg.kernels.gemm import grouped
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_groups_torch
 from moe_gg.layers.explain import product_path
@@ -29,34 +29,34 @@ def is_native(recipe):
 
 
 def multiply(x, w):
-    products.rows(Operand(x), Operand(w), PLAN, Epilogue(torch.bfloat16), target(gluon=False))
+    grouped.gemm(Operand(x), Operand(w), PLAN, Epilogue(torch.bfloat16), target(gluon=False))
 
 
-def rows(left, right):
+def gemm(left, right):
     x = X if left is None else cast_rows_torch(X, PLAN, Cast(left), None)[0]
     multiply(x, cast_weight_torch(W, Cast(right)))
 
 
 def wgrad(format):
     columns = Operand(cast_rows_torch(X, PLAN, None, Cast(format))[1])
-    products.contraction(columns, columns, PLAN, target(gluon=False), torch.bfloat16)
+    grouped.wgrad(columns, columns, PLAN, target(gluon=False), torch.bfloat16)
 
 
 def case_fp8(capability):
     instruction = (FP8 if is_native("fp8") else BF16)[capability]
-    rows("fp8", "fp8_128x128")
+    gemm("fp8", "fp8_128x128")
     yield instruction
     wgrad("fp8")
     yield instruction
     if capability == 90:
-        rows(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
+        gemm(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
         yield "k32.f32.e5m2.e4m3"
 
 
 def case_block_scaled(capability):
     for format, kind in BLOCK_SCALED:
         if is_native(format):
-            rows(format, format)
+            gemm(format, format)
             yield f"kind::{kind}.block_scale"
             wgrad(format)
             yield f"kind::{kind}.block_scale"
@@ -79,12 +79,12 @@ def case_fused(capability):
             w = replace(w, global_scale=torch.ones(E, 512))
         for derivative in {}, {"h": h, "p": P}:
             epilogue = Epilogue(h.dtype, activation=SWIGLU, **derivative, **more)
-            products.rows(a, Operand(w), ROUTED, epilogue, target())
+            grouped.gemm(a, Operand(w), ROUTED, epilogue, target())
             yield f"kind::{kind}.block_scale"
 
 
 def case_frozen_weights(capability):
-    rows(None, "mxfp4")
+    gemm(None, "mxfp4")
     yield BF16[capability]
     if capability == 90:
         w = cast_weight_torch(W.mT, Cast("nvfp4"))

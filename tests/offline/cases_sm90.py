@@ -6,11 +6,11 @@ import torch
 from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, contract, layer_products, multiply, target
 
 from moe_gg import Activation, Recipe
-from moe_gg.kernels.cast.twin import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.cast.fallback import cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.gemm.grouped import gemm
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import rows
 
 BF16 = torch.bfloat16
 SPECIALISED = "multicast::cluster"
@@ -42,7 +42,7 @@ def case_fp8(capability):
         recipe = Recipe.load(name)
         x_q, columns = cast_rows_torch(x, PLAN, recipe.dgrad.left, recipe.wgrad.right)
         w_q = Operand(cast_weight_torch(w, recipe.dgrad.right))
-        rows(Operand(x_q), w_q, PLAN, Epilogue(BF16), target())
+        gemm(Operand(x_q), w_q, PLAN, Epilogue(BF16), target())
         yield f"m64n128k32.f32.{left}.e4m3"
         dy = cast_rows_torch(x, PLAN, None, recipe.wgrad.left)[1]
         contract(columns, columns) if name != "fp8" else contract(dy, dy)
@@ -53,10 +53,10 @@ def case_fp8(capability):
     yield "cp.reduce.async.bulk.tensor"
     cast = recipe.dgrad.left
     activating = Epilogue(BF16, activation=SWIGLU, casts=Casts(cast))
-    rows(Operand(x_q), w_q, PLAN, activating, target())
+    gemm(Operand(x_q), w_q, PLAN, activating, target())
     yield "cvt.rn.satfinite.e4m3x2"
     tokens_q = replace(x_q, data=x_q.data[:T], scale=x_q.scale[:T].contiguous(), shape=(T, D))
-    rows(Operand(tokens_q, PLAN.tokens), w_q, PLAN, activating, target())
+    gemm(Operand(tokens_q, PLAN.tokens), w_q, PLAN, activating, target())
     yield "cp.async.cg"
     da, h = torch.empty(T * K, F, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16)
     finish(

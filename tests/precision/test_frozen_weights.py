@@ -82,7 +82,7 @@ def test_nothing_grows_with_the_square_of_the_groups(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
-def test_the_twins_trace_with_weights_of_symbolic_size(format, device):
+def test_the_fallbacks_trace_with_weights_of_symbolic_size(format, device):
     torch.compiler.reset()
     compiled = torch.compile(grouped_gemm, backend="aot_eager", fullgraph=True, dynamic=True)
     inputs = {"x": uneven(9, 128, device=device, dtype=BF16), "sizes": torch.tensor([4, 5], device=device)}

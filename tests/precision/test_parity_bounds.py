@@ -8,7 +8,7 @@ from parity_faults import FAULTS
 from support import relative_error
 
 from moe_gg import Activation, MoE, Recipe, moe_experts, parity, reference
-from moe_gg.integrations.comparing import noisy
+from moe_gg.integrations.parity import noisy
 from moe_gg.layers import moe
 from moe_gg.recipe import PRESETS
 

@@ -9,7 +9,7 @@ from moe_gg import Recipe, explain, grouped_gemm, moe_experts, quantize, referen
 from moe_gg.formats import FORMATS, Format
 from moe_gg.layers.explain import product_path
 from moe_gg.recipe import PRESETS, Cast, Product
-from moe_gg.runtime.target import TWINS, Target
+from moe_gg.runtime.target import FALLBACKS, Target
 
 
 def uniform(format):
@@ -108,7 +108,7 @@ def test_explain_knows_what_a_gpu_emulates(capability, native):
     for name, product in ((name, PRESETS[name].dgrad) for name in PRESETS):
         emulated = product_path("dgrad", product, Target(capability)).emulated
         assert emulated == (name != "bf16" and name not in native)
-        assert product_path("dgrad", product, TWINS).emulated == (name != "bf16")
+        assert product_path("dgrad", product, FALLBACKS).emulated == (name != "bf16")
 
 
 def test_explain_names_the_kernels():

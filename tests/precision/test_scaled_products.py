@@ -10,7 +10,7 @@ from support import relative_error
 from moe_gg import Format, quantize, reference, scaled_grouped_gemm, scaled_grouped_wgrad
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.epilogue.request import Epilogue
-from moe_gg.kernels.gemm import products
+from moe_gg.kernels.gemm import grouped
 from moe_gg.kernels.gemm.operands import Operand, Route, route
 from moe_gg.kernels.plan import plan_groups_torch
 from moe_gg.runtime.target import target_of
@@ -161,7 +161,7 @@ def test_bias_follows_the_global_scales(backend, dtype, sizes, device):
     x_q, w_q = cast(make_rows(48, device), "nvfp4", sizes=sizes), cast(make_weights(20, 48, device), "nvfp4")
     bias = (30 * torch.randn(20, 4, device=device)).to(dtype).T
     plan, target = plan_groups_torch(x_q.ends, ROWS), target_of(x_q.device, backend)
-    got = products.rows(Operand(x_q), Operand(w_q), plan, Epilogue(dtype, bias), target).y
+    got = grouped.gemm(Operand(x_q), Operand(w_q), plan, Epilogue(dtype, bias), target).y
     want = reference.grouped_gemm(exact(x_q), exact(w_q), sizes=sizes, bias=bias.double())
     assert got.dtype == dtype
     assert relative_error(got[:-6], want[:-6]) < max(torch.finfo(dtype).eps, 5e-6)

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from moe_gg import explain
 from moe_gg.cli.train.trainer import graph_obstacle
-from moe_gg.kernels.gemm import twin
+from moe_gg.kernels.gemm import fallback
 from moe_gg.recipe import PRESETS
 from moe_gg.runtime import target, triton_private
 
@@ -43,7 +43,7 @@ def pretend(monkeypatch):
         (190, None, "cannot compile for sm_190"),
     ],
 )
-def test_a_gpu_without_kernels_gets_the_twins_and_no_graph(pretend, capability, hip, reason):
+def test_a_gpu_without_kernels_gets_the_fallbacks_and_no_graph(pretend, capability, hip, reason):
     pretend(capability, hip)
     found = explain("fp8", device=GPU)
     assert (found.backend, found.emulated) == ("torch", True)
@@ -98,9 +98,9 @@ def test_a_gpu_with_kernels_gets_them_and_a_graph(pretend, capability, native):
     ("capability", "hip", "loops"),
     [(80, None, True), (90, None, False), (90, "7.1", True), (120, None, True)],
 )
-def test_the_twins_read_the_host_only_in_an_op_that_graphs_leave_out(pretend, capability, hip, loops):
+def test_the_fallbacks_read_the_host_only_in_an_op_that_graphs_leave_out(pretend, capability, hip, loops):
     pretend(capability, hip)
     a = torch.empty(16, 16, dtype=torch.bfloat16, device=GPU)
-    assert twin._is_native(a, a, torch.empty(2)) != loops
+    assert fallback._is_native(a, a, torch.empty(2)) != loops
     for op in torch.ops.moe_gg.looped_mm, torch.ops.moe_gg.widening_mm:
         assert torch.Tag.cudagraph_unsafe in op.default.tags

@@ -20,7 +20,7 @@ Tensors = dict[str, Tensor]
 _EXPERTS, _TOP_K, _RANK = 4, 2, 8
 # Rows for each expert, around the 128 of a tile. The sums are equal, so the third call plays a tape.
 _ROWS = ((127, 0, 129, 128), (0, 384, 0, 0), (33, 257, 94, 0))
-# About 1.3 times the twins' worst error over 10 seeds.
+# About 1.3 times the fallbacks' worst error over 10 seeds.
 _BOUNDS = {
     "bf16": 0.015,
     "fp8": 0.16,

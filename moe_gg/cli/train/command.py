@@ -16,7 +16,7 @@ from moe_gg.cli.train.run_folder import RunFolder, holds_run, locked
 from moe_gg.cli.train.settings import digest, settings_of
 from moe_gg.cli.train.trainer import WARM_STEPS, Trainer, check_finite, graph_obstacle
 from moe_gg.layers.explain import explain
-from moe_gg.layers.training.balancing import routing_stats
+from moe_gg.layers.router.balancing import routing_stats
 
 # Reading a loss waits for the GPU, so it is not done at every step.
 _READ_EVERY = 20

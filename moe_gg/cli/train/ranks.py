@@ -91,7 +91,7 @@ def shard(model: ByteModel, degree: int, device: torch.device) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    from moe_gg.layers.expert_parallel import expert_parallel
+    from moe_gg.layers.parallel.expert_parallel import expert_parallel
 
     everyone = init_device_mesh(device.type, (world_size(),))
     if degree > 1:

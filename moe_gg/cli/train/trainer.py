@@ -13,9 +13,9 @@ from moe_gg.cli.train import ranks
 from moe_gg.cli.train.config import Config
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.model import ByteModel
-from moe_gg.layers.experts.held_casts import reuse_weight_casts
-from moe_gg.layers.training.balancing import set_aux_loss_scale, update_balance
-from moe_gg.layers.training.clipping import clip_grad_norm_
+from moe_gg.layers.experts.weight_cache import reuse_weight_casts
+from moe_gg.layers.parallel.clipping import clip_grad_norm_
+from moe_gg.layers.router.balancing import set_aux_loss_scale, update_balance
 from moe_gg.runtime.target import resolve_backend
 
 # The first steps of a process compile kernels. They are not timed, and a CUDA graph is captured in the last.

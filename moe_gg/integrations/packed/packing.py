@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from moe_gg.formats import FORMATS, Format, Quantized, choose
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.swapping.sites import Site
+from moe_gg.integrations.swap.sites import Site
 from moe_gg.kernels.cast.search import cast_searched
 from moe_gg.layers.checks import Weight
 from moe_gg.layers.quantize import quantize

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import ELEMENTS, Quantized, as_bytes, is_transposed, round_up, sign_offset
-from moe_gg.kernels.cast import twin
+from moe_gg.kernels.cast import fallback
+from moe_gg.kernels.cast.fallback import quantized, require_seed
 from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, zero_from
-from moe_gg.kernels.cast.twin import quantized, require_seed
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.recipe import Cast
 from moe_gg.runtime.launch import cdiv, launch
@@ -127,7 +127,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
         smallest_normal=element.smallest_normal,
         mantissa_bits=element.mantissa_bits,
         rule=format.scale_rule,
-        mx_bias=twin.mx_bias(format) if format.scale_dtype == torch.float8_e8m0fnu else 0,
+        mx_bias=fallback.mx_bias(format) if format.scale_dtype == torch.float8_e8m0fnu else 0,
         span=format.span,
         lines=format.lines,
         peaks="line" if format.block == "row" else "group" if format.spans_group else "",
@@ -146,7 +146,7 @@ def _allocate(
 ) -> Output:
     """`lines` counts the groups, the lines (of each weight, in a stack) and the elements of a line."""
     groups, count, length = lines
-    stream = twin.COLUMNS_STREAM if layout == "columns" else twin.ROWS_STREAM
+    stream = fallback.COLUMNS_STREAM if layout == "columns" else fallback.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, target_of(x.device).capability)
     stack = () if layout in ("rows", "columns") else (groups,)
     several = bool(stack) and groups > 1  # or else `count` may be of tokens, and must not shape the kernel
@@ -175,12 +175,12 @@ def _allocate(
             scale = x.new_empty(*stack, down, across, dtype=dtype)
         scale_strides = strides(scale)
         if not format.span:
-            scale.fill_(twin.SMALLEST_SCALE)  # no tile visits an empty group
+            scale.fill_(fallback.SMALLEST_SCALE)  # no tile visits an empty group
             scale_strides = (0 if layout == "rows" else down, 1, 0)
 
     global_scale = peaks = None
     if cast.headroom or format.scale_rule == "nvfp4":
-        initial = 4 / 3 if cast.headroom else twin.SMALLEST_GLOBAL_SCALE
+        initial = 4 / 3 if cast.headroom else fallback.SMALLEST_GLOBAL_SCALE
         global_scale = x.new_full((groups,), initial, dtype=torch.float32)
     peaks_stride = 1 if spec.peaks == "group" else count if spec.peaks and layout != "rows" else 0
     if spec.peaks:

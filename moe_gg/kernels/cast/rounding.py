@@ -1,14 +1,14 @@
 """Scales, rounding and element codes inside kernels. Elementwise and reductions only, so Gluon can call it.
 
-Each function has its counterpart in `cast_twins.py`, and gives the same bits.
+Each function has its counterpart in `cast_fallbacks.py`, and gives the same bits.
 """
 
-from moe_gg.kernels.cast import twin
+from moe_gg.kernels.cast import fallback
 from moe_gg.kernels.language import INTERPRETED, narrow
 from moe_gg.runtime import tl, triton
 
-SMALLEST_SCALE = tl.constexpr(twin.SMALLEST_SCALE)
-SMALLEST_GLOBAL_SCALE = tl.constexpr(twin.SMALLEST_GLOBAL_SCALE)
+SMALLEST_SCALE = tl.constexpr(fallback.SMALLEST_SCALE)
+SMALLEST_GLOBAL_SCALE = tl.constexpr(fallback.SMALLEST_GLOBAL_SCALE)
 
 
 @triton.jit
@@ -139,7 +139,7 @@ def sign_of(x, BITS: tl.constexpr):
 def fp8_blocks(x, axis: tl.constexpr):
     """The `fp8` format of an fp32 tile whose `axis` is one block: (E4M3 values, decode scales).
 
-    For epilogues. On sm_89 Triton converts through fp16, so there a rare value differs from the twin's.
+    For epilogues. On sm_89 Triton converts through fp16, so there a rare value differs from the fallback's.
     """
     encode, decode = fp32_scales(amax(x, axis), 448.0, False)
     x *= tl.expand_dims(encode, axis)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.formats import ELEMENTS, Format, Quantized
-from moe_gg.kernels.cast import twin
+from moe_gg.kernels.cast import fallback
 
 _E2M1 = ELEMENTS["e2m1"]
 # Steps from the scale that takes a block's maximum to 6. Four or five above it, the maximum goes to 4.
@@ -22,7 +22,9 @@ def cast_searched(w: Tensor, format: Format) -> Quantized:
     K, factor = w.shape[-1], None
     lines = F.pad(w.float().contiguous(), (0, -K % format.span))
     if format.scale_rule == "nvfp4":
-        factor = (lines.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)).clamp(min=twin.SMALLEST_GLOBAL_SCALE)
+        factor = (lines.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)).clamp(
+            min=fallback.SMALLEST_GLOBAL_SCALE
+        )
         lines = lines / factor[..., None]
     blocks = lines.unflatten(-1, (-1, format.span))
     sizes = blocks.abs()
@@ -30,7 +32,7 @@ def cast_searched(w: Tensor, format: Format) -> Quantized:
     candidates = _mxfp4_scales(peaks) if factor is None else _nvfp4_scales(peaks)
     errors = torch.stack([_error(sizes, scale) for scale in candidates], -1)
     scale = torch.stack(candidates, -1).gather(-1, errors.argmin(-1, keepdim=True))
-    codes = twin.pack(twin.snap(blocks / scale, _E2M1).flatten(-2)[..., :K])
+    codes = fallback.pack(fallback.snap(blocks / scale, _E2M1).flatten(-2)[..., :K])
     return Quantized(codes, scale[..., 0].to(format.scale_dtype), factor, format, tuple(w.shape))
 
 
@@ -42,15 +44,15 @@ def _nvfp4_scales(peaks: Tensor) -> list[Tensor]:
 
 def _mxfp4_scales(peaks: Tensor) -> list[Tensor]:
     """The last power of two under which a block's maximum may clip, and the first under which it cannot."""
-    lower = (twin.power_of_two(peaks) / 4).clamp(min=twin.SMALLEST_SCALE)
+    lower = (fallback.power_of_two(peaks) / 4).clamp(min=fallback.SMALLEST_SCALE)
     return [lower, 2 * lower]
 
 
 def _error(sizes: Tensor, scale: Tensor) -> Tensor:
-    """The norm of what each block loses. It rounds as `twin.snap` does, in half the passes over memory."""
+    """The norm of what each block loses. It rounds as `fallback.snap` does, in half the memory passes."""
     exact = sizes / scale[..., None]
     rounded = exact.clamp(max=_E2M1.largest)
-    binade = twin.power_of_two(rounded).clamp_(min=_E2M1.smallest_normal)
+    binade = fallback.power_of_two(rounded).clamp_(min=_E2M1.smallest_normal)
     shift = 2.0 ** (23 - _E2M1.mantissa_bits)  # times `binade`, its last bit is one step
     rounded.add_(binade, alpha=shift).sub_(binade, alpha=shift)
     return torch.linalg.vector_norm(rounded.sub_(exact), dim=-1) * scale

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from moe_gg.kernels.epilogue import casting, tiles
+from moe_gg.kernels.epilogue.fallback import finish_torch
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.epilogue.twin import finish_torch
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch

@@ -1,6 +1,6 @@
 """The activation and its derivative, cast as they are computed.
 
-Their twin is `finish_torch` followed by `cast_rows_torch`.
+Their fallback is `finish_torch` followed by `cast_rows_torch`.
 """
 
 from typing import Any

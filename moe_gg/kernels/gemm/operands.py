@@ -87,7 +87,7 @@ class Route(enum.Enum):
     FP8 = "fp8 tensor cores"
     BLOCK_SCALED = "block-scaled tensor cores"
     DECODED = "decoded to bf16"
-    TWIN = "decoded operands"
+    FALLBACK = "decoded operands"
 
     @property
     def native(self) -> bool:

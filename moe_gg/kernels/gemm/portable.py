@@ -86,7 +86,7 @@ def _rows_kernel(
     finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
 
 
-def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, (_, N, K), row_tiles = a.data, w.data.shape, plan.tiles.shape[0]
     tiles = choose_tiles(N, x.itemsize, target, heavy_epilogue=epilogue.h is not None)
     work = tile_work(x, a.height, N, plan, epilogue, tiles.n // 2)
@@ -117,7 +117,7 @@ def _contraction_kernel(
     store_or_add(dw_ptrs, acc, (rows < N) & (columns < K), ADDS)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     left, right, (G, N, K) = dy.data, x.data, dw.shape
     tiles = choose_tiles(K, right.itemsize, target)
     operands = left, left.stride(), right, right.stride(), factor_of(dy, x)

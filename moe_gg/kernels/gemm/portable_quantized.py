@@ -287,7 +287,7 @@ def _specialise(
     return A, B, method, T
 
 
-def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     """The weight's blocks may lie along either axis. One [N, K] serves all groups."""
     x, weight, bias = a.values, w.values, epilogue.bias
     M, N, K = a.height, weight.shape[-2], x.shape[1] if isinstance(x, Tensor) else x.length
@@ -313,7 +313,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return Outputs(out)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     G, N, K = dw.shape
     *_, T = fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target)
     pointers = [decode.pointers(t.values, columns=True, has_fp8=target.capability >= 89) for t in (dy, x)]

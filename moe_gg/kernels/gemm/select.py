@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_gg.formats import FORMATS, Quantized
-from moe_gg.kernels.gemm import portable, portable_quantized, twin
+from moe_gg.kernels.gemm import fallback, portable, portable_quantized
 from moe_gg.kernels.gemm.operands import Kind, Operand, Problem, Route, describe, route
 from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import Target
@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     fuses: bool = False  # whether it runs the activation or its derivative
 
 
-TWIN = Choice("torch operations", twin, Route.TWIN)
+FALLBACK = Choice("torch operations", fallback, Route.FALLBACK)
 
 
 def _route(problem: Problem, target: Target) -> Route:
@@ -97,7 +97,7 @@ _KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portab
 @functools.cache
 def select(problem: Problem, target: Target) -> Choice:
     if not target.kernels:
-        return TWIN
+        return FALLBACK
     return next(filter(None, (kernel(problem, target) for kernel in _KERNELS)), _portable(problem, target))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_gg.formats import round_up
 from moe_gg.kernels.epilogue.request import Epilogue
-from moe_gg.kernels.gemm import products, twin
+from moe_gg.kernels.gemm import fallback, grouped
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.language import contract, dot, narrow, wide
 from moe_gg.kernels.layout import copy
@@ -33,7 +33,7 @@ def pack(factor: Tensor, rank_axis: int, dtype: torch.dtype) -> Tensor:
 
 
 def pack_torch(factor: Tensor, rank_axis: int, dtype: torch.dtype) -> Tensor:
-    return twin.dense(factor.to(dtype))
+    return fallback.dense(factor.to(dtype))
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def shrink(x: Operand, a: Tensor, scale: float, p: Tensor | None, plan: Plan, ta
 def shrink_torch(
     x: Operand, a: Tensor, scale: float, p: Tensor | None, plan: Plan, target: Target
 ) -> list[Tensor]:
-    u = wide(products.rows(x, Operand(a), plan, Epilogue(a.dtype), target).y) * scale
+    u = wide(grouped.gemm(x, Operand(a), plan, Epilogue(a.dtype), target).y) * scale
     return [each.to(a.dtype) for each in (u, u if p is None else u * p.flatten()[plan.slots, None])]
 
 
@@ -114,4 +114,4 @@ def gradient(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) ->
 
 
 def gradient_torch(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) -> Tensor:
-    return products.contraction(x, Operand(u), plan, target, like.dtype)
+    return grouped.wgrad(x, Operand(u), plan, target, like.dtype)

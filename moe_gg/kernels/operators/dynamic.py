@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.kernels.permute import zero_tail
 from moe_gg.kernels.plan import BAD_COUNTS, plan_padded
 from moe_gg.runtime.target import target_of
@@ -26,7 +26,7 @@ def padded_product(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
         _assert_counts(valid_rows, M)
         return x.new_zeros(G, M, N)
     plan = plan_padded(valid_rows, M)
-    y = rows(Operand(x.flatten(0, 1)), Operand(w), plan, Epilogue(x.dtype), target_of(x.device)).y
+    y = gemm(Operand(x.flatten(0, 1)), Operand(w), plan, Epilogue(x.dtype), target_of(x.device)).y
     return zero_tail(y.view(G, M, N), plan)
 
 
@@ -34,7 +34,7 @@ def padded_weight_gradient(dy: Tensor, x: Tensor, valid_rows: Tensor) -> Tensor:
     if not (dy.numel() and x.numel()):
         return x.new_zeros(len(x), dy.shape[2], x.shape[2])
     plan, operands = plan_padded(valid_rows, x.shape[1]), [Operand(t.flatten(0, 1)) for t in (dy, x)]
-    return contraction(operands[0], operands[1], plan, target_of(x.device), x.dtype)
+    return wgrad(operands[0], operands[1], plan, target_of(x.device), x.dtype)
 
 
 def padded_product_torch(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:

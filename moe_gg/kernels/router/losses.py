@@ -22,7 +22,7 @@ LOSSES = ("balance_loss", "sequence_loss", "z_loss")
 
 @crosses
 class Losses(NamedTuple):
-    sequences: tuple[int, int] | Tensor  # how many, and their length; or, for the twin, each token's [T]
+    sequences: tuple[int, int] | Tensor  # how many, and their length; or, for the fallback, each token's [T]
     mask: Tensor | None  # [T]: which tokens are real
     scale: Tensor  # [1]
     coefficients: tuple[float, float, float]  # of the LOSSES

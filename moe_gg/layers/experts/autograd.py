@@ -9,11 +9,11 @@ from moe_gg.formats import is_transposed
 from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer
 from moe_gg.layers.experts import flops, passes
-from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.in_place import running_sum
 from moe_gg.layers.experts.padding import cut, pad, tokens_to_add
 from moe_gg.layers.experts.passes import Inputs, Needs, Settings
 from moe_gg.layers.experts.projection import Projection, Wanted
+from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.lora import LoRA
 from moe_gg.runtime import split
 from moe_gg.runtime.op import Op

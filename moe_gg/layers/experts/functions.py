@@ -10,10 +10,10 @@ from moe_gg.activation import Activation
 from moe_gg.layers import checks
 from moe_gg.layers.checks import Weight, expect, expect_weight
 from moe_gg.layers.experts.autograd import FORWARD, Call, apply, is_differentiated
-from moe_gg.layers.experts.held_casts import WeightCasts
 from moe_gg.layers.experts.lora_checks import expect_lora, plain_lora
 from moe_gg.layers.experts.passes import Inputs, Settings
 from moe_gg.layers.experts.projection import Projection
+from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.op import Op

@@ -8,16 +8,16 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.kernels import permute
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.gemm.grouped import gemm
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import rows
 from moe_gg.kernels.plan import Plan, make_plan, restore_plan, save_plan
-from moe_gg.layers.experts import low_rank, projection
+from moe_gg.layers.experts import lora, projection
 from moe_gg.layers.experts.projection import Projection, Wanted, by_expert, project, weight_for
 from moe_gg.layers.experts.run import Run
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
-from moe_gg.runtime.tape import holds_no_tensor
+from moe_gg.runtime.launch_cache import holds_no_tensor
 from moe_gg.runtime.target import target_of
 
 
@@ -102,17 +102,17 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sum
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run)
     if down is not None and settings.activation is not None:
-        w, update = weight_for(down, dgrad, run), low_rank.backward(dy, down.lora, run)
+        w, update = weight_for(down, dgrad, run), lora.backward(dy, down.lora, run)
         dy_rows, dy_columns = projection.cast_gradient(dy, dgrad, needs.down, run, meets=w)
         casts = Casts() if up.lora or down.lora else projection.derivative_casts(needs.up, needs.down, run)
         epilogue = Epilogue(run.dtype, None, settings.activation, bool(needs.up.bias), casts, h, p_TK, update)
-        dh_RH, pa_RF, dp_parts, dh_casts = rows(dy_rows, w, run.plan, epilogue, run.target)
+        dh_RH, pa_RF, dp_parts, dh_casts = gemm(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
         del dy_rows, w, dh_RH
 
         label("down wgrad")
-        da_down = needs.down.a and low_rank.a_gradient(Operand(pa_RF), update, down.lora, run)
-        db_down = needs.down.b and low_rank.b_gradient(dy, u_down, down.lora, run)
+        da_down = needs.down.a and lora.a_gradient(Operand(pa_RF), update, down.lora, run)
+        db_down = needs.down.b and lora.b_gradient(dy, u_down, down.lora, run)
         if needs.down.weight:
             pa_RF = projection.cast_input(Operand(pa_RF), run)
             dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, sums[1], run)
@@ -124,21 +124,21 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sum
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
 
     label("up dgrad")
-    update = low_rank.backward(dh, up.lora, run) if needs.x or needs.up.a else None
-    db_up = needs.up.b and low_rank.b_gradient(dh, u_up, up.lora, run)
+    update = lora.backward(dh, up.lora, run) if needs.x or needs.up.a else None
+    db_up = needs.up.b and lora.b_gradient(dh, u_up, up.lora, run)
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made
     if needs.x:
         epilogue = Epilogue(run.dtype, update=update)
-        dx_RD = rows(dh_rows, weight_for(up, dgrad, run), run.plan, epilogue, run.target).y
+        dx_RD = gemm(dh_rows, weight_for(up, dgrad, run), run.plan, epilogue, run.target).y
         dx_TD = _by_token(dx_RD, p_TK, run, weighted=False).to(needs.x)
         del dx_RD
     del dh_rows
 
     label("up wgrad")
     if needs.up.a:
-        da_up = low_rank.a_gradient(Operand(x_TD.to(run.dtype), run.plan.tokens), update, up.lora, run)
+        da_up = lora.a_gradient(Operand(x_TD.to(run.dtype), run.plan.tokens), update, up.lora, run)
     if needs.up.weight:
         x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
         dw_up = projection.weight_gradient(dh_columns, x, needs.up, sums[0], run)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from moe_gg.formats import Quantized
 from moe_gg.kernels import permute
+from moe_gg.kernels.cast.fallback import along_last_axis, cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
-from moe_gg.kernels.cast.twin import along_last_axis, cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.products import contraction, rows
 from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, unpacks_first
 from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_torch
-from moe_gg.layers.experts import low_rank
+from moe_gg.layers.experts import lora
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Cast, Product
@@ -121,12 +121,12 @@ def project(
     product, casts = run.recipe.forward, Casts()
     w = weight_for(projection, product, run)
     x = x if isinstance(x, Operand) else by_expert(x, product, run)
-    update, u = low_rank.forward(x, projection.lora, p, run)
+    update, u = lora.forward(x, projection.lora, p, run)
     x = cast(x, product, run, meets=w)[0]
     if product and casting:
         casts = Casts(product.left, decoded=decodes(product, run.target))
     epilogue = epilogue._replace(bias=projection.bias, casts=casts, update=update)
-    y, a, *_ = rows(x, w, run.plan, epilogue, run.target)
+    y, a, *_ = gemm(x, w, run.plan, epilogue, run.target)
     return y, a if a is None else cast(Operand(a), product if casting else None, run)[0], u
 
 
@@ -140,7 +140,7 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
 
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
     left, right = (x, dy) if wanted.transposed else (dy, x)
-    dw = contraction(left, right, run.plan, run.target, wanted.weight if into is None else into)
+    dw = wgrad(left, right, run.plan, run.target, wanted.weight if into is None else into)
     return None if into is not None else dw.mT if wanted.transposed else dw
 
 
@@ -153,14 +153,14 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
     else:
         gather = run.target.pick(permute.gather_rows, permute.gather_rows_torch)
         column = gather(p.reshape(-1, 1).to(run.dtype), run.plan.slots, run.plan)
-    return contraction(dy, Operand(column), run.plan, run.target, wanted.bias)[..., 0]
+    return wgrad(dy, Operand(column), run.plan, run.target, wanted.bias)[..., 0]
 
 
 def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, p: Any, dtype: Any, run: Run) -> Tensor:
     """dp = <da, a> + <dy, bias>, given the first in `parts` by row."""
     if bias is not None:
         row = Operand(bias[:, None].to(run.dtype))
-        parts = torch.cat([parts, rows(dy, row, run.plan, Epilogue(parts.dtype), run.target).y], 1)
+        parts = torch.cat([parts, gemm(dy, row, run.plan, Epilogue(parts.dtype), run.target).y], 1)
     return run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)(parts, run.plan.rows, dtype).view(
         p.shape
     )

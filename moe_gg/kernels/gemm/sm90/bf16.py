@@ -219,7 +219,7 @@ def _contraction_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pa
     pipeline.keep_alive(spare)
 
 
-def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, weight, (_, N, K) = a.data, w.data, w.data.shape
     work = tile_work(x, a.height, N, plan, epilogue, HALF.value)
     warps = 4 if epilogue.h is not None and K < _HIDES_BACKWARD else 2
@@ -232,7 +232,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return work.outputs
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
     swapped = x.tokens is not None
     a, b = (x, dy) if swapped else (dy, x)

@@ -132,7 +132,7 @@ def _fp8_wgrad_kernel(
     _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, HOW)
 
 
-def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     """An activation comes in the `fp8` format. Gathered rows have w's element type."""
     x: Any = a.values
     weight: Any = w.values
@@ -159,7 +159,7 @@ def rows(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     return Outputs(y, out)
 
 
-def contraction(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     """Square blocks take the tile's long side, where they spare the loop a scale for each column."""
     casts: Any = dy.values, x.values
     swapped = casts[0].format.lines > 1

@@ -1,0 +1,125 @@
+"""Load a pretrained model whose experts are packed, or are to be. Only a call imports transformers."""
+
+import copy
+import json
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from moe_gg.integrations.checkpoints.layouts import Layout, layout_of
+from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.swap.skipping import Skip, patterns
+from moe_gg.integrations.swap.swap import swap
+from moe_gg.recipe import Recipe
+from moe_gg.runtime.target import checked_backend
+
+_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_FOR_THE_MODEL = ("dtype", "torch_dtype", "quantization_config")
+_NOT_WITH_PACKING = (
+    "quantization_config",
+    "distributed_config",
+    "tp_plan",
+    "tp_size",
+    "device_mesh",
+    "gguf_file",
+)
+
+
+def from_pretrained(
+    path: str | PathLike[str],
+    *,
+    experts: str | None = None,
+    recipe: str | PathLike[str] | Recipe = "bf16",
+    skip: Skip = (),
+    backend: str = "auto",
+    auto_class: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """transformers' `from_pretrained`, with `kwargs`, and then `swap`.
+
+    By default quantised experts stay as stored, packed and frozen. `experts="nvfp4"`, "mxfp4" or
+    "fp8_128x128" packs them while they load, and "bf16" decodes them to the model's dtype. Other quantised
+    layers, and experts named in `skip`, are decoded. `auto_class` is `AutoModelForCausalLM` by default.
+    """
+    wanted, recipe, skip = Wanted.load(experts), Recipe.load(recipe), patterns(skip)
+    checked_backend(backend)
+    try:
+        from transformers import AutoModelForCausalLM
+    except ImportError as error:
+        raise ImportError("from_pretrained needs transformers: pip install 'moe-gg[transformers]'") from error
+    from moe_gg.integrations.checkpoints.quantizer import Request
+
+    with_info, new_head = (
+        kwargs.pop(name, False) for name in ("output_loading_info", "ignore_mismatched_sizes")
+    )
+    config, kwargs = _config(path, kwargs)
+    layout = _take_layout(path, config, kwargs)
+    if layout or wanted.format:
+        if given := [name for name in _NOT_WITH_PACKING if kwargs.get(name) is not None]:
+            raise ValueError(f"{given[0]}= cannot be used while experts are packed or decoded. Leave it out")
+        kwargs["quantization_config"] = Request(layout, wanted, skip)
+    kwargs.setdefault("use_kernels", False)  # a hub kernel on the block would bypass the experts
+    load = (auto_class or AutoModelForCausalLM).from_pretrained
+    model, info = load(path, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    _check_complete(model, info, new_head)
+    swap(model, recipe, skip=skip, backend=backend)
+    return (model, info) if with_info else model
+
+
+def _config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A config of our own, with the arguments that are its entries, and those that remain for the model."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    if isinstance(given := kwargs.pop("config", None), PreTrainedConfig):
+        return copy.deepcopy(given), kwargs
+    kept = {name: kwargs.pop(name) for name in _FOR_THE_MODEL if name in kwargs}
+    shared = {name: kwargs[name] for name in (*_HUB, "trust_remote_code", "code_revision") if name in kwargs}
+    config, unused = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **kwargs)
+    return config, {name: value for name, value in unused.items() if name in kwargs} | shared | kept
+
+
+def _take_layout(path: str | PathLike[str], config: Any, kwargs: dict[str, Any]) -> Layout | None:
+    """The config loses its `quantization_config`, so that transformers does not act on it."""
+    from transformers.utils import cached_file
+
+    entries = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
+    if stored := entries[0] or entries[1]:
+        return layout_of(stored.to_dict() if hasattr(stored, "to_dict") else stored)
+    hub = {name: kwargs[name] for name in _HUB if name in kwargs}
+    beside = cached_file(  # where modelopt's earlier releases put it
+        path,
+        "hf_quant_config.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )
+    return None if beside is None else layout_of(json.loads(Path(beside).read_bytes()))
+
+
+def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
+    """transformers only logs these. A head for another task is the one thing that may start random."""
+    from moe_gg.integrations.checkpoints.checkpoint import DAMAGED
+    from moe_gg.integrations.checkpoints.reader import check_shape
+
+    pretrained = {*model.base_model.modules(), model.get_output_embeddings()}
+
+    def is_pretrained(key: str) -> bool:
+        return model.get_submodule(key.rpartition(".")[0]) in pretrained
+
+    for key, found, expected in sorted(info["mismatched_keys"]):
+        if is_pretrained(key):
+            check_shape(key, found, expected)
+        elif not new_head:
+            raise ValueError(
+                f"{key} is {list(found)} in the checkpoint, and {list(expected)} in the model. For a new, "
+                "random head, pass ignore_mismatched_sizes=True"
+            )
+    for key in filter(is_pretrained, sorted(info["missing_keys"])):
+        raise ValueError(f"the checkpoint has nothing that fits {key}, which would be random. {DAMAGED}")
+    loaded = model.state_dict().keys()
+    for key in sorted(info["unexpected_keys"]):
+        if re.sub(r"_scales?(_inv)?$", "", key) in loaded:
+            raise ValueError(
+                f"the checkpoint has {key}, but config.json has no quantization_config. {DAMAGED}"
+            )

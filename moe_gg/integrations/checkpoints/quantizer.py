@@ -1,0 +1,119 @@
+"""Plug a `Reader` into transformers' `from_pretrained`, which keeps the files, devices and other weights."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import MergeModulelist, WeightConverter
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
+from moe_gg.integrations.checkpoints.layouts import OWN_METHOD, Layout
+from moe_gg.integrations.checkpoints.reader import Reader, check_shape
+from moe_gg.integrations.checkpoints.sources import Keys
+from moe_gg.integrations.packed import storage
+from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.swap.skipping import Skip
+
+_MINUTES_ON_A_CPU = 2e9  # weights to quantise
+
+
+@register_quantization_config(OWN_METHOD)
+class Request(QuantizationConfigMixin):
+    """What the checkpoint holds, and what is to become of its experts."""
+
+    def __init__(self, layout: Layout | None, wanted: Wanted, skip: Skip) -> None:
+        self.quant_method, self.layout, self.wanted, self.skip = OWN_METHOD, layout, wanted, skip
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": OWN_METHOD}
+
+    @classmethod
+    def from_dict(cls, *args: Any, **kwargs: Any) -> "Request":
+        raise ValueError(
+            "this checkpoint's experts are packed by moe_gg. Load it with moe_gg.from_pretrained"
+        )
+
+
+class _Diversion(WeightConverter):
+    """Takes keys from transformers' loader, which would cast their tensors, and calls `read` instead."""
+
+    def __init__(self, targets: dict[str, str], read: Callable[[str], dict[str, Tensor]]) -> None:
+        super().__init__(OWN_METHOD, OWN_METHOD, [MergeModulelist()])  # it must have an operation, never run
+        self.targets, self.read = targets, read
+
+    def __deepcopy__(self, memo: Any) -> "_Diversion":
+        return self  # the loader makes a copy for each key
+
+    def rename_source_key(self, key: str) -> tuple[str, str | None]:
+        return (self.targets[key], OWN_METHOD) if key in self.targets else (key, None)
+
+    def add_tensor(self, *args: Any) -> None:
+        """Drops the deferred read. The loader defers them all when it quantises while loading."""
+
+    def convert(self, target: str, **_: Any) -> dict[str, Tensor]:
+        return self.read(target)
+
+
+@register_quantizer(OWN_METHOD)
+class Quantizer(HfQuantizer):
+    """transformers calls these methods in this order. The loaded model keeps no trace of the quantizer."""
+
+    def validate_environment(self, *, device_map: Any = None, **_: Any) -> None:
+        self.device_map = device_map  # a name such as "auto" is followed by what it stands for
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
+        self.model, self.checkpoint = model, Checkpoint(checkpoint_files, self.quantization_config.layout)
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        request, keys = self.quantization_config, Keys(self.model, conversions)
+        self.reader = reader = Reader(self.model, self.checkpoint, keys, request.wanted, request.skip)
+        for target in reader.formats:
+            reader.experts[target]._is_hf_initialized = True  # or transformers draws normals for its bytes
+        self._warn_if_slow()
+        targets = {
+            keys.renamed(key): target for target, source in reader.sources.items() for key in source.keys
+        }
+        return [_Diversion(targets, lambda target: reader.read(target, self._device(target))), *conversions]
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For `device_map="auto"`, and the memory that is reserved."""
+        if (format := self.reader.formats.get(param_name)) is None:
+            return param.element_size()
+        shape = storage.oriented(self.reader.experts[param_name], param).shape
+        return sum(map(math.prod, storage.shapes(format, shape))) / param.numel()
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        self.remove_quantization_config(model)
+        # Once decoded, it is saved under its family's usual keys.
+        vars(model).pop("_weight_conversions", None)
+        reader = self.reader
+        for name, loaded in model.state_dict().items():  # under a quantizer, 5.17 checks no shape
+            if name in reader.like and name not in reader.formats:
+                check_shape(name, loaded.shape, reader.like[name].shape)
+        for target in (each for each in reader.formats if each.endswith(".down_proj")):
+            module, path = reader.experts[target], target.rpartition(".")[0]
+            formats = {name: reader.formats[f"{path}.{name}"] for name in storage.projections(module)}
+            storage.mark(module, formats, reader.like[target].dtype, self._device(target))
+
+    def _device(self, name: str) -> torch.device:
+        return torch.device(get_device(self.device_map, name, valid_torch_device=True))
+
+    def _warn_if_slow(self) -> None:
+        count = sum(self.reader.like[name].numel() for name in self.reader.formats)
+        on_cpu = self.quantization_config.wanted.format and self.device_map is None
+        if on_cpu and count > _MINUTES_ON_A_CPU and torch.cuda.is_available():
+            warnings.warn(
+                f'quantising {count / 1e9:.0f} billion weights on the CPU is slow. Pass device_map="cuda"',
+                stacklevel=2,
+            )
+
+    def is_serializable(self) -> bool:
+        return True
+
+    is_trainable = True

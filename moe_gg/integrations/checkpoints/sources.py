@@ -1,0 +1,144 @@
+"""Which stored weights make up each of a model's parameters. The family's own conversions say so."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from moe_gg.formats import Format
+from moe_gg.integrations.checkpoints.checkpoint import DAMAGED, Checkpoint, Stored
+
+# These do not change a weight's values. Activations and the key-value cache stay unquantised.
+_UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+
+
+@dataclass
+class Source:
+    """What one parameter is made from: for each pattern of `converter`, a weight or one for each expert."""
+
+    converter: Any
+    weights: dict[str, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    unused: list[str] = field(default_factory=list)
+
+    @property
+    def every(self) -> list[Stored]:
+        return [weight for weights in self.weights.values() for weight in weights]
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for weight in self.every for key in weight.keys] + self.unused
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(weight.format for weight in self.every)
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether the parameter is its experts' own matrices, one below the other."""
+        steps = [(type(op), getattr(op, "dim", None)) for op in getattr(self.converter, "operations", ())]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def pieces(self, experts: slice = slice(None)) -> list[Stored]:
+        """In the order of the parameter's lines: each expert's gate, then its up."""
+        patterns = self.converter.source_patterns if self.converter else self.weights
+        columns = (self.weights[pattern][experts] for pattern in patterns)
+        return [piece for expert in zip(*columns, strict=True) for piece in expert]
+
+    def stacked_format(self, transposed: bool, stacked: bool) -> Format | None:
+        """The format in which the bytes can be joined into [E, out, in] without decoding them, if any."""
+        formats, first = {weight.format for weight in self.every}, self.every[0]
+        if len(formats) > 1 or first.format is None:
+            return None
+        if len(first.shape) == 3:
+            return first.format if stacked or not (self.converter or transposed) else None
+        whole_blocks = len(self.weights) == 1 or first.shape[0] % first.format.lines == 0
+        return first.format if self.is_apart and whole_blocks and not transposed else None
+
+
+class Keys:
+    """Where transformers would load a checkpoint's key."""
+
+    def __init__(self, model: Any, conversions: list[Any]) -> None:
+        self.tensors: dict[str, Tensor] = model.state_dict()
+        self.prefix: str = model.base_model_prefix
+        self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self.by_pattern = {pattern: each for each in self.converters for pattern in each.source_patterns}
+
+    def renamed(self, key: str) -> str:
+        """As a converter is shown it."""
+        return rename_source_key(key, self.renamings, [])[0]
+
+    def target(self, key: str) -> tuple[str, str | None]:
+        """The model's key, which it may not have, and the pattern of the converter that leads there."""
+        target, pattern = rename_source_key(key, self.renamings, self.converters, self.prefix, self.tensors)
+        return (key, None) if target not in self.tensors and key in self.tensors else (target, pattern)
+
+
+def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
+    """By the name of each float parameter that the checkpoint has something for."""
+    sources: dict[str, Source] = {}
+    others = []
+    for key in sorted(checkpoint.files, key=dot_natural_key):
+        target, pattern = keys.target(checkpoint.name_of(key))
+        if target not in keys.tensors:
+            codes = checkpoint.missing_codes(key)
+            if codes and keys.target(checkpoint.name_of(codes))[0] in keys.tensors:
+                raise ValueError(f"the checkpoint has {key}, but lacks {codes}. {DAMAGED}")
+            others.append(key)
+        elif keys.tensors[target].is_floating_point():
+            source = sources.setdefault(target, Source(keys.by_pattern.get(pattern)))
+            source.weights[pattern or key].append(checkpoint.find(key))
+    _place(others, sources)
+    return sources
+
+
+def _place(others: list[str], sources: dict[str, Source]) -> None:
+    """Refuse a tensor that the model has no use for, if it may be part of a weight's encoding."""
+    beside = {w.name.rpartition(".")[0]: (w, source) for source in sources.values() for w in source.every}
+    known = {key for source in sources.values() for key in source.keys}
+    for key in others:
+        module, _, name = key.rpartition(".")
+        if key in known or module not in beside:
+            continue
+        weight, source = beside[module]
+        if name in _UNUSED:
+            source.unused.append(key)
+        elif weight.format or key.startswith(f"{weight.name}_"):
+            raise ValueError(
+                f"the checkpoint has {key}, which config.json's quantization_config does not account for, "
+                f"so {weight.name} could be misread. Use a checkpoint in a layout that moe_gg reads"
+            )
+
+
+def check_experts(target: str, source: Source, count: int) -> None:
+    """Experts that are stored apart must all be there, and alike. transformers stacks whatever it finds."""
+    patterns = source.converter.source_patterns if source.converter else []
+    for pattern in (each for each in patterns if "*" in each):
+        weights, wanted = source.weights[pattern], range(count * len(source.converter.target_patterns))
+        numbers = [int(re.findall(r"\.(\d+)\.", weight.name)[-1]) for weight in weights]
+        if missing := sorted({*wanted} - {*numbers}):
+            piece = pattern.rpartition("*.")[2]
+            raise ValueError(f"the checkpoint lacks {piece} of expert {missing[0]} for {target}. {DAMAGED}")
+        if len(weights) > len(wanted):
+            raise ValueError(
+                f"{target} has {len(wanted)} experts, not the checkpoint's {len(weights)}. {DAMAGED}"
+            )
+    if source.converter and len(source.converter.target_patterns) == 1:
+        first = source.every[0]
+        for weight in source.every:
+            if weight.shape != first.shape:
+                raise ValueError(
+                    f"{weight.name} holds a weight {list(weight.shape)}, but {first.name} one "
+                    f"{list(first.shape)}. {DAMAGED}"
+                )

@@ -1,0 +1,83 @@
+"""Find a model's MoE layers, swapped or not: each is the smallest module with experts and a router."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from moe_gg.integrations.swap.families import find_site, on_interface
+from moe_gg.integrations.swap.sites import WRAPPERS, stored, whole_shape
+from moe_gg.layers.moe import SharedExpert
+from moe_gg.layers.router.module import Router
+from moe_gg.runtime.torch_private import children, own_parameters
+
+
+@dataclass
+class Block:
+    """`stacks` hold its experts' weights. `router` is set if it is moe_gg's."""
+
+    name: str
+    module: nn.Module
+    num_experts: int
+    router: Router | None = None
+    stacks: list[nn.Module] = field(default_factory=list)
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return any(name in children(module) for name in WRAPPERS)
+
+
+def _stacks(model: nn.Module) -> dict[nn.Module, int]:
+    """The modules that hold routed experts, and how many."""
+    stacks = {}
+    for module in model.modules():
+        if on_interface(module):  # its site would cost a probe
+            owner, weight = module, stored(module, "down_proj")
+        elif not isinstance(module, SharedExpert) and (site := find_site(module)) is not None:
+            owner, weight = site.owner, site.weight
+        else:
+            continue
+        stated = (vars(owner).get(name) for name in ("num_experts", "moe_num_experts"))
+        stacks[owner] = next(filter(None, stated), (whole_shape(weight) or [0])[0])
+    return stacks
+
+
+def _may_route(module: nn.Module, stacks: dict[nn.Module, int]) -> bool:
+    """Whether it holds parameters beside those of experts and their adapters."""
+    if _is_wrapper(module):
+        return False
+    others = (child for child in module.children() if stacks.keys().isdisjoint(child.modules()))
+    held = [*own_parameters(module).values(), *(each for child in others for each in child.parameters())]
+    return any(each is not None for each in held)
+
+
+def _has_our_router(module: nn.Module) -> bool:
+    inner = module.children()
+    return any(isinstance(each, Router) or (_is_wrapper(each) and _has_our_router(each)) for each in inner)
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    """In the order of `model.modules()`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    names = {module: name or type(model).__name__ for name, module in model.named_modules()}
+    parents = {child: parent for parent in names for child in parent.children()}
+    blocks: dict[nn.Module, Block] = {
+        each: Block(name.removesuffix(".router"), each, each.num_experts, each)
+        for each, name in names.items()
+        if isinstance(each, Router)
+    }
+    stacks, foreign = _stacks(model), dict[nn.Module, Block]()
+    for stack, count in stacks.items():
+        entry = stack
+        while entry in parents and not _may_route(parents[entry], stacks):
+            entry = parents[entry]
+        if entry not in parents:
+            raise ValueError(f"found no router for the experts {names[stack]}; pass the module that has both")
+        block = parents[entry]
+        if not _has_our_router(block):
+            foreign.setdefault(block, Block(names[block], block, count)).stacks.append(stack)
+    if not (blocks := blocks | foreign):
+        raise ValueError(
+            f"{type(model).__name__} has no moe_gg.MoE, and no experts that swap would recognise"
+        )
+    return [blocks[module] for module in names if module in blocks]

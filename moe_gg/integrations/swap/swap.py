@@ -1,0 +1,157 @@
+"""Switch a model's experts to moe_gg, and back."""
+
+import importlib
+import sys
+from functools import partial
+from os import PathLike
+
+from torch import nn
+
+from moe_gg.integrations.packed import packing, storage
+from moe_gg.integrations.swap.bypass import callers, unwatch, watch
+from moe_gg.integrations.swap.families import find_site
+from moe_gg.integrations.swap.forward import Options, give_options, obstacle
+from moe_gg.integrations.swap.peft import lend_through
+from moe_gg.integrations.swap.report import SwapReport, describe
+from moe_gg.integrations.swap.sites import Site, foreign_forward, patch, unpatch, whole_shape
+from moe_gg.integrations.swap.skipping import Skip, named_in
+from moe_gg.integrations.swap.snapshots import Snapshot
+from moe_gg.recipe import Recipe
+
+_ONLY_HERE = (
+    'its weights are packed, and only moe_gg runs those. First decode them with swap(model, experts="bf16")'
+)
+
+
+def swap(
+    model: nn.Module,
+    recipe: str | PathLike[str] | Recipe = "bf16",
+    *,
+    experts: str | None = None,
+    skip: Skip = (),
+    backend: str = "auto",
+) -> SwapReport:
+    """Run the model's experts with moe_gg, in place. Routers, Parameters and the `state_dict` stay.
+
+    `experts` replaces the experts' weights, a layer at a time: "nvfp4", "mxfp4" or "fp8_128x128" packs and
+    freezes them, and "bf16" decodes packed ones to the model's dtype.
+    `skip` holds runs of whole parts of module names, with shell wildcards: "layers.0", 0, "*attention".
+    A second call replaces the first. After a refusal the model is as it was.
+    """
+    _check_model(model)
+    wanted = packing.Wanted.load(experts)
+    report = _redirect(model, Recipe.load(recipe), wanted, skip, backend)
+    trainable = all(each.requires_grad for each in model.parameters() if each.is_floating_point())
+    for layer in report.layers:  # only now, when no site keeps the old weights alive
+        packing.repack(model.get_submodule(layer.name), wanted, trainable)
+    lend_through(model)
+    return report
+
+
+def _redirect(
+    model: nn.Module, recipe: Recipe, wanted: packing.Wanted, skip: Skip, backend: str
+) -> SwapReport:
+    names = {module: name for name, module in model.named_modules()}
+    found = {name: site for module, name in names.items() if (site := find_site(module)) is not None}
+    sites = {names[site.owner]: site for site in found.values()}
+    owners = {site.owner for site in sites.values()}
+    unrecognised = [
+        name for module, name in names.items() if module not in owners and _looks_like_experts(module)
+    ]
+
+    skipped = named_in(skip, [*sites, *unrecognised]) if sites else set()
+    for module, name in names.items():
+        if name in skipped and storage.is_packed(module):
+            raise ValueError(f"cannot skip {name}: {_ONLY_HERE}")
+        if name not in skipped and _is_quantised_by_transformers(module):
+            raise ValueError(
+                f"cannot swap {name or type(model).__name__}: it is transformers' own quantised "
+                f"{type(module).__name__}, which has no backward. Load the model with moe_gg.from_pretrained"
+            )
+    chosen = {name: site for name, site in sites.items() if name not in skipped}
+    if not chosen:
+        raise ValueError(f"nothing to swap in {type(model).__name__}: {_why_nothing(sites, unrecognised)}")
+    for name, site in chosen.items():
+        if (reason := _refusal(site, wanted)) is not None:
+            remedy = "" if storage.is_packed(site.owner) else ", or name it in skip="
+            raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}{remedy}")
+    layers = tuple(describe(name, site, recipe, wanted, backend) for name, site in chosen.items())
+
+    if "transformers.modeling_utils" in sys.modules:  # its `set_experts_implementation` must know of swaps
+        importlib.import_module("moe_gg.integrations.transformers")
+    restore(model)
+    for where, site in found.items():
+        if (name := names[site.owner]) in chosen:
+            _install(site, recipe, backend)
+            if site.adapter != "moe_gg":
+                watch(site.owner, name, callers(model, where, name))
+    left = tuple(name for name in unrecognised if name not in skipped)
+    return SwapReport(layers, tuple(name for name in names.values() if name in skipped), left)
+
+
+def unswap(model: nn.Module) -> None:
+    """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
+    _check_model(model)
+    for name, module in model.named_modules():
+        if storage.is_packed(module):
+            raise ValueError(f"cannot unswap {name or type(model).__name__}: {_ONLY_HERE}")
+    restore(model)
+    for module in model.modules():
+        if hasattr(module, "get_experts_implementation"):
+            current = module.get_experts_implementation()  # type: ignore[operator]
+            if "moe_gg" in current.values():
+                default = module.get_correct_experts_implementation(None)  # type: ignore[operator]
+                module.set_experts_implementation(  # type: ignore[operator]
+                    {key: default if name == "moe_gg" else name for key, name in current.items()}
+                )
+
+
+def restore(model: nn.Module) -> None:
+    """Remove every hook and patch of ours."""
+    for module in model.modules():
+        unwatch(module)
+        unpatch(module)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _looks_like_experts(module: nn.Module) -> bool:
+    shapes = map(whole_shape, module.parameters(recurse=False))
+    stacked = any(shape is None or len(shape) >= 3 for shape in shapes)
+    return "expert" in type(module).__name__.lower() and (
+        stacked or isinstance(module, nn.ModuleList | nn.ModuleDict)
+    )
+
+
+def _is_quantised_by_transformers(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.__module__.startswith("transformers.integrations.") and kind.__name__.endswith("Experts")
+
+
+def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:
+    if sites:
+        return "skip= names every experts module"
+    if unrecognised:
+        return f"{unrecognised[0] or 'it'} does not compute stacked experts in a way that moe_gg recognises"
+    return "it has no module that holds its experts' weights as one stacked tensor"
+
+
+def _refusal(site: Site, wanted: packing.Wanted) -> str | None:
+    if any(map(foreign_forward, site.forwards)):
+        return "another library has replaced its forward. Leave it out of that library's patching"
+    return obstacle(site.weight) or site.refusal or packing.obstacle(site, wanted)
+
+
+def _install(site: Site, recipe: Recipe, backend: str) -> None:
+    if site.adapter == "moe_gg":
+        patch(site.owner, recipe=recipe, backend=backend)
+        return
+    give_options(site.owner, Options(recipe, backend, site.activation))
+    patch(site.owner, weight_casts=None, **site.attributes)
+    if whole_shape(site.weight) is not None:
+        patch(site.owner, moe_gg_snapshot=Snapshot(site.owner))
+    for module, forward in site.forwards.items():
+        patch(module, forward=partial(forward, module))

@@ -1,0 +1,61 @@
+"""The two ways into a grouped product. Rows that belong to no group are neither read nor written."""
+
+import torch
+from torch import Tensor
+
+from moe_gg.formats import Quantized
+from moe_gg.kernels.epilogue.alone import finish
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
+from moe_gg.kernels.gemm import fallback
+from moe_gg.kernels.gemm.operands import Operand, Problem, describe
+from moe_gg.kernels.gemm.select import FALLBACK, Choice, select
+from moe_gg.kernels.permute import gather_rows, gather_rows_torch
+from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups, plan_groups_torch
+from moe_gg.runtime.launch import label
+from moe_gg.runtime.target import Target
+
+
+def _readable(operand: Operand, choice: Choice, plan: Plan, target: Target) -> Operand:
+    if operand.tokens is None or choice.gathers:
+        return operand
+    return Operand(target.pick(gather_rows, gather_rows_torch)(operand.data, operand.tokens, plan))
+
+
+def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
+    """`a[rows of g] @ w[g].T`, through the epilogue. `w` is [G, N, K] with any strides."""
+    choice = FALLBACK
+    if target.kernels:
+        kinds = describe(a, False, False), describe(w, False, True)
+        cast, h = epilogue.tile_cast(w.values.shape[-2]), epilogue.h
+        casts = cast.format if cast else None, h is not None and epilogue.casts_by_tile(h.shape[1])
+        choice = select(Problem(False, *kinds, epilogue.dtype, *casts), target)
+    a, fused = _readable(a, choice, plan, target), epilogue if choice.fuses else epilogue.before_activation()
+    label(product=choice.name)
+    out = choice.launchers.gemm(a, w, plan, fused, target)
+    label()
+    del a
+    return out if choice.fuses else finish(out.y, plan, epilogue, target)
+
+
+def wgrad(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dtype | Tensor) -> Tensor:
+    """`dy[rows of g].T @ x[rows of g]`, [G, N, K]; zero for an empty group. Casts are of grouped columns.
+
+    `result` is its dtype, or a contiguous tensor to add it to, which starts on 16 bytes.
+    """
+    stored, choice, adds = dy.is_stored or x.is_stored, FALLBACK, isinstance(result, Tensor)
+    dtype = result.dtype if isinstance(result, Tensor) else result
+    if target.kernels:
+        kinds = describe(dy, True, False), describe(x, True, True)
+        choice = select(Problem(True, *kinds, dtype), target)
+    if isinstance(dy.values, Quantized) and not stored:  # decoded columns are padded to whole tiles
+        plan = target.pick(plan_groups, plan_groups_torch)(plan.end_tiles * TILE_ROWS, dy.data.shape[0])
+    dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
+    if not target.kernels:
+        dw = fallback.wgrad(dy, x, plan, dtype)
+        return result.add_(dw) if isinstance(result, Tensor) else dw
+    if not isinstance(result, Tensor):
+        result = x.data.new_empty(plan.groups.shape[0], dy.values.shape[1], x.values.shape[1], dtype=dtype)
+    label(product=choice.name)
+    choice.launchers.wgrad(dy, x, plan, result, adds, target)
+    label()
+    return result

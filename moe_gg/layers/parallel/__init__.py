@@ -1,0 +1,1 @@
+"""Expert parallelism, and gradient clipping across device meshes."""

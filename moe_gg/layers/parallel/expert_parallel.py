@@ -1,0 +1,207 @@
+"""Expert parallelism: each rank keeps some of the experts, and tokens travel to them and back.
+
+P ranks, L = E / P experts on each. This rank sends a parcel for each token and rank it needs, and gets S.
+
+The host must read the parcels' counts, and the GPU then idles until the experts' kernels are launched. So
+all that can be is launched before that wait, and between it and `moe_experts` there is a single collective.
+"""
+
+import gc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_gg.kernels import dispatch, permute
+from moe_gg.kernels.plan import Plan, make_plan
+from moe_gg.layers import checks
+from moe_gg.layers.experts.functions import moe_experts
+from moe_gg.layers.moe import Experts
+from moe_gg.layers.parallel.replicas import Replicas, replicas_by_layer
+from moe_gg.layers.peft import lent
+from moe_gg.runtime.target import Target, resolve_backend, target_of
+from moe_gg.runtime.tensors import plain
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
+    """Shards the routed experts of every `MoE` in `model` over a 1-D mesh, in place, from its first rank.
+
+    Call it before `fully_shard` and before making the optimizer. Each rank then passes its own tokens, and
+    all of them must run forward and backward together. Every gradient is the mean over the ranks' losses: the
+    other parameters start as the first rank's, and those that FSDP does not take over are averaged here.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, as from init_device_mesh; got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"mesh must have one dimension, got shape {mesh.shape}; pass a slice like mesh['ep']"
+        )
+    found: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no moe_gg.MoE layer; "
+            "a swapped transformers model uses transformers' own expert parallelism"
+        )
+    for name, experts in found.items():
+        weight = experts.down_proj
+        if type(experts) is not Experts or isinstance(weight, DTensor):
+            raise ValueError(f"{name} is already sharded or wrapped; call expert_parallel once, and first")
+        if len(weight) % mesh.size():
+            raise ValueError(f"{name} has {len(weight)} experts, which {mesh.size()} ranks do not divide")
+    if _in_an_optimizer([weight for experts in found.values() for weight in experts.parameters()]):
+        raise ValueError(
+            "an optimizer already holds the experts' weights, and would never train their shards; "
+            "call expert_parallel first, and make the optimizer after it"
+        )
+    for experts in found.values():
+        for name, weight in list(experts.named_parameters()):
+            shards = distribute_tensor(weight.detach(), mesh, [Shard(0)])
+            setattr(experts, name, nn.Parameter(shards, weight.requires_grad))
+        experts.__class__ = _ShardedExperts
+        experts.mesh = mesh
+    for experts, replicas in zip(found.values(), replicas_by_layer(model, list(found), mesh), strict=True):
+        experts.replicas = replicas
+
+
+def _in_an_optimizer(weights: list[nn.Parameter]) -> bool:
+    """A parameter does not know its optimizers, but the garbage collector knows them all."""
+    gc.collect()
+    wanted = set(map(id, weights))
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return any(id(weight) in wanted for group in groups for weight in group["params"])
+
+
+class _ShardedExperts(Experts):
+    mesh: "DeviceMesh"
+    replicas = Replicas([], None)  # for a pickle of the first version
+
+    def weights(self) -> Any:
+        return tuple(None if weight is None else self._local(weight) for weight in super().weights())
+
+    def _local(self, weight: Any) -> Tensor:
+        local, ranks = weight.to_local(), self.mesh.size()
+        if local.requires_grad and torch.is_grad_enabled() and ranks > 1:
+            local.register_hook(lambda gradient: gradient / ranks)
+        return local
+
+    @torch.compiler.disable  # The row counts are read on the host.
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        if any(lent(self, 2)):
+            raise ValueError(
+                "experts that expert_parallel has sharded take no LoRA. Leave them out of target_parameters, "
+                "or spread the model with fully_shard or DDP alone"
+            )
+        self.replicas.average_gradients()
+        w_up, w_down, b_up, b_down = self.weights()
+        options = {"b_up": b_up, "b_down": b_down} | self.options()
+        x_TD, p_TK, ids_TK = _checked(x, expert_weights, expert_ids)
+        target = target_of(x_TD.device, resolve_backend(self.backend, x_TD))
+        x_SD, p_SK, ids_SK, trip = _Send.apply(x_TD, p_TK, ids_TK, len(w_down), self.mesh.get_group(), target)
+        # Slots for other ranks' experts have the id -1: they are skipped, and get no buffer rows.
+        out_SD = moe_experts(x_SD, ids_SK, p_SK, w_up, w_down, _max_rows=trip.own_slots, **options)
+        return _Return.apply(out_SD, trip)
+
+
+def _checked(x: Tensor, p: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    checks.check_float("x", x)
+    checks.check_float("expert_weights", p)
+    checks.check_device("expert_weights", p, x.device)
+    ids = checks.indices("expert_ids", ids, x.device)
+    checks.expect("x", x, "T, D", None, None)
+    checks.expect("expert_ids", ids, "T, K", x.shape[0], None)
+    checks.expect("expert_weights", p, "T, K", *ids.shape)
+    return plain("x", x).to(checks.autocast_dtype(x) or x.dtype), plain("expert_weights", p), ids
+
+
+def _start_reading(t: Tensor) -> Callable[[], list[Any]]:
+    """A function that waits for t's values, but not for the kernels that are launched in the meantime."""
+    if not t.is_cuda:
+        return t.tolist
+    pinned, copied = t.to("cpu", non_blocking=True), torch.cuda.current_stream(t.device).record_event()
+
+    def read() -> list[Any]:
+        copied.synchronize()
+        return pinned.tolist()
+
+    return read
+
+
+def _all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
+    arrived = rows.new_empty(sum(receiving), rows.shape[1])
+    dist.all_to_all_single(arrived, rows, receiving, sending, group)
+    return arrived
+
+
+class _Trip(NamedTuple):
+    """Where one call's tokens went. Each way is the other's gradient."""
+
+    plan: Plan  # of this rank's parcels, grouped by the rank that they go to
+    rows_TK: Tensor  # each token's parcels, among -1s
+    sending: list[int]
+    receiving: list[int]
+    own_slots: int  # of the parcels that arrive, for this rank's experts
+    group: Any
+    target: Target
+
+    def there(self, t_TN: Tensor) -> Tensor:
+        """A token's row for each parcel that arrived."""
+        assert self.plan.tokens is not None
+        gather = self.target.pick(permute.gather_rows, permute.gather_rows_torch)
+        rows = gather(t_TN.contiguous(), self.plan.tokens[: sum(self.sending)], self.plan)
+        return _all_to_all(rows, self.sending, self.receiving, self.group)
+
+    def back(self, t_SN: Tensor) -> Tensor:
+        """For each token, the sum of its parcels' rows, in a fixed order."""
+        rows = _all_to_all(t_SN.contiguous(), self.receiving, self.sending, self.group)
+        return self.target.pick(permute.combine, permute.combine_torch)(rows, self.rows_TK)
+
+
+class _Send(torch.autograd.Function):
+    """This rank's tokens, weights and ids to those that its experts are to work on, and the `_Trip`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, L: int, group: Any, target: Target
+    ) -> tuple[Tensor, Tensor, Tensor, _Trip]:
+        (T, K), P = ids_TK.shape, group.size()
+        ranks_TK, counts_P2 = target.pick(dispatch.address, dispatch.address_torch)(ids_TK, L, P)
+        coming_P2 = _all_to_all(counts_P2, [1] * P, [1] * P, group)
+        read_counts = _start_reading(torch.stack([counts_P2, coming_P2]))
+        plan = make_plan(ranks_TK, P, T * min(P, K), target)
+        packed = target.pick(dispatch.pack, dispatch.pack_torch)(x_TD, p_TK, ids_TK, plan, L)
+        rows_TK = plan.rows.view(T, K)
+        ctx.set_materialize_grads(False)
+
+        ours, theirs = read_counts()
+        sending, receiving = [n for n, _ in ours], [n for n, _ in theirs]
+        arrived = _all_to_all(packed[: sum(sending)], sending, receiving, group)
+        x_SD, p_SK, ids_SK = dispatch.fields(arrived, x_TD, p_TK)
+        p_SK, ids_SK = p_SK.contiguous(), ids_SK.contiguous()
+        ctx.trip = _Trip(plan, rows_TK, sending, receiving, sum(n for _, n in theirs), group, target)
+        ctx.mark_non_differentiable(*(t for i, t in enumerate((x_SD, p_SK)) if not ctx.needs_input_grad[i]))
+        return x_SD, p_SK, ids_SK, ctx.trip
+
+    @staticmethod
+    def backward(ctx: Any, dx_SD: Tensor | None, dp_SK: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        dx_TD, dp_TK = (None if d is None else ctx.trip.back(d) for d in (dx_SD, dp_SK))
+        return dx_TD, dp_TK, None, None, None, None
+
+
+class _Return(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out_SD: Tensor, trip: _Trip) -> Tensor:
+        ctx.trip = trip
+        return trip.back(out_SD)
+
+    @staticmethod
+    def backward(ctx: Any, dout_TD: Tensor) -> tuple[Tensor, None]:
+        return ctx.trip.there(plain("the result's gradient", dout_TD)), None

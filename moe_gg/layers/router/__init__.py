@@ -1,0 +1,1 @@
+"""The router: its module, its two passes, its statistics and load balancing."""

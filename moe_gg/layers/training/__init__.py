@@ -1,1 +1,0 @@
-"""What a training loop calls, and what checks that it does."""
