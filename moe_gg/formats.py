@@ -118,7 +118,7 @@ class Format:
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "block", block)
         object.__setattr__(self, "scale_rule", rule)
-        object.__setattr__(self, "spec", f"{element} {rule} {self.lines} {self.span or block}")
+        object.__setattr__(self, "spec", f"{element} {rule} {self.block_rows} {self.span or block}")
 
     @staticmethod
     def load(format: "str | Format") -> "Format":
@@ -139,7 +139,7 @@ class Format:
         return self.block[1] if isinstance(self.block, tuple) else self.block
 
     @property
-    def lines(self) -> int:
+    def block_rows(self) -> int:
         """Lines that share one stored scale."""
         return self.block[0] if isinstance(self.block, tuple) else 1
 
@@ -380,7 +380,7 @@ def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
         data, lines = data[..., rows, :], lines[rows]
     elif rows is not None:
         data, positions = data[..., rows.start // packing : -(-rows.stop // packing)], positions[rows]
-    scale = scale[..., lines // q.format.lines, :]
+    scale = scale[..., lines // q.format.block_rows, :]
     if q.format.span:
         scale = scale[..., positions // q.format.span]
     elif q.axis != -1 and q.ends is not None:

@@ -101,7 +101,7 @@ class Recipe:
             casts = [replace(cast, seed=seed) for cast in (product.left, product.right)]
             for operand, cast in zip(operands, casts, strict=True):
                 square = operand == "w" or ((name, operand) == ("wgrad", "x") and cast.format.span == 128)
-                if cast.format.lines > 1 and not square:
+                if cast.format.block_rows > 1 and not square:
                     raise ValueError(
                         f"square blocks are for w, and those of 128 also for wgrad's x; "
                         f"but {name} gives {operand} blocks of {cast.format.block}"

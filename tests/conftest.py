@@ -72,7 +72,7 @@ def backend(request):
 def fresh_state():
     from moe_gg.runtime import launch_cache
 
-    launch_cache.tapes.clear()  # a recorded pass would not see a test's own choice of tiles
+    launch_cache.entries.clear()  # a recorded pass would not see a test's own choice of tiles
     torch.manual_seed(0)
 
 

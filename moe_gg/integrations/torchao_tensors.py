@@ -32,7 +32,7 @@ def to_torchao(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> MXTensor | 
         return to_torchao(q.mT, dtype).t()
 
     data = q.data.contiguous()
-    scale = q.scale.view(torch.uint8).repeat_interleave(q.format.lines, dim=-2)[..., : q.shape[-2], :]
+    scale = q.scale.view(torch.uint8).repeat_interleave(q.format.block_rows, dim=-2)[..., : q.shape[-2], :]
     scale = scale.contiguous().view(q.scale.dtype)
     if q.format.scale_rule == "nvfp4":
         outer = q.global_scale

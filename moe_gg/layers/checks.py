@@ -106,7 +106,7 @@ def check_storage(name: str, q: Quantized) -> None:
     blocks = cdiv(length, format.span) if format.span else G if columns else 1
     parts = {
         "data": (q.data, format.dtype, lines, cdiv(length, format.packing)),
-        "scale": (q.scale, format.scale_dtype, cdiv(lines, format.lines), blocks),
+        "scale": (q.scale, format.scale_dtype, cdiv(lines, format.block_rows), blocks),
     }
     for part, (t, dtype, across, along) in parts.items():
         shape = (*q.shape[:-2], across, along) if q.axis == -1 else (*q.shape[:-2], along, across)

@@ -113,5 +113,5 @@ def product_path(name: str, product: Product | None, target: Target, backend: st
 
 def _cast(cast: Cast) -> str:
     format = cast.format
-    block = f"{format.lines}x{format.span}" if format.span else f"per {format.block}"
+    block = f"{format.block_rows}x{format.span}" if format.span else f"per {format.block}"
     return f"{format.element} {block}" + (" stochastic" if cast.stochastic else "")

@@ -79,7 +79,7 @@ def _quantize(
             raise ValueError(
                 "sizes and ends split the rows of a matrix; a stack is grouped by its first axis"
             )
-        if cast.format.lines > 1:
+        if cast.format.block_rows > 1:
             raise ValueError(f"blocks of {cast.format.block} are for weights, and cannot be cut into groups")
         ends = group_ends(sizes, ends, x.shape[0], x.device)
     backend, grouped, x = resolve_backend(backend, x), ends is not None, plain("x", x.detach())
@@ -106,7 +106,7 @@ def _cast(
 ) -> list[Tensor | None]:
     """Data, scale and global scale of each cast, then, if it is grouped, the plan's ends."""
     (grouped, rows, columns), seed = options, (None, None) if seeds is None else (seeds[:1], seeds[1:])
-    if x.ndim == 3 or cast.format.lines > 1:
+    if x.ndim == 3 or cast.format.block_rows > 1:
         cast_weight = fallback.cast_weight_torch if fallbacks else launcher.cast_weight
         stack = x if x.ndim == 3 else x[None]
         casts = [cast_weight(stack, cast, seed=seed[0])] if rows else []

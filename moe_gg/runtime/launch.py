@@ -17,16 +17,16 @@ class _Listener(threading.local):
 
     on_launch: Callable[[Any, tuple[int, ...], tuple[Any, ...]], None] | None = None
     step = ""  # of the pass that is launching, such as "down dgrad"
-    product = ""  # while a product's own kernel is being launched, the name that `select` gave it
+    gemm = ""  # while a product's own kernel is being launched, the name that `select` gave it
 
 
 listener = _Listener()
 
 
-def label(step: str | None = None, product: str = "") -> None:
+def label(step: str | None = None, gemm: str = "") -> None:
     """Say what the next launches are for."""
     if not torch.compiler.is_compiling():
-        listener.step, listener.product = step or listener.step, product
+        listener.step, listener.gemm = step or listener.step, gemm
 
 
 def _add_kinds(values: Iterable[Any], kinds: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""A tape repeats a launcher without the Python that chose its kernels.
+"""A entry repeats a launcher without the Python that chose its kernels.
 
 What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
 their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow
@@ -27,7 +27,7 @@ _Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a k
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 _Record = TypeVar("_Record", bound=type)
 _CONSTANTS: set[type] = {type(None), bool, int, float, str, torch.dtype}
-_MOST_TAPES = 1024
+_MOST_ENTRIES = 1024
 _SMALL = 2**20  # temporaries of fewer bytes share one allocation
 
 
@@ -65,7 +65,7 @@ def _tuple_builder(value: tuple[Any, ...], builders: dict[int, _Builder]) -> _Bu
     return build
 
 
-class Tape(DispatchMode):
+class Entry(DispatchMode):
     """Buffers are numbered: the inputs, then what the call allocates."""
 
     def __init__(self, key: Hashable, inputs: Tensors) -> None:
@@ -150,14 +150,14 @@ class Tape(DispatchMode):
                 self._launches[last].release.append(buffer)
         for launch in self._launches:
             launch.allocate = [each for each in launch.allocate if each[0] not in self._arena]
-        self.recorded, tapes[self._key] = True, self
+        self.recorded, entries[self._key] = True, self
 
     def _result(self, t: Tensor) -> tuple[int, Any]:
         buffer, layout = self._locate(t)[0], (t.shape, t.stride(), t.dtype)
         self.complete &= buffer in self._layouts and self._layouts[buffer][2].itemsize == t.itemsize
         return buffer, None if self._layouts.get(buffer) == layout else (*layout, t.storage_offset())
 
-    def play(self, addresses: list[int], device: torch.device) -> Any:
+    def launch(self, addresses: list[int], device: torch.device) -> Any:
         stream, buffers = raw_stream(device), {}
         addresses += [0] * len(self._layouts)
         if self._arena:
@@ -195,7 +195,7 @@ def _extent(t: Tensor | None) -> range:
     return range(t.data_ptr(), t.data_ptr() + (last + 1) * t.itemsize)
 
 
-tapes: dict[Hashable, Tape | None] = {}  # None after the first call of a kind
+entries: dict[Hashable, Entry | None] = {}  # None after the first call of a kind
 _clock = itertools.count(1)
 
 
@@ -222,27 +222,27 @@ def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
             kind.append(value)
 
 
-def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: torch.device) -> Tape | None:
-    """A tape to play or, for the second call of a kind, to record. None if the call is just to be made."""
+def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: torch.device) -> Entry | None:
+    """A entry to play or, for the second call of a kind, to record. None if the call is just to be made."""
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     key = device, target_of(device), autocast, *kind, *[address % 16 for address in addresses]
     try:
-        tape = tapes.get(key)
+        entry = entries.get(key)
     except TypeError:  # an argument of the wrong type, which the function will name
         return None
-    if tape is not None:
-        tape.last_found = next(_clock)
-        return tape if tape.complete else None
-    if key in tapes:
-        return Tape(key, inputs)
-    if len(tapes) >= _MOST_TAPES:
+    if entry is not None:
+        entry.last_found = next(_clock)
+        return entry if entry.complete else None
+    if key in entries:
+        return Entry(key, inputs)
+    if len(entries) >= _MOST_ENTRIES:
         _forget_half()
-    tapes[key] = None
+    entries[key] = None
     return None
 
 
 def _forget_half() -> None:
     """Kinds that never come again, as a router's with each new token count, must not drive out the others."""
-    by_age = sorted(tapes.copy().items(), key=lambda item: item[1].last_found if item[1] else 0)
+    by_age = sorted(entries.copy().items(), key=lambda item: item[1].last_found if item[1] else 0)
     for key, _ in by_age[: len(by_age) // 2]:
-        tapes.pop(key, None)
+        entries.pop(key, None)

@@ -72,7 +72,7 @@ class Op:
         if (found := launch_cache.find(kind, inputs, addresses, device)) is None:
             return self.kernel(*args)
         if found.recorded:
-            return found.play(addresses, device)
+            return found.launch(addresses, device)
         with found:
             results = self.kernel(*args)
         found.finish(results)

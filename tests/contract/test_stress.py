@@ -148,7 +148,7 @@ def test_one_bad_token_stays_alone_and_is_seen(recipe, value):
 
 @both
 def test_new_token_counts_leak_nothing(recipe, monkeypatch):
-    monkeypatch.setattr("moe_gg.runtime.launch_cache._MOST_TAPES", 256)
+    monkeypatch.setattr("moe_gg.runtime.launch_cache._MOST_ENTRIES", 256)
     layer, marks = on_gpu(recipe), []
     for tokens in range(1, 2000, 10):  # more kinds of call than there are tapes
         x = make_tokens("cuda", tokens)

@@ -18,14 +18,14 @@ from moe_gg.runtime.target import FALLBACKS, target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
-LINE_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.lines == 1} | {
+LINE_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.block_rows == 1} | {
     "e5m2_tensor": Cast(Format("e5m2", "tensor")),
     "fp8_pow2_stochastic": Cast(Format("e4m3", 128, "pow2"), "stochastic"),
     "mxfp8_floor": Cast(Format("e4m3", 32, "floor")),
     "mxfp4_training": PRESETS["mxfp4"].wgrad.left,
     "nvfp4_training": PRESETS["nvfp4"].wgrad.left,
 }
-CASTS = LINE_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.lines > 1}
+CASTS = LINE_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.block_rows > 1}
 
 
 def varied(*shape, device, dtype=torch.bfloat16):

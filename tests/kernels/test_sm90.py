@@ -43,7 +43,7 @@ def test_blocks_give_the_same_bits_alone_and_in_pairs(inputs, recipe, monkeypatc
     paired = run(moe_gg.moe_experts, inputs, recipe=recipe)
     monkeypatch.setattr(multicast, "launch_persistent", alone)
     monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", False)
-    launch_cache.tapes.clear()
+    launch_cache.entries.clear()
     for _ in range(3):
         assert_same_bits(run(moe_gg.moe_experts, inputs, recipe=recipe), paired)
 

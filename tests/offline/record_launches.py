@@ -45,7 +45,7 @@ class Compiled:
 
 def _cast(spec):
     extras = [name for name in ("stochastic", "decoded", "hadamard") if getattr(spec, name)]
-    return "+".join([f"{spec.bits}bit:{spec.rule}:{spec.lines}x{spec.span or spec.peaks}", *extras])
+    return "+".join([f"{spec.bits}bit:{spec.rule}:{spec.block_rows}x{spec.span or spec.peaks}", *extras])
 
 
 def _coding(coding):

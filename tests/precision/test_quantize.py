@@ -12,7 +12,7 @@ from support import relative_error, sqnr
 from moe_gg import Format, Quantized, quantize, quantize_both
 from moe_gg.formats import FORMATS
 
-GROUPABLE = [name for name, format in FORMATS.items() if format.lines == 1]
+GROUPABLE = [name for name, format in FORMATS.items() if format.block_rows == 1]
 MXFP4_FLOOR = Format("e2m1", 32, "floor")
 
 

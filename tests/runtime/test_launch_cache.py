@@ -157,7 +157,7 @@ def test_another_shape_stride_dtype_or_alignment_is_not_replayed(other):
 
 
 def test_a_tape_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
-    monkeypatch.setattr(launch_cache, "_MOST_TAPES", 8)
+    monkeypatch.setattr(launch_cache, "_MOST_ENTRIES", 8)
     kernel, passing = Kernel(), Kernel()
     for _ in range(2):
         call(kernel, torch.zeros(2, 8))
@@ -165,14 +165,14 @@ def test_a_tape_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
         for _ in range(1 + width % 3):
             call(passing, torch.zeros(2, width))
         call(kernel, torch.zeros(2, 8))
-    assert len(kernel.replayed) == 2 * 40 and len(launch_cache.tapes) <= 8
+    assert len(kernel.replayed) == 2 * 40 and len(launch_cache.entries) <= 8
 
 
 def test_torch_kernels_and_overlapping_inputs_prevent_replay():
     x = torch.zeros(2, 8)
     for options in {"extra": lambda x: x + 1}, {"other": x[1]}, {"extra": lambda _: torch.zeros(2, 8)}:
         kernel = Kernel()
-        launch_cache.tapes.clear()
+        launch_cache.entries.clear()
         for _ in range(3):
             call(kernel, x, **options)
         assert len(kernel.direct) == 6 and not kernel.replayed
@@ -204,7 +204,7 @@ def test_decoding_gives_what_training_does(recipe, mode, device):
         with mode():
             decoded = moe_gg.moe_experts(**inputs, recipe=recipe, backend="triton")
     if device == "cuda":
-        assert [each.complete for each in launch_cache.tapes.values() if each] == [True]
+        assert [each.complete for each in launch_cache.entries.values() if each] == [True]
     trained = run(moe_gg.moe_experts, inputs, recipe=recipe, backend="triton")["out"]
     assert decoded.shape == (1, 1, 128) and relative_error(decoded, trained) < 0.01
 
@@ -215,7 +215,7 @@ def test_decoding_is_replayed_whenever_the_kernels_run(name, replayed, device):
     """None: only on a GPU."""
     moe_gg.moe_experts(**experts_inputs(device, torch.bfloat16, T=1), backend=name)
     wanted = device == "cuda" if replayed is None else replayed
-    assert any(functions._decode in key for key in launch_cache.tapes) == wanted
+    assert any(functions._decode in key for key in launch_cache.entries) == wanted
 
 
 @torch.no_grad()
@@ -247,10 +247,10 @@ def test_a_copy_is_noticed_in_inference_mode():
         (lambda x: x.contiguous().float(), True),
     ):
         kernel = Kernel()
-        launch_cache.tapes.clear()
+        launch_cache.entries.clear()
         for _ in range(2):
             call(kernel, x, extra)
-        assert [each.complete for each in launch_cache.tapes.values() if each] == [complete]
+        assert [each.complete for each in launch_cache.entries.values() if each] == [complete]
 
 
 @pytest.mark.gpu
@@ -259,8 +259,8 @@ def test_replayed_passes_give_the_same_bits(recipe):
     inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
     replayed = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
     if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
-        assert [each.complete for each in launch_cache.tapes.values() if each] == [True] * 2
-    launch_cache.tapes.clear()
+        assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 2
+    launch_cache.entries.clear()
     direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
     assert all(torch.equal(replayed[name], direct[name]) for name in direct)
 
@@ -277,9 +277,9 @@ def test_a_layer_is_replayed_but_for_a_large_routers_gradients(small, monkeypatc
         return out, *torch.autograd.grad(out, [x, *layer.parameters()], xs[0])
 
     replayed = [step(x) for x in (*xs[:2], *xs[1:])][-1]
-    recorded = sorted(each.complete for each in launch_cache.tapes.values() if each)
+    recorded = sorted(each.complete for each in launch_cache.entries.values() if each)
     assert recorded == ([True] * 4 if small else [False] * 3 + [True] * 4)
-    launch_cache.tapes.clear()
+    launch_cache.entries.clear()
     assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
 
 
@@ -288,6 +288,6 @@ def test_a_layer_is_replayed_but_for_a_large_routers_gradients(small, monkeypatc
 def test_replayed_casts_give_the_same_bits(format):
     for x in torch.randn(3, 200, 160, device="cuda", dtype=torch.bfloat16):
         replayed = moe_gg.quantize_both(x, format)
-    assert [each.complete for each in launch_cache.tapes.values() if each] == [True]
+    assert [each.complete for each in launch_cache.entries.values() if each] == [True]
     for ours, fallback in zip(replayed, moe_gg.quantize_both(x, format, backend="torch"), strict=True):
         assert torch.equal(ours.dequantize(), fallback.dequantize())

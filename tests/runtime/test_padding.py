@@ -84,7 +84,7 @@ def test_a_count_that_needs_no_padding_compiles_it_for_both_passes(device, monke
 def test_new_counts_play_the_same_two_tapes(recipe, monkeypatch):
     batches = [experts_inputs("cuda", torch.bfloat16, T=T, D=256, F=128) for T in (300, 320, 289, 319)]
     played = [run(experts, each, recipe=recipe) for each in batches]
-    assert [each.complete and each.last_found > 0 for each in launch_cache.tapes.values()] == [True] * 2
+    assert [each.complete and each.last_found > 0 for each in launch_cache.entries.values()] == [True] * 2
     monkeypatch.setattr(padding, "_MOST_ELEMENTS", 0)
     for inputs, got in zip(batches, played, strict=True):
         assert all(torch.equal(got[name], t) for name, t in run(experts, inputs, recipe=recipe).items())

@@ -119,7 +119,7 @@ def check(contender: layers.Contender, inputs: layers.Data, bits: int = 16) -> R
 
 def measure(contender: layers.Contender, inputs: layers.Data, seconds: float, accumulate: int = 1) -> Row:
     """Time per micro-batch and, on a GPU, memory."""
-    call: timing.Call = partial(layers.step, contender, inputs)
+    call: timing.Workload = partial(layers.step, contender, inputs)
     if accumulate > 1:
         call = partial(layers.accumulate, contender, inputs, accumulate)
     row = {}

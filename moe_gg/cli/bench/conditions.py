@@ -32,14 +32,14 @@ class Case(NamedTuple):
 
 
 class Trial(NamedTuple):
-    call: timing.Call
-    plain: timing.Call
+    call: timing.Workload
+    plain: timing.Workload
     errors: Callable[[], dict[str, float]]  # makes a call, and compares its results with the loop's
     steps: int = 1  # in each call of either
     around: Callable[[float], AbstractContextManager[Any]] = contextlib.nullcontext  # a turn of those seconds
 
 
-def _repeated(case: Case, steps: int) -> timing.Call:
+def _repeated(case: Case, steps: int) -> timing.Workload:
     step = partial(layers.step, case.make(case.inputs), case.inputs)
 
     def call() -> None:

@@ -41,7 +41,7 @@ def launches(step: Callable[[], object]) -> list[Launch]:
 
     def note(compiled: Any, grid: Any, arguments: Any) -> None:
         nbytes = sum({t.data_ptr(): t.nbytes for t in _tensors(arguments)}.values())
-        found.append(Launch(getattr(compiled, "name", ""), listener.step, listener.product, nbytes))
+        found.append(Launch(getattr(compiled, "name", ""), listener.step, listener.gemm, nbytes))
 
     listener.on_launch = note
     try:
@@ -77,7 +77,7 @@ def name_steps(
 
 
 def listed(
-    step: timing.Call, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
+    step: timing.Workload, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
 ) -> list[dict[str, Any]]:
     """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
     trace = timing.trace(step, ids.device)

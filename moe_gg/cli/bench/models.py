@@ -54,7 +54,7 @@ def backward(model: Any, ids: Tensor, head: bool) -> Tensor:
     return loss.detach()
 
 
-def _busiest_kernels(step: timing.Call, device: torch.device) -> list[Row]:
+def _busiest_kernels(step: timing.Workload, device: torch.device) -> list[Row]:
     total: Counter[str] = Counter()
     for name, ms in timing.trace(step, device):
         total[name] += ms  # type: ignore[assignment]

@@ -22,7 +22,7 @@ class Case(NamedTuple):
     ours: Callable[[], Any]
     want: Results
     peer_name: str
-    peer: timing.Call
+    peer: timing.Workload
     flops: int = 0
     decode: Callable[[Any], Sequence[Tensor]] = list  # makes our result comparable, outside the timing
     replay: bool = False  # so short that the host may set the pace: also time both from CUDA graphs
@@ -32,7 +32,7 @@ def _normal(device: torch.device, *size: int) -> Tensor:
     return torch.randn(size, device=device, dtype=torch.bfloat16)
 
 
-def _copy(device: torch.device, nbytes: int) -> timing.Call:
+def _copy(device: torch.device, nbytes: int) -> timing.Workload:
     """A copy that moves so many bytes, reads and writes together."""
     source = torch.ones(nbytes // 8, device=device)
     return partial(torch.empty_like(source).copy_, source)

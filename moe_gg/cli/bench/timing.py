@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import scaled_mm
 
-Call = Callable[[], object]
+Workload = Callable[[], object]
 
 # Relative error allowed against the loop, by the narrowest element of a recipe. Rounding alone gives
 # about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
@@ -44,7 +44,7 @@ def first_call(fn: Callable[[], Any], device: torch.device) -> tuple[Any, float]
     return result, time.perf_counter() - start
 
 
-def median_ms(fn: Call, device: torch.device, seconds: float = 0.8, calls: int = 8) -> float:
+def median_ms(fn: Workload, device: torch.device, seconds: float = 0.8, calls: int = 8) -> float:
     """Median of the later half of a back-to-back run: short bursts miss the power limit and read high."""
     end = time.perf_counter() + seconds
     if device.type == "cuda":
@@ -73,7 +73,7 @@ def saved_mib(forward: Callable[[], Tensor]) -> float:
     return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
 
 
-def peak_mib(fn: Call) -> float:
+def peak_mib(fn: Workload) -> float:
     """The most GPU memory in use during a call, beyond what was in use before it."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -81,7 +81,7 @@ def peak_mib(fn: Call) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def trace(fn: Call, device: torch.device) -> list[tuple[str, float]]:
+def trace(fn: Workload, device: torch.device) -> list[tuple[str, float]]:
     """(name, ms) of one call's GPU kernels in launch order; on a CPU, of its outermost operators."""
     on_gpu = device.type == "cuda"
     synchronize(device)

@@ -61,7 +61,7 @@ class Source:
             return None
         if len(first.shape) == 3:
             return first.format if stacked or not (self.converter or transposed) else None
-        whole_blocks = len(self.weights) == 1 or first.shape[0] % first.format.lines == 0
+        whole_blocks = len(self.weights) == 1 or first.shape[0] % first.format.block_rows == 0
         return first.format if self.is_apart and whole_blocks and not transposed else None
 
 

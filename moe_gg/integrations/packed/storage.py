@@ -69,7 +69,7 @@ def parts_of(q: Quantized) -> list[Tensor]:
 def shapes(format: Format, shape: Sequence[int]) -> list[tuple[int, ...]]:
     """Those of the bytes that hold a weight [..., out, in], in the order of `SUFFIXES`."""
     *E, N, K = shape
-    scales = cdiv(N, format.lines), cdiv(K, format.span or K) * format.scale_dtype.itemsize
+    scales = cdiv(N, format.block_rows), cdiv(K, format.span or K) * format.scale_dtype.itemsize
     factors = [(N * torch.float32.itemsize,)] if format.scale_rule == "nvfp4" else []
     return [(*E, *each) for each in ((N, K // format.packing), scales, *factors)]
 

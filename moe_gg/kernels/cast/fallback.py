@@ -53,11 +53,11 @@ def cast_weight_torch(
 ) -> Quantized:
     require_seed(seed, cast)
     G, N, _ = w.shape
-    axis = 0 if G * cast.format.lines > N else 1  # whichever has more places to cut
+    axis = 0 if G * cast.format.block_rows > N else 1  # whichever has more places to cut
     cuts = (
         [slice(None)]
         if torch.compiler.is_compiling()
-        else pieces(w.shape, axis, (1, cast.format.lines)[axis])
+        else pieces(w.shape, axis, (1, cast.format.block_rows)[axis])
     )
     indices = [(slice(None), cut) if axis else (cut,) for cut in cuts]  # one, for a compiler, which fuses
     line_peaks = torch.cat([_amax(_transform(w[at].float(), cast)) for at in indices], axis)
@@ -68,7 +68,7 @@ def cast_weight_torch(
     def encode(at: tuple[slice, ...]) -> tuple[Tensor, Any]:
         lines = _transform(w[at].float(), cast)
         noise = _noise(lines, seed, ROWS_STREAM, numbers[at]) if cast.stochastic else None
-        return _encode(lines, cast, peaks[at][:, :: cast.format.lines, None], noise, decoded)
+        return _encode(lines, cast, peaks[at][:, :: cast.format.block_rows, None], noise, decoded)
 
     encoded = [encode(at) for at in indices]
     data, scale = encoded[0]
@@ -110,7 +110,7 @@ def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decod
     span = cast.format.span or TILE_ROWS
     block_peaks = repeat(peaks[group], "tile line -> line (tile block)", block=TILE_ROWS // span)
     noise = _noise(lines, seed, COLUMNS_STREAM) if cast.stochastic else None
-    data, scale = _encode(lines, cast, block_peaks[:: cast.format.lines], noise, decoded, span)
+    data, scale = _encode(lines, cast, block_peaks[:: cast.format.block_rows], noise, decoded, span)
     if scale is not None and cast.format.span:
         scale = torch.where(end.repeat_interleave(TILE_ROWS // span, dim=0) > 0, scale.T, 0).contiguous()
     elif scale is not None:
@@ -219,7 +219,7 @@ def _encode(
     """Data and fp32 scales of `lines`. `peaks` is, for each block, the maximum of its whole line or group."""
     format, element = cast.format, ELEMENTS[cast.format.element]
     count, length = lines.shape[-2:]
-    height, span = format.lines, span or format.span or max(length, 1)
+    height, span = format.block_rows, span or format.span or max(length, 1)
     down = (count + height - 1) // height
     across = (length + span - 1) // span if format.span else peaks.shape[-1]
 

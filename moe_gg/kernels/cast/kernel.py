@@ -22,8 +22,8 @@ class Spec:
     rule: str
     mx_bias: int
     span: int
-    lines: int
-    peaks: str  # what the first pass measures: each "line", each "group", or "" if there is no such pass
+    block_rows: int
+    peaks: str  # what the first pass measures: each "row", each "group", or "" if there is no such pass
     stochastic: bool
     stream: int
     headroom: bool
@@ -187,7 +187,7 @@ def _offsets(strides, group, line, position):
 def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.constexpr):
     """Integer maxima are exact in any order, and NaN is the largest."""
     peaks_ptr = out.peaks + group * out.peaks_stride
-    if SPEC.peaks == "line":
+    if SPEC.peaks == "row":
         line = first_line + tl.arange(0, x.shape[0])
         peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
         tl.atomic_max(peaks_ptr + line, rounding.bits_of(peak), line < end_line, sem="relaxed")
@@ -202,7 +202,7 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.co
 @triton.jit
 def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, RUN: tl.constexpr):
     """Cast the lines of `x`, which start at position `first`."""
-    LINES: tl.constexpr = SPEC.lines
+    LINES: tl.constexpr = SPEC.block_rows
     SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
     blocks = _to_blocks(x, LINES, SPAN)
     down = first_line // LINES + tl.arange(0, blocks.shape[0])
@@ -211,7 +211,7 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
 
     if SPEC.peaks != "":
         peaks_ptr = out.peaks + group * out.peaks_stride
-        measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "line" else tl.load(peaks_ptr)
+        measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "row" else tl.load(peaks_ptr)
         measured = measured.to(tl.float32, bitcast=True)
     if LINES > 1 and LINES < x.shape[0]:
         # One axis at a time: Triton 3.6 reduces wrongly unless the lanes along an axis are evenly spaced.

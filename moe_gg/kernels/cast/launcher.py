@@ -129,8 +129,8 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
         rule=format.scale_rule,
         mx_bias=fallback.mx_bias(format) if format.scale_dtype == torch.float8_e8m0fnu else 0,
         span=format.span,
-        lines=format.lines,
-        peaks="line" if format.block == "row" else "group" if format.spans_group else "",
+        block_rows=format.block_rows,
+        peaks="row" if format.block == "row" else "group" if format.spans_group else "",
         stochastic=cast.stochastic,
         stream=stream,
         headroom=cast.headroom,
@@ -165,7 +165,7 @@ def _allocate(
     scale: Tensor | None = None
     scale_strides: tuple[int, ...] = (0, 0, 0)
     if not decoded:
-        down, across = cdiv(count, format.lines), cdiv(length, format.span) if format.span else 1
+        down, across = cdiv(count, format.block_rows), cdiv(length, format.span) if format.span else 1
         dtype = torch.float32 if format.scale_dtype == torch.float32 else torch.uint8
         if layout == "columns":
             scale = x.new_empty(across if format.span else groups, down, dtype=dtype).T
@@ -197,7 +197,7 @@ def _allocate(
 
 def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
     """The fastest on an H100, of tiles from 16x256 to 128x128 that hold whole blocks."""
-    if any(spec and spec.lines == 128 for spec in (rows, columns)):
+    if any(spec and spec.block_rows == 128 for spec in (rows, columns)):
         return Tile(128, 128, 8, 8)
     if columns and columns.span == 128:
         return Tile(128, 128, 8, 16) if rows else Tile(128, 64, 8, 8)

@@ -69,7 +69,7 @@ def coding(format: Format | None, crosswise: bool, factors: int) -> Coding:
     if format is None:
         return Coding(factors=factors)
     kind = _SCALES.get(format.scale_dtype, "16-bit")
-    outer, k = format.lines, format.span
+    outer, k = format.block_rows, format.span
     if crosswise:
         outer, k = k, 0 if format.block == "tensor" else outer
     at = "element" if kind != "fp32" or format.packing > 1 or k % STEP else "step" if k else "end"

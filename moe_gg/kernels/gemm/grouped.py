@@ -30,7 +30,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         casts = cast.format if cast else None, h is not None and epilogue.casts_by_tile(h.shape[1])
         choice = select(Problem(False, *kinds, epilogue.dtype, *casts), target)
     a, fused = _readable(a, choice, plan, target), epilogue if choice.fuses else epilogue.before_activation()
-    label(product=choice.name)
+    label(gemm=choice.name)
     out = choice.launchers.gemm(a, w, plan, fused, target)
     label()
     del a
@@ -55,7 +55,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dty
         return result.add_(dw) if isinstance(result, Tensor) else dw
     if not isinstance(result, Tensor):
         result = x.data.new_empty(plan.groups.shape[0], dy.values.shape[1], x.values.shape[1], dtype=dtype)
-    label(product=choice.name)
+    label(gemm=choice.name)
     choice.launchers.wgrad(dy, x, plan, result, adds, target)
     label()
     return result

@@ -76,7 +76,7 @@ def describe(operand: Operand, contraction: bool, right: bool) -> Kind:
         lines = t.mT if is_transposed(t) else t
         widths = lines.shape[-1], lines.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
         return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(lines))
-    parts = [t.mT, *[q.scale] * (q.format.span > q.format.lines)] if contraction else [t]
+    parts = [t.mT, *[q.scale] * (q.format.span > q.format.block_rows)] if contraction else [t]
     aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - contraction))
     return Kind(t.dtype, q.format, not contraction and q.axis != -1, bool(q.hadamard), aligned)
 

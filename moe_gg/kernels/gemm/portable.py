@@ -99,7 +99,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 
 @triton.jit
-def _contraction_kernel(
+def _wgrad_kernel(
     dy_ptr, dy_strides, x_ptr, x_strides, scale_ptr, groups_ptr, dw_ptr, N, K, ADDS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -123,4 +123,4 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     operands = left, left.stride(), right, right.stride(), factor_of(dy, x)
     arguments = *operands, plan.groups, dw, N, K, adds, TILE_ROWS, tiles.n, tiles.k
     grid = (G * cdiv(N, TILE_ROWS) * cdiv(K, tiles.n),)
-    launch(_contraction_kernel, grid, dw.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    launch(_wgrad_kernel, grid, dw.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)

@@ -50,9 +50,9 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     if not (left and right and _fits_sm90(problem, target) and _route(problem, target) is Route.FP8):
         return None
     if problem.contraction:
-        fits = min(left.lines, right.lines) == 1
+        fits = min(left.block_rows, right.block_rows) == 1
     else:
-        fits = left.lines == 1 and (right.lines == right.span or not right.span)
+        fits = left.block_rows == 1 and (right.block_rows == right.span or not right.span)
     if not fits or left.span != right.span or problem.left.transformed:
         return None
     from moe_gg.kernels.gemm.sm90 import fp8
@@ -127,7 +127,9 @@ def casts_tokens(
     """Whether to cast each token once and let the product gather them, and not each of its K rows."""
     (T, D), format = x.values.shape, product.left.format
     # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
-    mx = format.scale_dtype == torch.float8_e8m0fnu and format.lines == 1 and product.left == Cast(format)
+    mx = (
+        format.scale_dtype == torch.float8_e8m0fnu and format.block_rows == 1 and product.left == Cast(format)
+    )
     fits = not decodes(product, target) if mx else target.gluon and product == PRESETS["fp8"].forward
     if not fits or h_width >= GATHER_CASTS_BELOW:
         return False

@@ -28,7 +28,7 @@ _GRADIENT_TILES = Tiles(32, 64, 128, 4, 3)
 
 
 @triton.jit(do_not_specialize=["M", "runs"])
-def _product(
+def _matmul_kernel(
     a_ptr, a_strides, b_ptr, b_strides, out_ptr, M, N, runs,
     RUN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -45,7 +45,9 @@ def _multiply_if(needed: bool, a: Tensor, b: Tensor, out: Tensor, tiles: Tiles) 
     run = 16 if K % 16 == 0 and a.stride(0) != 1 else 1  # where a is transposed, K counts tokens
     grid = (cdiv(M, tiles.rows) * cdiv(N, tiles.columns),)
     arguments = a, a.stride(), b, b.stride(), out, M, N, K // run, run, *tiles[:3]
-    launch_if(needed, _product, grid, a.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    launch_if(
+        needed, _matmul_kernel, grid, a.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages
+    )
 
 
 def choose_tiles(num_experts: int, wide: bool) -> tuple[Tiles, Tiles | None]:

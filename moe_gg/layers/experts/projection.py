@@ -62,7 +62,7 @@ def weight_for(projection: Projection, product: Product | None, run: Run) -> Ope
             first = unpacks_first(w, run.num_rows, run.dtype, run.target)
             return Operand(decode(w, run.dtype, run.plan, run.target) if first else w)
         # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
-        fits = w.axis == -1 or (w.format.lines > 1 and w.format.packing == 1 and not w.hadamard)
+        fits = w.axis == -1 or (w.format.block_rows > 1 and w.format.packing == 1 and not w.hadamard)
         if fits and w.format == product.right.format and w.hadamard == product.right.hadamard:
             return Operand(w if w.axis == -1 else run.target.pick(transpose_blocks, along_last_axis)(w))
         w = decode(w, torch.bfloat16, run.plan, run.target)

@@ -56,7 +56,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
     Their products are dropped, or meet the zeros that TMA gives the other operand.
     """
     RAGGED: gl.constexpr = len(b.block_type.shape) == 4
-    KERNEL: gl.constexpr = "_contraction_kernel" if RAGGED else "_rows_kernel"
+    KERNEL: gl.constexpr = "_wgrad_kernel" if RAGGED else "_rows_kernel"
     TOKENS: gl.constexpr = copy_layout(0, b.dtype, gl.num_warps())
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
@@ -200,7 +200,7 @@ def _rows_kernel(
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _contraction_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
+def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
     SEND: gl.constexpr = outbox.send_gradient
     ring, spare = _new_ring(b, pair, _K, 64 if GATHERED else 0)
@@ -241,4 +241,4 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
     results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
     arguments = *operands, schedule, factor_of(dy, x), *results
-    multicast.launch_persistent(_contraction_kernel, tiles, target, arguments, maxnreg=168)
+    multicast.launch_persistent(_wgrad_kernel, tiles, target, arguments, maxnreg=168)

@@ -162,12 +162,12 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     """Square blocks take the tile's long side, where they spare the loop a scale for each column."""
     casts: Any = dy.values, x.values
-    swapped = casts[0].format.lines > 1
+    swapped = casts[0].format.block_rows > 1
     a, b = casts[::-1] if swapped else casts
     schedule, tiles = contraction_schedule(plan, a.shape[1], b.shape[1], None)
     if not b.format.span:
         kind, scales = "end", [Scales(t, t.stride(0), t.stride(1), 0) for t in (a.scale, b.scale)]
-    elif b.format.lines > 1:
+    elif b.format.block_rows > 1:
         kind, scales = "tile", [Scales(t, 0, t.stride(1), t.stride(0)) for t in (a.scale, b.scale)]
     else:
         boxes = (a.scale, 1, 128), (b.scale, 1, 256)
