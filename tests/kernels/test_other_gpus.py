@@ -167,7 +167,7 @@ def as_sm100(monkeypatch, device):
     fused, launch = [], portable_quantized.launch
 
     def noting(kernel, grid, device, *args, **options):
-        if kernel is portable_quantized._fused_rows:
+        if kernel is portable_quantized._fused_gemm:
             fused.append(dict(zip(kernel.arg_names, args, strict=True)))
         launch(kernel, grid, device, *args, **options)
 

@@ -24,7 +24,7 @@ import triton
 from pretend import GPUS, compare_launches, pretend
 from triton._C.libtriton import ir, nvidia, passes
 
-PIPELINED = re.compile(r"_(rows_kernel|wgrad_kernel|(scaled|fused)_\w+|shrink|gradient)")
+PIPELINED = re.compile(r"_(gemm_kernel|wgrad_kernel|(scaled|fused)_\w+|shrink|gradient)")
 compiled, checked = [], set()
 _run = triton.runtime.JITFunction.run
 

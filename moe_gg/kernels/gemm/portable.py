@@ -62,7 +62,7 @@ def finish_tile(
 
 
 @triton.jit(do_not_specialize=["row_tiles"])
-def _rows_kernel(
+def _gemm_kernel(
     a_ptr, a_strides, tokens_ptr, w_ptr, w_strides, scale_ptr, update, tiles_ptr, row_tiles, K, io,
     RANK: tl.constexpr, EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -94,7 +94,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     finishing = work.io, epilogue.rank, work.function, work.activation, work.paired
     arguments = *operands, plan.tiles, row_tiles, K, *finishing, TILE_ROWS, tiles.n, tiles.k
     grid = (row_tiles * cdiv(N, tiles.n),)
-    launch(_rows_kernel, grid, x.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
+    launch(_gemm_kernel, grid, x.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
     return work.outputs
 
 

@@ -148,7 +148,7 @@ def _rows_tile(
 
 
 @triton.jit
-def _scaled_rows(
+def _scaled_gemm(
     x, w, update, bias_ptr, bias_stride, out_ptr, tiles_ptr, N: tl.constexpr, K: tl.constexpr,
     RANK: tl.constexpr, X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
@@ -175,12 +175,12 @@ def _window_of(group, lines, end, K: tl.constexpr):
 
 
 @triton.jit
-def _fused_rows(
+def _fused_gemm(
     x, tokens_ptr, w, update, tiles_ptr, io, N: tl.constexpr, K: tl.constexpr, RANK: tl.constexpr,
-    EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr, BY_LINE: tl.constexpr,
+    EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr, BY_CHANNEL: tl.constexpr,
     X: tl.constexpr, W: tl.constexpr, HOW: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
-    """`_scaled_rows` with a gather and any epilogue, for operands whose scales all multiply elements."""
+    """`_scaled_gemm` with a gather and any epilogue, for operands whose scales all multiply elements."""
     COLUMNS: tl.constexpr = (N + T.n - 1) // T.n
     m, n = tile_coordinates(tl.program_id(0), tl.num_programs(0) // COLUMNS, COLUMNS)
     tile = tiles_ptr + 4 * m
@@ -195,7 +195,7 @@ def _fused_rows(
     xw, ww = _window_of(group, sources, 0, K), _window_of(group, lines, N, K)
     acc = _contract(x, xw, w, ww, K, X, W, HOW, _TILE, T.n, T.k)
     lines, real = lines[None, :], real[None, :]
-    if BY_LINE:
+    if BY_CHANNEL:
         acc *= tl.load(w.factor + group * w.factor_stride + lines * w.factor_line_stride, real, 0.0)
     if update is not None:
         own = rows[:, None]
@@ -303,13 +303,13 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         operands = pointers[0], a.tokens, pointers[1], epilogue.update, plan.tiles, work.io, N, K
         finishing = epilogue.rank, work.function, work.activation, work.paired, by_line
         arguments, grid = (*operands, *finishing, X, W, how, T), (plan.tiles.shape[0] * cdiv(N, T.n),)
-        launch(_fused_rows, grid, a.data.device, *arguments, num_warps=_FUSED_WARPS, num_stages=T.stages)
+        launch(_fused_gemm, grid, a.data.device, *arguments, num_warps=_FUSED_WARPS, num_stages=T.stages)
         return work.outputs
     out = a.data.new_empty((M, N), dtype=epilogue.dtype)
     grid = (plan.tiles.shape[0] * (TILE_ROWS // T.m) * cdiv(N, T.n) if M else 0,)
     biases = (None, 0) if bias is None else (bias.contiguous(), N)
     args = *pointers, epilogue.update, *biases, out, plan.tiles, N, K, epilogue.rank, *fixed
-    launch(_scaled_rows, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
+    launch(_scaled_gemm, grid, out.device, *args, num_warps=T.warps, num_stages=T.stages)
     return Outputs(out)
 
 

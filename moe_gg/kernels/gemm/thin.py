@@ -19,7 +19,7 @@ from moe_gg.runtime.target import Target
 
 _ROWS = 64  # of a block of `shrink`, and of a step of `gradient`
 _RANKS = 64  # the most that one block takes
-_LINES = 128  # of a block of `gradient`
+_COLUMNS = 128  # of a block of `gradient`
 
 
 def padded_rank(rank: int) -> int:
@@ -79,13 +79,13 @@ def shrink_torch(
 @triton.jit
 def _gradient(
     x_ptr, x_strides, tokens_ptr, u_ptr, u_stride, groups_ptr, out_ptr, out_strides, L, R,
-    ROWS: tl.constexpr, LINES: tl.constexpr, RANKS: tl.constexpr, TURNED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr, TURNED: tl.constexpr,
 ):  # fmt: skip
-    group, block = tl.program_id(0) // tl.cdiv(L, LINES), tl.program_id(0) % tl.cdiv(L, LINES)
+    group, block = tl.program_id(0) // tl.cdiv(L, COLUMNS), tl.program_id(0) % tl.cdiv(L, COLUMNS)
     first, end = tl.load(groups_ptr + 4 * group), tl.load(groups_ptr + 4 * group + 1)
-    lines, ranks = block * LINES + tl.arange(0, LINES), tl.program_id(1) * RANKS + tl.arange(0, RANKS)
+    lines, ranks = block * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1) * RANKS + tl.arange(0, RANKS)
     x_ptrs, u_ptrs = x_ptr + lines[None, :].to(tl.int64) * x_strides[1], u_ptr + ranks[None, :]
-    acc = tl.zeros([LINES, RANKS], tl.float32)
+    acc = tl.zeros([COLUMNS, RANKS], tl.float32)
     for start in range(first, end, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
         sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
@@ -106,9 +106,9 @@ def gradient(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) ->
     out = like.new_empty(G, L, R) if G > 1 and result.stride(0) == 1 else result
     ranks, rows = min(power_of_two(u.shape[1]), _RANKS), 2 * _ROWS // data.itemsize
     operands = data, data.stride(), x.tokens, u, u.shape[1], plan.groups, out, out.stride(), L, R
-    grid = (G * cdiv(L, _LINES), cdiv(R, ranks))
+    grid = (G * cdiv(L, _COLUMNS), cdiv(R, ranks))
     stages = 5 if target.capability != 90 and x.tokens is not None else 3  # an index takes half of them
-    tiles = rows, _LINES, ranks, target.warp_mma
+    tiles = rows, _COLUMNS, ranks, target.warp_mma
     launch(_gradient, grid, out.device, *operands, *tiles, num_warps=4, num_stages=stages)
     return result if out is result else copy(out, result)
 

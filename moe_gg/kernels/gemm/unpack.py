@@ -16,24 +16,24 @@ from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
 
-_LINES, _RUN = 16, 256
+_ROWS, _COLUMNS = 16, 256
 
 
 @triton.jit
 def _unpack(
     w, groups_ptr, out_ptr, N: tl.constexpr, K: tl.constexpr, C: tl.constexpr, EXACT: tl.constexpr,
-    LINES: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    DOWN: tl.constexpr = (N + LINES - 1) // LINES
-    ACROSS: tl.constexpr = (K + RUN - 1) // RUN
+    DOWN: tl.constexpr = (N + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
     group = (tl.program_id(0) // (DOWN * ACROSS)).to(tl.int64)
     if tl.load(groups_ptr + 4 * group) == tl.load(groups_ptr + 4 * group + 1):
         return
-    line, k = tl.program_id(0) // ACROSS % DOWN * LINES, tl.program_id(0) % ACROSS * RUN
-    values = decoded_tile(w, Window(group, line, N, 0, K), k, C, LINES, RUN, EXACT)
+    line, k = tl.program_id(0) // ACROSS % DOWN * ROWS, tl.program_id(0) % ACROSS * COLUMNS
+    values = decoded_tile(w, Window(group, line, N, 0, K), k, C, ROWS, COLUMNS, EXACT)
     if C.factors > 0:
-        values = values.to(tl.float32) * line_factors(w, group, line, N, LINES)[:, None]
-    lines, columns = line + tl.arange(0, LINES)[:, None], k + tl.arange(0, RUN)[None, :]
+        values = values.to(tl.float32) * line_factors(w, group, line, N, ROWS)[:, None]
+    lines, columns = line + tl.arange(0, ROWS)[:, None], k + tl.arange(0, COLUMNS)[None, :]
     out_ptr += (group * N + lines) * K + columns
     tl.store(out_ptr, narrow(values, out_ptr.dtype.element_ty), (lines < N) & (columns < K))
 
@@ -43,12 +43,12 @@ def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tens
     q = w if w.axis == -1 else w.mT
     (G, N, K), factors = q.shape, 0 if q.global_scale is None else q.global_scale.ndim
     words = q.format.packing == 2 and decode.in_words(q)
-    edges: dict[str, Any] = {"mask_outer": N % _LINES != 0, "mask_k": K % _RUN != 0, "in_words": words}
+    edges: dict[str, Any] = {"mask_outer": N % _ROWS != 0, "mask_k": K % _COLUMNS != 0, "in_words": words}
     coding = replace(decode.coding(q.format, False, factors), scaled_at="element", **edges)
     exact = tl.bfloat16 if target.capability and q.format.element == "e2m1" else tl.float32
-    out, grid = q.data.new_empty(G, N, K, dtype=dtype), (G * cdiv(N, _LINES) * cdiv(K, _RUN),)
+    out, grid = q.data.new_empty(G, N, K, dtype=dtype), (G * cdiv(N, _ROWS) * cdiv(K, _COLUMNS),)
     source = decode.pointers(q, columns=False, has_fp8=target.capability >= 89)
-    launch(_unpack, grid, out.device, source, plan.groups, out, N, K, coding, exact, _LINES, _RUN)
+    launch(_unpack, grid, out.device, source, plan.groups, out, N, K, coding, exact, _ROWS, _COLUMNS)
     return out if w.axis == -1 else out.mT
 
 

@@ -56,7 +56,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
     Their products are dropped, or meet the zeros that TMA gives the other operand.
     """
     RAGGED: gl.constexpr = len(b.block_type.shape) == 4
-    KERNEL: gl.constexpr = "_wgrad_kernel" if RAGGED else "_rows_kernel"
+    KERNEL: gl.constexpr = "_wgrad_kernel" if RAGGED else "_gemm_kernel"
     TOKENS: gl.constexpr = copy_layout(0, b.dtype, gl.num_warps())
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
@@ -172,7 +172,7 @@ def _new_ring(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr):
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _rows_kernel(
+def _gemm_kernel(
     w, a, source, schedule, scale, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
     ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, pair,
 ):  # fmt: skip
@@ -228,7 +228,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
     arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing
-    multicast.launch_persistent(_rows_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
+    multicast.launch_persistent(_gemm_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
     return work.outputs
 
 

@@ -112,7 +112,7 @@ def _run(
 
 
 @gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride", "pair"])
-def _fp8_rows_kernel(
+def _fp8_gemm_kernel(
     b, a, source, y, out, schedule, a_scale, a_line_stride, a_block_stride, b_scales, out_scale,
     out_block_stride, u, u_b, MORE: gl.constexpr, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
     ACT: gl.constexpr, pair,
@@ -155,7 +155,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     bias = None if bias is None else bias.contiguous()
     finishing = bias, width, "tile" if blockwise else "end", outbox.DTYPES[dtype], activation
     arguments = *operands, *results, schedule, *scales, *update.describe(epilogue.update), *finishing
-    multicast.launch_persistent(_fp8_rows_kernel, tiles, target, arguments, maxnreg=168)
+    multicast.launch_persistent(_fp8_gemm_kernel, tiles, target, arguments, maxnreg=168)
     return Outputs(y, out)
 
 

@@ -46,7 +46,7 @@ def load(
 ):  # fmt: skip
     """Scales travel with their stage: for "column" by TMA, which needs aligned rows, else by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
-    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_rows_kernel"
+    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_gemm_kernel"
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
     while job.group >= 0:
