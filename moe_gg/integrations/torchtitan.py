@@ -1,16 +1,13 @@
-"""torchtitan 0.4's routed experts on moe_gg: `--override moe_gg.integrations.torchtitan.routed_experts`."""
+"""torchtitan's routed experts on moe_gg: `--override moe_gg.integrations.torchtitan.routed_experts`."""
 
+import functools
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch_remat as remat
+import torchtitan
 from torch import Tensor
-from torchtitan.config.override import derive, override
-from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
-from torchtitan.models.common.activation import BinaryActivationFn
-from torchtitan.models.common.linear import GroupedLinear
-from torchtitan.models.common.moe import RoutedExperts
 
 from moe_gg.activation import Activation
 from moe_gg.integrations.swap.activation import recognise
@@ -22,6 +19,26 @@ from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import untraced
 
 __all__ = ["FusedRoutedExperts", "routed_experts"]
+
+_UNSUPPORTED = f"moe_gg supports torchtitan 0.4 and 0.5, and cannot run on {torchtitan.__version__}"
+
+try:
+    import torch_remat as remat
+    from torchtitan.config.override import derive, override
+    from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
+    from torchtitan.models.common.activation import BinaryActivationFn
+    from torchtitan.models.common.linear import GroupedLinear
+    from torchtitan.models.common.moe import RoutedExperts
+    from torchtitan.models.common.moe.token_dispatcher import EPDispatchMetadata
+except ImportError as error:
+    raise ImportError(f"{_UNSUPPORTED}: {error}") from error
+
+# A setting, argument or result that these releases lack may ask for work that our forward does not do.
+_KNOWN = """w13 w2 token_dispatcher activation_fn output_postprocess state scores_R self x_TD topk_scores_TK
+    topk_expert_ids_TK num_local_tokens_per_expert_E routing_map_TE padding_mask_T""".split()
+_found = RoutedExperts.Config.__annotations__ | EPDispatchMetadata.__annotations__
+if _unknown := {*_found, *inspect.signature(RoutedExperts.forward).parameters}.difference(_KNOWN):
+    raise ImportError(f"{_UNSUPPORTED}: its routed experts have {', '.join(sorted(_unknown))}")
 
 
 class FusedRoutedExperts(RoutedExperts):
@@ -41,19 +58,13 @@ class FusedRoutedExperts(RoutedExperts):
         self._examined: tuple[Any, Snapshot | None] = None, None
         _follow_changes(self, None)
 
+    # torchtitan shards the arguments by name, and the fourth has another name in each release.
+    @functools.wraps(RoutedExperts.forward, assigned=())
     def forward(
-        self,
-        x_TD: Tensor,
-        topk_scores_TK: Tensor,
-        topk_expert_ids_TK: Tensor,
-        num_local_tokens_per_expert_E: Tensor,
-        *,
-        padding_mask_T: Tensor | None = None,
+        self, x_TD: Tensor, *routing: Tensor, padding_mask_T: Tensor | None = None, **named: Tensor
     ) -> Tensor:
         untraced(_follow_changes, self, None)
-        x_RD, sizes_E, metadata = self.token_dispatcher.dispatch(
-            x_TD, topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E
-        )
+        x_RD, sizes_E, metadata = self.token_dispatcher.dispatch(x_TD, *routing, **named)
         ends_E = sizes_E.cumsum(0, dtype=torch.int32)
         with maybe_set_sparse_mesh():
             name, recompute = (
@@ -64,7 +75,13 @@ class FusedRoutedExperts(RoutedExperts):
             y_RD = region(x_RD, self.w13.weight, self.w2.weight, ends_E)
             if self.output_postprocess is not None:
                 remat.recompute_needs_tensor(y_RD)
-                y_RD = self.output_postprocess(y_RD)
+                # HybridEP leaves the gradient of its spare rows unwritten.
+                used_R1 = torch.arange(len(y_RD), device=y_RD.device)[:, None] < ends_E[-1]
+                y_RD = self.output_postprocess(y_RD).where(used_R1, 0)
+            # From 0.5 on, DeepEP's and HybridEP's `combine` only sums.
+            if (scores_R := getattr(metadata, "scores_R", None)) is not None:
+                remat.recompute_needs_tensor(y_RD, scores_R)
+                y_RD = (y_RD * scores_R.reshape(-1, 1).float()).to(y_RD.dtype)
         return self.token_dispatcher.combine(y_RD, metadata, x_TD)
 
     def _experts(self, x_RD: Tensor, w13: Tensor, w2: Tensor, ends_E: Tensor) -> Tensor:

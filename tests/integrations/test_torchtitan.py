@@ -1,20 +1,25 @@
 """The override against torchtitan's own RoutedExperts."""
 
-from dataclasses import dataclass
+import inspect
+import runpy
+import sys
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 import torch
 from support import relative_error
 
-pytest.importorskip("torchtitan")
+torchtitan = pytest.importorskip("torchtitan")
 
 import torch_remat as remat  # noqa: E402
 from torchtitan.config.override import OverrideConfig, apply_overrides  # noqa: E402
 from torchtitan.models.base.module import Module  # noqa: E402
 from torchtitan.models.common import activation  # noqa: E402
 from torchtitan.models.common.linear import GroupedLinear  # noqa: E402
-from torchtitan.models.common.moe import RoutedExperts  # noqa: E402
+from torchtitan.models.common.moe import RoutedExperts, token_dispatcher  # noqa: E402
 from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher  # noqa: E402
+
+TAKES_A_MAP = "routing_map_TE" in inspect.signature(RoutedExperts.forward).parameters  # from 0.5 on
 
 
 class Model(Module):
@@ -29,12 +34,48 @@ class Converted(GroupedLinear):
         pass
 
 
-def build(gate=activation.SwiGLU, linear=GroupedLinear, **override):
+class SumsOnly(LocalTokenDispatcher):
+    """Behaves as 0.5's HybridEP: it hands on the scores, and has spare rows whose gradient is garbage."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(LocalTokenDispatcher.Config):
+        pass
+
+    def dispatch(self, *args):
+        rows, sizes, local = super().dispatch(*args)
+        scores = torch.nn.functional.pad(local.topk_scores_experts_sorted_N, (0, 8))
+        metadata = token_dispatcher.EPDispatchMetadata(
+            state=local.token_indices_experts_sorted_N, scores_R=scores
+        )
+        return torch.nn.functional.pad(rows, (0, 0, 0, 8), value=torch.nan), sizes, metadata
+
+    def combine(self, rows, metadata, x):
+        rows.register_hook(lambda grad: torch.cat([grad[:-8], grad[-8:] * torch.nan]))
+        return torch.zeros_like(x).index_add(0, metadata.state, rows[:-8])
+
+
+class Squashed(Module):
+    @dataclass(kw_only=True, slots=True)
+    class Config(Module.Config):
+        pass
+
+    def __init__(self, config):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.empty(32))
+
+    def forward(self, rows):
+        return torch.nn.functional.rms_norm(rows, (32,), self.gain)
+
+
+def build(
+    gate=activation.SwiGLU, linear=GroupedLinear, dispatcher=LocalTokenDispatcher, after=None, **override
+):
     experts = RoutedExperts.Config(
         w13=linear.Config(group_size=4, in_features=32, out_features=48, num_linears=2),
         w2=linear.Config(group_size=4, in_features=48, out_features=32),
-        token_dispatcher=LocalTokenDispatcher.Config(num_experts=4, top_k=2),
+        token_dispatcher=dispatcher.Config(num_experts=4, top_k=2),
         activation_fn=gate.Config(),
+        output_postprocess=after,
     )
     config = Model.Config(experts=experts)
     if override:
@@ -52,7 +93,8 @@ def run(module, device, wrap=lambda forward: forward):
     torch.manual_seed(2)
     x, scores = (torch.randn(20, width, device=device, requires_grad=True) for width in (32, 2))
     ids = torch.rand(20, 3, device=device).topk(2).indices  # the last expert is idle
-    out = wrap(module.to(device))(x, scores, ids, ids.flatten().bincount(minlength=4))
+    chosen = torch.nn.functional.one_hot(ids, 4).any(1)
+    out = wrap(module.to(device))(x, scores, ids, chosen if TAKES_A_MAP else chosen.sum(0))
     out.backward(torch.randn_like(out))
     return out, x.grad, scores.grad, *(parameter.grad for parameter in module.parameters())
 
@@ -70,6 +112,30 @@ def test_matches_torchtitan(gate, backend, device):
     assert worst(run(ours, device), run(theirs, device)) < (
         0.06 if gate is activation.ClampedSwiGLU else 0.015
     )
+
+
+@pytest.mark.skipif(not TAKES_A_MAP, reason="before 0.5, every combine applies the scores")
+@pytest.mark.parametrize("after", [None, Squashed.Config()], ids=["plain", "postprocessed"])
+def test_scores_that_the_dispatcher_leaves_to_the_experts(after, device):
+    ours = build(dispatcher=SumsOnly, after=after, recipe="bf16")
+    errors = map(relative_error, run(ours, device), run(build(after=after), device))
+    assert all(error < 0.02 for error in errors)
+
+
+def test_the_arguments_have_the_names_that_torchtitan_shards_them_by():
+    assert inspect.signature(build(recipe="bf16").forward) == inspect.signature(build().forward)
+
+
+def test_other_releases_are_refused_by_name(monkeypatch):
+    monkeypatch.delitem(sys.modules, "moe_gg.integrations.torchtitan", raising=False)
+    monkeypatch.setattr(torchtitan, "__version__", "0.9.1")
+    monkeypatch.setattr(token_dispatcher, "EPDispatchMetadata", make_dataclass("Later", ["state", "gains_R"]))
+    with pytest.raises(ImportError, match="cannot run on 0.9.1: its routed experts have gains_R$"):
+        runpy.run_module("moe_gg.integrations.torchtitan")
+    monkeypatch.setattr(torchtitan, "__version__", "0.2.0")
+    monkeypatch.setitem(sys.modules, "torchtitan.config.override", None)
+    with pytest.raises(ImportError, match="supports torchtitan 0.4 and 0.5, and cannot run on 0.2.0"):
+        runpy.run_module("moe_gg.integrations.torchtitan")
 
 
 def test_the_recipe_reaches_the_experts(device):
