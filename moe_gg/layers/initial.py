@@ -1,11 +1,9 @@
 """Initial weights, however a module comes to hold real memory."""
 
-import inspect
 import itertools
-import traceback
 import zlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +16,33 @@ _materialised = itertools.count()
 class Drawn(nn.Module):
     """A module whose matrices start as nn.Linear's do, and whose biases start at zero."""
 
+    _built_under_meta = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        if torch.get_default_device().type == "meta":
+            self._built_under_meta = True
+
     def reset_parameters(self) -> None:
-        # transformers marks what it has loaded, and swaps in its own `nn.init` while it fills the rest.
-        loading = nn.init.uniform_.__module__.startswith("transformers")
         for name, tensor in self._tensors().items():
-            if not (loading and getattr(tensor, "_is_hf_initialized", False)):
+            if not (_transformers_initialises() and getattr(tensor, "_is_hf_initialized", False)):
                 _draw(name, tensor)
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        """transformers reads this flag just before it initialises a module, and sets it afterwards.
+
+        `from_pretrained` builds under `torch.device("meta")` and gives raw memory to what the checkpoint
+        lacks, but fills only the modules that it knows. So the missing weights are drawn here.
+        """
+        done = vars(self).get("_is_hf_initialized", False)
+        if not done and self._built_under_meta and _transformers_initialises():
+            Drawn.reset_parameters(self)
+        return done
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, done: bool) -> None:
+        vars(self)["_is_hf_initialized"] = done
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: t for name, t in (own_parameters(self) | own_buffers(self)).items() if t is not None}
@@ -39,23 +58,20 @@ class Drawn(nn.Module):
                 _draw(name, tensor, hash((state, next(_materialised))))
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """`from_pretrained` gives raw memory to what a checkpoint lacks, and fills only modules it knows."""
-        replaced = self._tensors().get(name) if isinstance(value, Tensor) else None
-        if replaced is not None and replaced.is_meta and not value.is_meta:
-            callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())}
-            if "_move_missing_keys_from_meta_to_device" in callers:
-                _draw(name, value)
-        super().__setattr__(name, value)
+
+def _transformers_initialises() -> bool:
+    """transformers swaps in its own `nn.init` meanwhile, which skips the tensors that it has loaded."""
+    return nn.init.uniform_.__module__.startswith("transformers")
 
 
 @torch.no_grad()
-def _draw(name: str, tensor: Any, seed: int | None = None) -> None:
+def _draw(name: str, tensor: Tensor, seed: int | None = None) -> None:
     if name.endswith("bias"):
         tensor.zero_()
         return
     bound = tensor.shape[-1] ** -0.5
     if hasattr(tensor, "to_local"):  # ranks that share a seed would draw the same shard; only replicas may
+        assert isinstance(tensor, torch.distributed.tensor.DTensor)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         seed = hash((seed, *(index for index, placement in places if not placement.is_replicate())))

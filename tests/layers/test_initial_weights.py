@@ -35,6 +35,28 @@ def test_values_assigned_to_a_meta_layer_are_kept():
     assert all(torch.equal(value, want[key]) for key, value in layer.to("cpu").state_dict().items())
 
 
+def test_a_transformers_model_keeps_what_its_author_put_in_a_layer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Sparse(transformers.LlamaModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.layers[0].mlp = MoE(64, 32, 8, 2)
+            self.layers[0].mlp.experts.down_proj.data.fill_(3)
+            self.post_init()
+
+        def _init_weights(self, module):
+            super()._init_weights(module)
+            if hasattr(module, "gate_up_proj"):
+                transformers.initialization.constant_(module.gate_up_proj, 2)
+
+    sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1)
+    assert (Sparse(config).layers[0].mlp.experts.down_proj == 3).all()
+    transformers.LlamaModel(config).save_pretrained(tmp_path)
+    assert (Sparse.from_pretrained(tmp_path).layers[0].mlp.experts.gate_up_proj == 2).all()
+
+
 @pytest.mark.parametrize("resets", [False, True], ids=["no_override", "init_weights_resets"])
 def test_inside_from_pretrained(resets, tmp_path, request):
     transformers = pytest.importorskip("transformers")
