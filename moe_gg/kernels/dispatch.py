@@ -1,6 +1,6 @@
-"""Tokens packed for the ranks that hold their experts: P ranks, L experts on each.
+"""Fills the dispatch buffer of expert parallelism: P ranks, L experts on each.
 
-A parcel is a row of bytes with a token, its K weights and its K ids, so that one collective carries them all.
+Each row holds the bytes of a token, its K weights and its K ids, so one collective carries them all.
 """
 
 import torch
@@ -10,7 +10,7 @@ from moe_gg.kernels.plan import Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
 
-_LINE_BYTES, _FIELD_BYTES = 128, 16  # the products gather from parcels, so each starts a cache line
+_LINE_BYTES, _FIELD_BYTES = 128, 16  # the GEMMs gather from the buffer, so each row starts a cache line
 _SLOTS, _TILE = 128, (8, 256)
 _ROWS, _COLUMNS = map(tl.constexpr, _TILE)
 
@@ -31,16 +31,16 @@ def _address(
     for back in tl.static_range(1, K):
         first &= owners != _owners(ids_ptr, slots - back, (slots < R) & (slots % K >= back), L, P)
     tl.store(ranks_ptr + slots, tl.where(first, owners, -1), slots < R)
-    parcels = tl.histogram(tl.maximum(owners, 0), BINS, first)
+    tokens = tl.histogram(tl.maximum(owners, 0), BINS, first)
     rows = tl.histogram(tl.maximum(owners, 0), BINS, owners >= 0)
-    tl.atomic_add(counts_ptr + 2 * tl.arange(0, BINS), parcels, parcels > 0, sem="relaxed")
+    tl.atomic_add(counts_ptr + 2 * tl.arange(0, BINS), tokens, tokens > 0, sem="relaxed")
     tl.atomic_add(counts_ptr + 2 * tl.arange(0, BINS) + 1, rows, rows > 0, sem="relaxed")
 
 
 def address(ids_TK: Tensor, L: int, P: int) -> tuple[Tensor, Tensor]:
-    """Each slot's rank, or -1 if it has none or an earlier slot takes the token there already.
+    """Returns each slot's rank, or -1 if it has none or an earlier slot takes the token there already.
 
-    Also, for each rank, how many parcels it is to get and how many of their slots are its own: int32 [P, 2].
+    The second result, int32 [P, 2], counts each rank's tokens, and their slots that name its experts.
     """
     ids, R = ids_TK.contiguous(), ids_TK.numel()
     ranks_TK, counts_P2 = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_zeros(P, 2, dtype=torch.int32)
@@ -57,15 +57,15 @@ def address_torch(ids_TK: Tensor, L: int, P: int) -> tuple[Tensor, Tensor]:
 
 
 def _spans(x_TD: Tensor, p_TK: Tensor) -> list[int]:
-    """The bytes of a parcel's token, weights and ids, each followed by those of its padding."""
+    """Returns the sizes in bytes of a row's token, weights and ids, each followed by its padding's."""
     x, p, ids = x_TD.shape[1] * x_TD.itemsize, p_TK.shape[1] * p_TK.itemsize, p_TK.shape[1] * 4
     spans = [x, -x % _FIELD_BYTES, p, -p % _FIELD_BYTES, ids]
     return [*spans, -sum(spans) % _LINE_BYTES]
 
 
-def fields(parcels: Tensor, x_TD: Tensor, p_TK: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the tokens, weights and int32 ids in parcels that were made from the likes of x and p."""
-    x, p, ids = parcels.split_with_sizes(_spans(x_TD, p_TK), 1)[::2]
+def fields(buffer: Tensor, x_TD: Tensor, p_TK: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views a dispatch buffer as tokens, weights and int32 ids. x and p give the widths and dtypes."""
+    x, p, ids = buffer.split_with_sizes(_spans(x_TD, p_TK), 1)[::2]
     return x.view(x_TD.dtype), p.view(p_TK.dtype), ids.view(torch.int32)
 
 
@@ -94,19 +94,19 @@ def _pack(sources, targets, strides, slots_ptr, groups_ptr, D, L, P, K: tl.const
 
 
 def pack(x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, plan: Plan, L: int) -> Tensor:
-    """A parcel for each row of a plan of `address`'s ranks. Ids count from that rank's first, or are -1."""
-    parcels, D, K, P = _empty(x_TD, p_TK, plan), x_TD.shape[1], ids_TK.shape[1], plan.groups.shape[0]
-    sources, targets = tuple(t.contiguous() for t in (x_TD, p_TK, ids_TK)), fields(parcels, x_TD, p_TK)
+    """Fills a buffer by a plan of `address`'s ranks. Ids become local to the receiving rank, or -1."""
+    buffer, D, K, P = _empty(x_TD, p_TK, plan), x_TD.shape[1], ids_TK.shape[1], plan.groups.shape[0]
+    sources, targets = tuple(t.contiguous() for t in (x_TD, p_TK, ids_TK)), fields(buffer, x_TD, p_TK)
     places = sources, targets, tuple(t.stride(0) for t in targets), plan.slots, plan.groups
-    grid = cdiv(parcels.shape[0], _TILE[0]), cdiv(D, _TILE[1])
-    launch(_pack, grid, parcels.device, *places, D, L, P, K, power_of_two(K))
-    return parcels
+    grid = cdiv(buffer.shape[0], _TILE[0]), cdiv(D, _TILE[1])
+    launch(_pack, grid, buffer.device, *places, D, L, P, K, power_of_two(K))
+    return buffer
 
 
 def pack_torch(x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, plan: Plan, L: int) -> Tensor:
-    parcels = _empty(x_TD, p_TK, plan)
+    buffer = _empty(x_TD, p_TK, plan)
     ids = ids_TK[plan.tokens] - ids_TK.flatten()[plan.slots][:, None] // L * L
     contents = x_TD[plan.tokens], p_TK[plan.tokens], ids.where((ids >= 0) & (ids < L), -1)
-    for field, content in zip(fields(parcels, x_TD, p_TK), contents, strict=True):
+    for field, content in zip(fields(buffer, x_TD, p_TK), contents, strict=True):
         field.copy_(content)
-    return parcels
+    return buffer

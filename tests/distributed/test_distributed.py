@@ -339,10 +339,10 @@ def refusals():
     with pytest.raises(ValueError, match="no moe_gg.MoE"):
         moe_gg.expert_parallel(nn.Linear(2, 2), mesh)
     optimizer = torch.optim.SGD(model[0].parameters())
-    with pytest.raises(ValueError, match="call expert_parallel first, and make the optimizer after"):
-        moe_gg.expert_parallel(model[0], mesh)
-    del optimizer
     moe_gg.expert_parallel(model[0], mesh)
+    with pytest.raises(ValueError, match="call expert_parallel first, and make the optimizer after"):
+        optimizer.step()
+    torch.optim.SGD(model[0].parameters()).step()
     with pytest.raises(ValueError, match="already sharded"):
         moe_gg.expert_parallel(model[0], mesh)
 

@@ -17,7 +17,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, got {max_norm}")
-    by_mesh: dict[Any, list[Any]] = defaultdict(list)
+    by_mesh: dict[object, list[Any]] = defaultdict(list)
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)

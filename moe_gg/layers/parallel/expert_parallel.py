@@ -1,18 +1,19 @@
 """Expert parallelism: each rank keeps some of the experts, and tokens travel to them and back.
 
-P ranks, L = E / P experts on each. This rank sends a parcel for each token and rank it needs, and gets S.
+P ranks, L = E / P experts on each. This rank dispatches a token once to each rank that it needs, and gets S.
 
-The host must read the parcels' counts, and the GPU then idles until the experts' kernels are launched. So
+The host must read the row counts, and the GPU then idles until the experts' kernels are launched. So
 all that can be is launched before that wait, and between it and `moe_experts` there is a single collective.
 """
 
-import gc
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moe_gg.kernels import dispatch, permute
 from moe_gg.kernels.plan import Plan, make_plan
@@ -56,11 +57,7 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
             raise ValueError(f"{name} is already sharded or wrapped; call expert_parallel once, and first")
         if len(weight) % mesh.size():
             raise ValueError(f"{name} has {len(weight)} experts, which {mesh.size()} ranks do not divide")
-    if _in_an_optimizer([weight for experts in found.values() for weight in experts.parameters()]):
-        raise ValueError(
-            "an optimizer already holds the experts' weights, and would never train their shards; "
-            "call expert_parallel first, and make the optimizer after it"
-        )
+    _refuse_to_optimize([weight for experts in found.values() for weight in experts.parameters()])
     for experts in found.values():
         for name, weight in list(experts.named_parameters()):
             shards = distribute_tensor(weight.detach(), mesh, [Shard(0)])
@@ -71,13 +68,25 @@ def expert_parallel(model: nn.Module, mesh: "DeviceMesh") -> None:
         experts.replicas = replicas
 
 
-def _in_an_optimizer(weights: list[nn.Parameter]) -> bool:
-    """A parameter does not know its optimizers, but the garbage collector knows them all."""
-    gc.collect()
-    wanted = set(map(id, weights))
-    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
-    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
-    return any(id(weight) in wanted for group in groups for weight in group["params"])
+def _refuse_to_optimize(replaced: list[nn.Parameter]) -> None:
+    """Stops the step of any optimizer that holds a replaced weight. The hook goes with the last of them."""
+    alive = set(map(id, replaced))
+
+    def refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if any(id(weight) in alive for group in optimizer.param_groups for weight in group["params"]):
+            raise ValueError(
+                "this optimizer holds the experts' weights from before they were sharded, and would never "
+                "train the shards; call expert_parallel first, and make the optimizer after it"
+            )
+
+    def forget(key: int) -> None:
+        alive.discard(key)
+        if not alive:
+            hook.remove()
+
+    hook = register_optimizer_step_pre_hook(refuse)
+    for weight in replaced:
+        weakref.finalize(weight, forget, id(weight))
 
 
 class _ShardedExperts(Experts):
@@ -87,7 +96,8 @@ class _ShardedExperts(Experts):
     def weights(self) -> Any:
         return tuple(None if weight is None else self._local(weight) for weight in super().weights())
 
-    def _local(self, weight: Any) -> Tensor:
+    def _local(self, weight: Tensor) -> Tensor:
+        assert isinstance(weight, dist.tensor.DTensor)
         local, ranks = weight.to_local(), self.mesh.size()
         if local.requires_grad and torch.is_grad_enabled() and ranks > 1:
             local.register_hook(lambda gradient: gradient / ranks)
@@ -105,10 +115,12 @@ class _ShardedExperts(Experts):
         options = {"b_up": b_up, "b_down": b_down} | self.options()
         x_TD, p_TK, ids_TK = _checked(x, expert_weights, expert_ids)
         target = target_of(x_TD.device, resolve_backend(self.backend, x_TD))
-        x_SD, p_SK, ids_SK, trip = _Send.apply(x_TD, p_TK, ids_TK, len(w_down), self.mesh.get_group(), target)
+        x_SD, p_SK, ids_SK, exchange = _Dispatch.apply(
+            x_TD, p_TK, ids_TK, len(w_down), self.mesh.get_group(), target
+        )
         # Slots for other ranks' experts have the id -1: they are skipped, and get no buffer rows.
-        out_SD = moe_experts(x_SD, ids_SK, p_SK, w_up, w_down, _max_rows=trip.own_slots, **options)
-        return _Return.apply(out_SD, trip)
+        out_SD = moe_experts(x_SD, ids_SK, p_SK, w_up, w_down, _max_rows=exchange.own_slots, **options)
+        return _Combine.apply(out_SD, exchange)
 
 
 def _checked(x: Tensor, p: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,56 +134,56 @@ def _checked(x: Tensor, p: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return plain("x", x).to(checks.autocast_dtype(x) or x.dtype), plain("expert_weights", p), ids
 
 
-def _start_reading(t: Tensor) -> Callable[[], list[Any]]:
-    """A function that waits for t's values, but not for the kernels that are launched in the meantime."""
+def _start_reading(t: Tensor) -> Callable[[], list[list[list[int]]]]:
+    """Starts a copy to the host. The returned function waits for that copy, and not for later kernels."""
     if not t.is_cuda:
         return t.tolist
     pinned, copied = t.to("cpu", non_blocking=True), torch.cuda.current_stream(t.device).record_event()
 
-    def read() -> list[Any]:
+    def read() -> list[list[list[int]]]:
         copied.synchronize()
         return pinned.tolist()
 
     return read
 
 
-def _all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: Any) -> Tensor:
+def _all_to_all(rows: Tensor, sending: list[int], receiving: list[int], group: dist.ProcessGroup) -> Tensor:
     arrived = rows.new_empty(sum(receiving), rows.shape[1])
     dist.all_to_all_single(arrived, rows, receiving, sending, group)
     return arrived
 
 
-class _Trip(NamedTuple):
-    """Where one call's tokens went. Each way is the other's gradient."""
+class _Exchange(NamedTuple):
+    """Records where one call's tokens went. Dispatch and combine are each other's gradient."""
 
-    plan: Plan  # of this rank's parcels, grouped by the rank that they go to
-    rows_TK: Tensor  # each token's parcels, among -1s
+    plan: Plan  # of the rows that this rank sends, grouped by the rank that they go to
+    rows_TK: Tensor  # the rows that each token was sent in, among -1s
     sending: list[int]
     receiving: list[int]
-    own_slots: int  # of the parcels that arrive, for this rank's experts
-    group: Any
+    own_slots: int  # how many slots of the arriving rows name this rank's experts
+    group: dist.ProcessGroup
     target: Target
 
-    def there(self, t_TN: Tensor) -> Tensor:
-        """A token's row for each parcel that arrived."""
+    def dispatch(self, t_TN: Tensor) -> Tensor:
+        """Sends each token's row to its ranks, and returns the rows that arrive."""
         assert self.plan.tokens is not None
         gather = self.target.pick(permute.gather_rows, permute.gather_rows_torch)
         rows = gather(t_TN.contiguous(), self.plan.tokens[: sum(self.sending)], self.plan)
         return _all_to_all(rows, self.sending, self.receiving, self.group)
 
-    def back(self, t_SN: Tensor) -> Tensor:
-        """For each token, the sum of its parcels' rows, in a fixed order."""
+    def combine(self, t_SN: Tensor) -> Tensor:
+        """Sends the rows back, and sums each token's in a fixed order."""
         rows = _all_to_all(t_SN.contiguous(), self.receiving, self.sending, self.group)
         return self.target.pick(permute.combine, permute.combine_torch)(rows, self.rows_TK)
 
 
-class _Send(torch.autograd.Function):
-    """This rank's tokens, weights and ids to those that its experts are to work on, and the `_Trip`."""
+class _Dispatch(torch.autograd.Function):
+    """Sends tokens, with their routing weights and expert ids, to the ranks that hold their experts."""
 
     @staticmethod
     def forward(
-        ctx: Any, x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, L: int, group: Any, target: Target
-    ) -> tuple[Tensor, Tensor, Tensor, _Trip]:
+        ctx: Any, x_TD: Tensor, p_TK: Tensor, ids_TK: Tensor, L: int, group: dist.ProcessGroup, target: Target
+    ) -> tuple[Tensor, Tensor, Tensor, _Exchange]:
         (T, K), P = ids_TK.shape, group.size()
         ranks_TK, counts_P2 = target.pick(dispatch.address, dispatch.address_torch)(ids_TK, L, P)
         coming_P2 = _all_to_all(counts_P2, [1] * P, [1] * P, group)
@@ -186,22 +198,22 @@ class _Send(torch.autograd.Function):
         arrived = _all_to_all(packed[: sum(sending)], sending, receiving, group)
         x_SD, p_SK, ids_SK = dispatch.fields(arrived, x_TD, p_TK)
         p_SK, ids_SK = p_SK.contiguous(), ids_SK.contiguous()
-        ctx.trip = _Trip(plan, rows_TK, sending, receiving, sum(n for _, n in theirs), group, target)
+        ctx.exchange = _Exchange(plan, rows_TK, sending, receiving, sum(n for _, n in theirs), group, target)
         ctx.mark_non_differentiable(*(t for i, t in enumerate((x_SD, p_SK)) if not ctx.needs_input_grad[i]))
-        return x_SD, p_SK, ids_SK, ctx.trip
+        return x_SD, p_SK, ids_SK, ctx.exchange
 
     @staticmethod
     def backward(ctx: Any, dx_SD: Tensor | None, dp_SK: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        dx_TD, dp_TK = (None if d is None else ctx.trip.back(d) for d in (dx_SD, dp_SK))
+        dx_TD, dp_TK = (None if d is None else ctx.exchange.combine(d) for d in (dx_SD, dp_SK))
         return dx_TD, dp_TK, None, None, None, None
 
 
-class _Return(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out_SD: Tensor, trip: _Trip) -> Tensor:
-        ctx.trip = trip
-        return trip.back(out_SD)
+    def forward(ctx: Any, out_SD: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.combine(out_SD)
 
     @staticmethod
     def backward(ctx: Any, dout_TD: Tensor) -> tuple[Tensor, None]:
-        return ctx.trip.there(plain("the result's gradient", dout_TD)), None
+        return ctx.exchange.dispatch(plain("the result's gradient", dout_TD)), None

@@ -1,7 +1,7 @@
 """Under expert parallelism, the parameters that every rank holds whole: kept equal, as DDP would."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from moe_gg.runtime.torch_private import gradient_hooks, is_under_fsdp, own_parameters
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 
 @dataclass(eq=False)
 class Replicas:
-    """The modules that one layer's experts look after."""
+    """The unsharded modules whose gradients one layer's experts average."""
 
     modules: list[nn.Module]
     mesh: Any
@@ -29,7 +32,7 @@ class Replicas:
                 parameter.detach().copy_(values)
 
     def average_gradients(self) -> None:
-        """Asked on each forward pass, since parameters can be replaced, unfrozen or handed to FSDP."""
+        """Each forward pass calls this, since parameters can be replaced, unfrozen or handed to FSDP."""
         if torch.is_grad_enabled():
             for parameter in self._whole():
                 hooks = gradient_hooks(parameter)
@@ -39,7 +42,7 @@ class Replicas:
 
 @dataclass
 class _Mean:
-    mesh: Any
+    mesh: "DeviceMesh"
 
     def __call__(self, gradient: Tensor) -> Tensor:
         share = gradient / self.mesh.size()
@@ -48,7 +51,7 @@ class _Mean:
         return share
 
 
-def replicas_by_layer(model: nn.Module, experts_names: list[str], mesh: Any) -> list[Replicas]:
+def replicas_by_layer(model: nn.Module, experts_names: list[str], mesh: "DeviceMesh") -> list[Replicas]:
     """Each layer gets its own router and shared expert, and the first the rest of the model too."""
     layers = [name.rpartition(".")[0] for name in experts_names]
     shares = [Replicas([], mesh) for _ in layers]
