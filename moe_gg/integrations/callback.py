@@ -1,12 +1,13 @@
-"""What a training loop owes moe_gg, for transformers' `Trainer`."""
+"""The callback with which transformers' `Trainer` makes the calls that `MoE` layers need."""
 
 import contextlib
-import math
+import functools
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
 from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
@@ -21,52 +22,70 @@ class MoECallback(TrainerCallback):
 
     def __init__(self, reuse_casts: bool = False) -> None:
         self.reuse_casts = reuse_casts
+        self.trainer: transformers.Trainer | None = None  # set while it trains
         self._routers: list[Router] = []
         self._step = contextlib.ExitStack()
+        _wrap_train()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any) -> None:
-        self._step.close()  # an error may have ended an earlier run inside a step
-        self._routers = [module for module in model.modules() if isinstance(module, Router)]
+    def on_train_begin(self, args: TrainingArguments, *_: object, **given: Any) -> None:
+        self.end_step()  # auto_find_batch_size starts again after an error inside a step
+        self._routers = [module for module in given["model"].modules() if isinstance(module, Router)]
         if args.deepspeed and args.fp16 and any(router.config.has_losses for router in self._routers):
             raise ValueError("the auxiliary losses cannot follow DeepSpeed's fp16 loss scale: train in bf16")
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, *, model: nn.Module, **trainer: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, *_: object, **given: Any) -> None:
+        self.end_step()  # in some releases, a stream's short last step never reaches the optimizer
+        if self.trainer is None:
+            raise RuntimeError("MoECallback works inside transformers.Trainer.train, which was not called")
         if self._routers:
-            scale: Any = 1 / _micro_batches(args, state, trainer["train_dataloader"])
-            if (scaler := getattr(trainer["optimizer"], "scaler", None)) is not None:
+            scale = 1 / self.trainer.current_gradient_accumulation_steps
+            if (scaler := self.trainer.accelerator.scaler) is not None:
                 scale = scaler.scale(torch.full((), scale, device=args.device))
-            set_aux_loss_scale(model, scale)
+            set_aux_loss_scale(given["model"], scale)
         if self.reuse_casts:
-            self._step.enter_context(reuse_weight_casts(model, accumulate=True))
+            self._step.enter_context(reuse_weight_casts(given["model"], accumulate=True))
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def end_step(self, *_: object, **__: object) -> None:
         self._step.close()
 
-    on_train_end = on_pre_optimizer_step
+    on_pre_optimizer_step = on_epoch_end = end_step
 
-    def on_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
+    def on_optimizer_step(self, *_: object, **given: Any) -> None:
         if self._routers:
-            update_balance(model)
+            update_balance(given["model"])
 
-    def on_log(self, args: Any, state: Any, control: Any, *, model: nn.Module, logs: Any, **_: Any) -> None:
-        if self._routers and "loss" in logs:
-            figures = _figures(model)
-            logs.update(figures)
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        if self._routers and "loss" in given["logs"]:
+            figures = _figures(given["model"])
+            given["logs"].update(figures)
             state.log_history[-1].update(figures)
 
 
-def _micro_batches(args: Any, state: Any, loader: Any) -> int:
-    """In the coming step. An epoch's last takes those that are left."""
-    usual = args.gradient_accumulation_steps
-    try:
-        batches = len(loader)
-    except TypeError:  # a stream
-        return usual
-    return min(usual, batches - state.global_step % math.ceil(batches / usual) * usual)
+@functools.cache
+def _wrap_train() -> None:
+    """Make `Trainer.train` introduce itself to its `MoECallback`s, and end their step however it exits.
+
+    No event tells a callback how many batches a step has fetched, or that an exception has ended the run.
+    """
+    stock = transformers.Trainer.train
+
+    @functools.wraps(stock)
+    def train(self: transformers.Trainer, *args: Any, **kwargs: Any) -> object:
+        with contextlib.ExitStack() as undo:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, MoECallback):
+                    callback.trainer = self
+                    undo.callback(setattr, callback, "trainer", None)
+                    undo.callback(callback.end_step)
+            return stock(self, *args, **kwargs)
+
+    setattr(transformers.Trainer, stock.__name__, train)
 
 
 def _figures(model: nn.Module) -> dict[str, float]:
-    """This rank's since the last log: the worst layer's imbalance, and the other figures over all layers."""
+    """Return this rank's figures since the last log: the worst layer's imbalance, and means over layers."""
     layers = [stats for stats in routing_stats(model, reset=True).values() if stats.load.any()]
     if not layers:
         return {}

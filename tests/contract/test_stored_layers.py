@@ -31,8 +31,8 @@ def test_a_state_dict_loads():
 def test_pickled_layers_keep_their_results_counts_and_loss_scale():
     scaled, top_1 = layers = torch.load(STORED / "layers.pt", weights_only=False)
     assert moe_gg.routing_stats(scaled)[""].load.sum() == 12 and scaled.recipe.name == "fp8"
+    with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
+        top_1(EXPECTED["x"])
+    moe_gg.set_aux_loss_scale(top_1, 1)
     for layer, results in zip(layers, EXPECTED["results"], strict=True):
         assert_as_released(layer.double().float(), results)
-    scaled(EXPECTED["x"]).sum().backward()
-    with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
-        top_1(EXPECTED["x"]).sum().backward()

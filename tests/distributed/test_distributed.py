@@ -292,7 +292,7 @@ def test_counts_of_different_layers_are_not_summed():
     on_ranks(2, pipeline_stages)
 
 
-def unscaled_accumulation():
+def unscaled_training():
     mesh, routing = init_device_mesh("cpu", (2,)), moe_gg.RoutingConfig(balance_loss=0.01)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     wrappers = [
@@ -303,18 +303,12 @@ def unscaled_accumulation():
     ]
     for wrap in wrappers:
         model, x = wrap(moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, routing=routing)), torch.randn(9, DIM)
-        for set_to_none in True, False, True:
-            model(x).sum().backward()
-            model.zero_grad(set_to_none)
-        if wrap is wrappers[-1]:
-            model.set_requires_gradient_sync(False)
         with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
-            for _ in range(2):
-                model(x).sum().backward()
+            model(x)
 
 
-def test_accumulation_with_no_scale_is_seen_under_ddp_and_fsdp():
-    on_ranks(2, unscaled_accumulation)
+def test_training_with_no_scale_is_refused_under_ddp_and_fsdp():
+    on_ranks(2, unscaled_training)
 
 
 def test_clipping_takes_one_tensor_and_no_negative_norm():

@@ -74,6 +74,52 @@ def test_trainer_trains_as_the_documented_loop_does(recipe, scaler, tmp_path):
     assert held == [recipe == "fp8"] * 6 and model.moe.experts.weight_casts is None
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"x": x} for x in torch.randn(5, 8, 16))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("ignore_data_skip", [False, True])
+def test_the_scale_is_the_main_losss_in_short_steps_and_after_a_resume(stream, ignore_data_skip, tmp_path):
+    def factors(resume):
+        model, found = Model(), []
+
+        def note(module, args, out):
+            scale = float(model.moe.router.tally.aux_scale)
+            out["loss"].register_hook(lambda factor: found.append((scale, float(factor))))
+
+        model.register_forward_hook(note)
+        run = trainer(model, torch.randn(5, 8, 16), tmp_path, MoECallback(reuse_casts=True))
+        vars(run.args).update(save_strategy="steps", save_steps=1, ignore_data_skip=ignore_data_skip)
+        if stream:
+            run.train_dataset, run.args.max_steps = Stream(), 4
+        run.train(resume)
+        return set(found)
+
+    assert factors(None) == factors(str(tmp_path / "checkpoint-1")) == {(0.5, 0.5), (1, 1)}
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("where", ["forward", "backward", "between"])
+def test_a_run_that_fails_inside_a_step_leaves_no_casts_held(failure, where, tmp_path):
+    def fail(*_, **__):
+        raise failure
+
+    model, x, between = Model("fp8"), torch.randn(32, 16), transformers.TrainerCallback()
+    if where == "between":
+        between.on_substep_end = fail
+    elif where == "forward":
+        model.register_forward_hook(fail)
+    else:
+        model.moe.router.weight.register_hook(fail)
+    with pytest.raises(failure):
+        trainer(model, torch.randn(3, 32, 16), tmp_path, MoECallback(reuse_casts=True), between).train()
+    before = model.moe(x)
+    model.moe.experts.down_proj.data.mul_(2)
+    assert relative_error(model.moe(x), 2 * before) < 1e-5
+
+
 def test_trainer_without_the_callback_is_told_of_it(tmp_path):
     with pytest.raises(RuntimeError, match="MoECallback"):
         trainer(Model(), torch.randn(3, 32, 16), tmp_path).train()

@@ -99,6 +99,7 @@ def test_lora_on_packed_experts_under_checkpointing_and_autocast(reentrant):
 def test_own_layers_are_compared_and_left_as_they_were(monkeypatch, device):
     routing = RoutingConfig(balance_loss=0.1, bias_rate=0.1, capacity_factor=1.0)
     layer = MoE(64, 32, 4, 2, shared_hidden_dim=32, bias=True, routing=routing, backend="torch")
+    moe_gg.set_aux_loss_scale(layer, 1)
     model, x = nn.Sequential(nn.BatchNorm1d(64), layer).to(device), torch.randn(64, 64, device=device)
     model(x).sum().backward()
 

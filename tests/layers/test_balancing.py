@@ -25,6 +25,7 @@ def logits_layer(experts, top_k, device, **routing):
     config = RoutingConfig(renormalize=True, **routing)
     layer = MoE(experts, 8, experts, top_k, routing=config, backend="torch", device=device)
     torch.nn.init.eye_(layer.router.weight)
+    moe_gg.set_aux_loss_scale(layer, 1)
     return layer
 
 
@@ -151,7 +152,6 @@ def test_a_frozen_router_is_counted_when_compiled(device):
 def test_an_overflowed_pass_leaves_the_statistics_and_the_bias_alone(backend, device):
     clean = logits_layer(4, 2, device, balance_loss=0.1, z_loss=0.1, bias_rate=0.1, capacity_factor=1.0)
     clean.router.backend = backend
-    moe_gg.set_aux_loss_scale(clean, 1)
     layer, x = copy.deepcopy(clean), torch.randn(16, 4, device=device) + torch.arange(4, device=device)
     layer(torch.full((64, 4), torch.nan, device=device)).sum().backward()
     for each in layer, clean:
@@ -239,6 +239,7 @@ def test_packed_documents_have_the_losses_of_padded_ones(mode, backend, device):
 
 def test_position_ids_may_be_flat_or_one_row_for_all_and_nothing_else():
     layer, x = MoE(16, 8, 8, 2, routing=RoutingConfig(sequence_loss=1.0)), torch.randn(2, 6, 16)
+    moe_gg.set_aux_loss_scale(layer, 1)
     row = torch.tensor([[0, 1, 2, 0, 1, 2]])
     want = auxiliary(layer, partial(layer, x.view(4, 3, 16)))[0]
     for tokens, positions in (x, row), (x, row.repeat(1, 2)[0]), (x.view(12, 16), row.repeat(1, 2).int()):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
+from support import relative_error
 from torch.utils.checkpoint import checkpoint
 
 import moe_gg
@@ -16,11 +16,6 @@ CALLS = {
     "reentrant": lambda layer: partial(checkpoint, layer, use_reentrant=True),
     "non_reentrant": lambda layer: partial(checkpoint, layer, use_reentrant=False),
     "compiled": lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager"),
-}
-ZEROING = {
-    "to_none": lambda layer: layer.zero_grad(),
-    "in_place": lambda layer: layer.zero_grad(set_to_none=False),
-    "through_data": lambda layer: [p.grad.data.zero_() for p in layer.parameters()],
 }
 
 
@@ -36,52 +31,33 @@ def make(device, **routing):
 
 @pytest.mark.slow_except("plain", "reentrant", "non_reentrant")
 @pytest.mark.parametrize("call", CALLS)
-def test_accumulation_needs_a_scale(call, x, device):
+def test_an_auxiliary_loss_needs_its_scale(call, x, device):
     layer = make(device, balance_loss=0.01)
     forward = CALLS[call](layer)
-    forward(x).sum().backward()
-    once = layer.router.weight.grad.clone()
-    with pytest.raises(RuntimeError, match="accumulated.*set_aux_loss_scale"):
-        forward(x).sum().backward()
-    moe_gg.set_aux_loss_scale(layer, 1)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        forward(x).sum().backward()
-    assert torch.equal(layer.router.weight.grad, 2 * once)
-
-
-def test_accumulation_is_seen_in_a_pipelines_order_and_behind_a_frozen_router(x, device):
-    model = nn.Sequential(nn.Linear(16, 16, device=device), make(device, z_loss=0.01).requires_grad_(False))
-    first, second = (model(x).sum() for _ in range(2))
-    first.backward()
     with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
-        second.backward()
+        forward(x).sum().backward()
+    assert layer.router.weight.grad is None
+    moe_gg.set_aux_loss_scale(layer, 1)
+    (0 * forward(x)).sum().backward()
+    once = layer.router.weight.grad.clone()
+    moe_gg.set_aux_loss_scale(layer, 2)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        (0 * forward(x)).sum().backward()
+    assert relative_error(layer.router.weight.grad, 3 * once) < 1e-6
 
 
-@pytest.mark.parametrize("zeroing", ZEROING)
-@pytest.mark.parametrize("call", ["plain", "reentrant", "non_reentrant"])
-def test_one_backward_a_step_needs_no_scale(call, zeroing, x, device):
-    """The layer is used twice in each pass, and the gradients are zeroed between forward and backward."""
-    layer, gradients = make(device, balance_loss=0.01), []
-    forward = CALLS[call](layer)
-    for step in range(4):
-        loss = forward(x + forward(x)).sum()
-        if step:
-            ZEROING[zeroing](layer)
-        loss.backward()
-        gradients.append(layer.router.weight.grad.clone())
-    assert gradients[0].any() and torch.equal(gradients[0], gradients[-1])
-
-
-@pytest.mark.parametrize("autocast", [False, True])
-def test_fp16_needs_a_scale(autocast, x, device):
-    layer = make(device, z_loss=0.01)
-    layer, x = (layer, x) if autocast else (layer.half(), x.half())
-    with torch.autocast(device, torch.float16, enabled=autocast):
-        with pytest.raises(RuntimeError, match="fp16.*set_aux_loss_scale"):
-            layer(x)
-        evaluated = layer.eval()(x)
-        moe_gg.set_aux_loss_scale(layer, 1)
-        assert torch.equal(copy.deepcopy(layer).train()(x), evaluated)
+@pytest.mark.parametrize("loss", ["balance_loss", "sequence_loss", "z_loss"])
+def test_only_training_needs_the_scale_and_a_copy_keeps_it(loss, x, device):
+    layer = make(device)
+    want = layer(x)
+    layer.routing = RoutingConfig(**{loss: 0.01})
+    with pytest.raises(RuntimeError, match="set_aux_loss_scale"):
+        layer.requires_grad_(False)(x)
+    with torch.no_grad():
+        assert torch.equal(layer(x), want)
+    assert torch.equal(layer.eval()(x), want)
+    moe_gg.set_aux_loss_scale(layer, 1)
+    assert torch.equal(copy.deepcopy(layer).train()(x), want)
 
 
 def train(layer, forward, x, micro_batches, after_step):
@@ -105,6 +81,22 @@ def test_a_bias_rate_needs_update_balance(call, x, device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         train(layer, forward, x, 1, moe_gg.update_balance)
     assert layer.router.selection_bias.any()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_forgotten_update_balance_is_found_without_an_optimizer_or_a_wait(x, device):
+    layer = make(device, bias_rate=0.01).router
+    with pytest.raises(RuntimeError, match="bias_rate.*update_balance"):
+        for _ in range(9):
+            loss = layer(x)[1].square().sum()
+            if device == "cuda":
+                torch.cuda.synchronize()
+                torch.cuda.set_sync_debug_mode("error")
+            try:
+                layer.weight.data -= 0.01 * torch.autograd.grad(loss, layer.weight)[0]
+            finally:
+                if device == "cuda":
+                    torch.cuda.set_sync_debug_mode("default")
 
 
 def test_long_accumulation_and_loading_are_not_taken_for_steps(x, device):

@@ -86,6 +86,7 @@ def test_replay_holds_the_routing_fixed(device):
 @pytest.mark.parametrize("shape", [(24,), (0, 24), (2, 0, 24), (1, 2, 3, 24)])
 def test_any_leading_shape_keeps_every_parameter_in_the_graph(shape, backend, device):
     layer = random_layer(backend=backend, device=device, routing=RoutingConfig(sequence_loss=0.1))
+    moe_gg.set_aux_loss_scale(layer, 1)
     out = layer(torch.randn(shape, device=device))
     out.sum().backward()
     assert out.shape == shape
@@ -102,6 +103,7 @@ def test_numpy_numbers_and_a_recipe_set_by_name(device):
 
     plain, layer, x = build(int, float), build(np.int64, np.float32), torch.randn(5, 24, device=device)
     layer.experts.recipe = "bf16"
+    moe_gg.set_aux_loss_scale(torch.nn.ModuleList([plain, layer]), 1)
     assert repr(layer) == repr(plain) and torch.equal(layer(x), plain(x))
 
 
@@ -170,6 +172,7 @@ def test_meta_initialisation(device, request):
 def test_a_step_with_every_routing_option_replays_in_a_cuda_graph():
     routing = RoutingConfig("sigmoid", True, 2.0, 2, 1, 1.0, 0.1, 0.1, 0.1, 0.01)
     layer = random_layer(routing=routing, device="cuda", dtype=torch.bfloat16)
+    moe_gg.set_aux_loss_scale(layer, 1)
     eager, x = copy.deepcopy(layer), torch.randn(2, 50, 24, device="cuda", dtype=torch.bfloat16)
 
     def step(layer):

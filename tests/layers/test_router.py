@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ops import opcheck
 from support import relative_error
 
-from moe_gg import RoutingConfig
+from moe_gg import RoutingConfig, set_aux_loss_scale
 from moe_gg.kernels.router import logits as products
 from moe_gg.kernels.router import top_k as steps
 from moe_gg.kernels.router.scores import SCORES as SCORE_NAMES
@@ -139,6 +139,7 @@ def test_equal_logits_go_to_the_lowest_ids_with_finite_gradients(score, logit, b
 def test_padding_is_not_routed_counted_or_read(backend, device):
     config = RoutingConfig(balance_loss=0.1, sequence_loss=0.2, z_loss=0.3, capacity_factor=1.0)
     padded = Router(16, 4, 2, config, backend=backend, device=device)
+    set_aux_loss_scale(padded, 1)
     alone = copy.deepcopy(padded)
     x = torch.randn(2, 140, 16, device=device)
     mask = torch.zeros(2, 140, dtype=torch.bool, device=device)
@@ -169,6 +170,7 @@ def test_capacity_keeps_each_experts_first_slots(backend, device):
 def test_replay_under_a_capacity_repeats_the_weights_gradients_and_counts(backend, device):
     config = RoutingConfig(capacity_factor=1.0, balance_loss=0.1)
     first = Router(16, 8, 3, config, backend=backend, device=device)
+    set_aux_loss_scale(first, 1)
     second, x = copy.deepcopy(first), torch.randn(64, 16, device=device) + 1
     ids, weights = first(x)
     again_ids, again = second(x, expert_ids=ids)
@@ -215,6 +217,7 @@ def test_replayed_ids_outside_the_range_get_no_weight(backend, device):
 def test_no_tokens_give_zero_gradients(shape, backend, device):
     config = RoutingConfig(balance_loss=1, sequence_loss=1, z_loss=1, capacity_factor=1, groups=2)
     router = Router(8, 4, 2, config, backend=backend, device=device)
+    set_aux_loss_scale(router, 1)
     ids, weights = router(torch.randn(shape, device=device))
     weights.sum().backward()
     assert ids.shape == (0, 2) and not router.weight.grad.any() and router.tally.losses.isfinite().all()
@@ -230,6 +233,7 @@ def test_second_derivatives_are_refused(backend, device):
 def test_ops_pass_opcheck(device):
     config = RoutingConfig("sigmoid", groups=2, balance_loss=0.1)
     router, x = Router(16, 8, 2, config, backend="triton", device=device), torch.randn(5, 16, device=device)
+    set_aux_loss_scale(router, 1)
     checked = opcheck(lambda: router(x)[1].square().sum().backward())
     assert checked == {"router_logits", "top_k", "top_k_backward", "add_losses"}
 
@@ -244,6 +248,7 @@ EVERYTHING = RoutingConfig(
 def test_compiles_whole_and_once_for_all_token_counts(config, backend, device):
     torch.compiler.reset()
     eager = Router(16, 8, 2, config, backend=backend, device=device, dtype=torch.bfloat16)
+    set_aux_loss_scale(eager, 1)
     router = copy.deepcopy(eager)
     compiled = torch.compile(router, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     with torch._dynamo.config.patch(recompile_limit=1):

@@ -56,6 +56,7 @@ def test_a_split_backward_counts_once_and_repeats_one_product(backend, device):
     def step(split):
         routing = RoutingConfig(balance_loss=0.01, z_loss=0.001, capacity_factor=0.8)
         layer = make_layer("bf16", backend, device, torch.float32, routing=routing)
+        moe_gg.set_aux_loss_scale(layer, 1)
         x = make_tokens(device, dtype=torch.float32)
         loss = layer(x).square().mean()
 

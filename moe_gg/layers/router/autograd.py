@@ -1,6 +1,6 @@
 """The router's autograd Function, and its two passes."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from moe_gg.kernels.router import logits, losses, top_k
 from moe_gg.kernels.router.losses import Losses
 from moe_gg.kernels.router.scores import Routing, Rule
 from moe_gg.layers.experts.autograd import is_differentiated, refuse_second_derivatives
-from moe_gg.layers.router.watch import watch_backward
+from moe_gg.layers.router.statistics import check_balanced
 from moe_gg.runtime import split
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.launch_cache import holds_no_tensor
@@ -17,6 +17,12 @@ from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import resolve_backend
 from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_backward
+
+if TYPE_CHECKING:
+    from moe_gg.layers.router.module import Router
+
+Sequences = tuple[int, int] | Tensor  # their number and length, or each token's document
+_Auxiliary = tuple[Tensor, Losses] | tuple[()]  # the running sums of the losses, and their settings
 
 
 def _logits_layout(x_TD: Tensor, w_ED: Tensor) -> Tensor:
@@ -52,7 +58,7 @@ class _Rules(NamedTuple):
 def _forward(
     rules: _Rules, x_TD: Tensor, w_ED: Tensor, bias_E: Tensor, ids_TK: Tensor | None
 ) -> list[Tensor]:
-    """Logits, ids and weights."""
+    """Return the logits, the chosen experts' ids and their weights."""
     backend, rule, has_capacity = rules
     label("router")
     logits_TE = _LOGITS(backend, x_TD, w_ED)
@@ -65,9 +71,14 @@ def _forward(
 
 
 def _backward(
-    rules: _Rules, dweights_TK: Tensor, saved: Any, load_E: Tensor | None, auxiliary: Any, needs: Any
+    rules: _Rules,
+    dweights_TK: Tensor,
+    saved: tuple[Tensor, Tensor, Routing],
+    load_E: Tensor | None,
+    auxiliary: _Auxiliary,
+    needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    """The gradients of x and w. `auxiliary` is empty, or the losses' sums and the `Losses`."""
+    """Return the gradients of x and w, those of the auxiliary losses included."""
     (backend, rule, _), (x_TD, w_ED, routing) = rules, saved
     label("router")
     dtype = routing.logits.dtype if auxiliary else x_TD.dtype
@@ -81,12 +92,12 @@ def _backward(
     ]
 
 
-# A pass that runs a torch kernel, such as a large batch's gradient, is not taped whole. Its steps may be.
+# A pass that runs a torch kernel, as a large batch's backward does, enters the launch cache step by step.
 _FORWARD, _BACKWARD = Op(_forward), Op(_backward)
 
 
 def _overflow(ids_TK: Tensor, dropped_TK: Tensor | None, num_experts: int, factor: float) -> Tensor:
-    """Which slots come after their expert is full, in token order. Those `dropped` already take no room."""
+    """Mark the slots that find their expert full, in token order. Slots already dropped take no room."""
     real_TK = (ids_TK >= 0) & (ids_TK < num_experts)
     queued_TK = ids_TK if dropped_TK is None else ids_TK.masked_fill(dropped_TK, -1)
     sorted_R, order_R = queued_TK.flatten().sort(stable=True)
@@ -95,7 +106,7 @@ def _overflow(ids_TK: Tensor, dropped_TK: Tensor | None, num_experts: int, facto
     return real_TK & ((queued_TK < 0) | (place_TK >= real_TK.sum().double() * factor / num_experts))
 
 
-def _rules(router: Any, x_TD: Tensor) -> _Rules:
+def _rules(router: "Router", x_TD: Tensor) -> _Rules:
     config, fused = router.config, resolve_backend(router.backend, x_TD) == "triton"
     grouping = config.groups, config.top_groups, min(config.group_top, router.num_experts // config.groups)
     rule = Rule(router.top_k, config.score, config.renormalize is not False, config.scale, *grouping)
@@ -103,20 +114,25 @@ def _rules(router: Any, x_TD: Tensor) -> _Rules:
 
 
 def _choose(
-    router: Any, rules: _Rules, x_TD: Tensor, w_ED: Tensor, mask_T: Tensor | None, given_TK: Tensor | None
+    router: "Router",
+    rules: _Rules,
+    x_TD: Tensor,
+    w_ED: Tensor,
+    mask_T: Tensor | None,
+    given_TK: Tensor | None,
 ) -> tuple[Routing, Tensor | None]:
-    """Every real token's K experts and weights, and which of those slots a capacity drops."""
+    """Return every real token's K experts and weights, and a mask of the slots that a capacity drops."""
     bias_E = plain("selection_bias", router.exact_bias())
     logits_TE, ids_TK, weights_TK = _FORWARD(rules.backend, rules, x_TD, w_ED, bias_E, given_TK)
     if router.moe_gg_steering is not None:
         own_TK = ids_TK if mask_T is None else ids_TK.where(mask_T[:, None], -1)
         if (ids_TK := router.moe_gg_steering(own_TK)) is not own_TK:
-            kept_T1 = (ids_TK == own_TK).all(1, keepdim=True)  # those keep the kernel's bits
+            kept_T1 = (ids_TK == own_TK).all(1, keepdim=True)  # unchanged tokens keep the kernel's bits
             weights_TK = weights_TK.where(kept_T1, top_k.slot_weights(logits_TE, ids_TK, rules.rule))
     if mask_T is not None:
         ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
     over_TK = given_TK == -1 if rules.has_capacity and given_TK is not None else None
-    if rules.has_capacity and router.training:
+    if router.config.capacity_factor is not None and router.training:
         over_TK = _overflow(ids_TK, over_TK, router.num_experts, router.config.capacity_factor)
     return Routing(logits_TE, ids_TK, weights_TK), over_TK
 
@@ -132,19 +148,24 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: Any
-    ) -> Any:
+        ctx: Any,
+        x_TD: Tensor,
+        w_ED: Tensor,
+        router: "Router",
+        mask_T: Tensor | None,
+        ids_TK: Tensor | None,
+        sequences: Sequences,
+    ) -> tuple[Tensor, Tensor]:
         ctx.config, ctx.rules, ctx.sequences = router.config, _rules(router, x_TD), sequences
         ctx.tally = router.tally if router.training else None
         routing, over_TK = _choose(router, ctx.rules, x_TD, w_ED, mask_T, ids_TK)
         if not torch.compiler.is_compiling():
-            ctx.recomputed = router.tally.watch.forward()
             ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros
         ctx.save_for_backward(x_TD, w_ED, mask_T, over_TK, *routing)
         return _kept(routing, over_TK)
 
     @staticmethod
-    def backward(ctx: Any, _: Any, dweights_TK: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, _: Tensor | None, dweights_TK: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         x_TD, w_ED, mask_T, over_TK, *chosen = all_plain("a saved tensor", ctx.saved_tensors)
         config, rules, tally, routing = ctx.config, ctx.rules, ctx.tally, Routing(*chosen)
@@ -154,15 +175,16 @@ class _Route(torch.autograd.Function):
         )
         if over_TK is not None:
             dweights_TK = dweights_TK.masked_fill(over_TK, 0)
-        load_E, auxiliary = None, ()  # type: Any, Any
+        load_E = None
+        auxiliary: _Auxiliary = ()
         if tally is not None:
             if not counted:
                 load_E = tally.pending if trains else tally.earlier  # a frozen router's bias stays still
-            watched = config.has_losses, trains and config.bias_rate > 0
-            if not torch.compiler.is_compiling():
-                tally.watch.backward(w_ED, *watched, ctx.recomputed)
-            elif watched[0] or watched[1]:
-                dweights_TK = watch_backward(dweights_TK, tally.aux_scale, w_ED, *watched)
+            if trains and config.bias_rate > 0:
+                if torch.compiler.is_compiling():
+                    dweights_TK = check_balanced(dweights_TK, tally.aux_scale, w_ED)
+                else:
+                    tally.check_balanced(w_ED)
             if over_TK is not None and not counted:
                 top_k.count_in_backward(
                     tally.dropped, (over_TK & ~routing.weights.isnan()).sum(), dweights_TK
@@ -186,9 +208,14 @@ def _count_in_forward(total: Tensor, amount: Tensor) -> None:
 
 
 def route(
-    x_TD: Tensor, w_ED: Tensor, router: Any, mask_T: Any, ids_TK: Any, sequences: tuple[int, int] | Tensor
+    x_TD: Tensor,
+    w_ED: Tensor,
+    router: "Router",
+    mask_T: Tensor | None,
+    ids_TK: Tensor | None,
+    sequences: Sequences,
 ) -> tuple[Tensor, Tensor]:
-    """Tokens to ids and weights. In training, a router that will have no backward is counted at once."""
+    """Return the tokens' expert ids and weights. A training router with no backward is counted at once."""
     if not (router.training or is_differentiated()):  # decoding, to which a Function's time would matter
         return _kept(*_choose(router, _rules(router, x_TD), x_TD, w_ED, mask_T, ids_TK))
     if x_TD.requires_grad or w_ED.requires_grad or not (router.training and torch.is_grad_enabled()):

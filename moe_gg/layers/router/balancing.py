@@ -58,10 +58,10 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
     found = _routers(model)
     named = {name: router for name, router in found.items() if router.config.bias_rate}
     routers, distributed = list(named.values()), dist.is_available() and dist.is_initialized()
-    if distributed and not all(router.tally.watch.balanced for router in routers):
+    if distributed and not all(router.tally.balanced for router in routers):
         _check_same_layers({name: router.num_experts for name, router in named.items()}, group)
     for router in found.values():
-        router.tally.watch.balanced = True
+        router.tally.mark_balanced()
     if not routers:
         return
     device = routers[0].selection_bias.device
@@ -80,7 +80,8 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Scale the auxiliary losses as the caller scales the main loss, from the next forward on.
 
-    That is `1 / steps` under gradient accumulation, times the loss scale under fp16. The value is copied.
+    A layer with an auxiliary loss does not train until this has been called. `scale` is 1 for a plain
+    `loss.backward()` and `1 / n` for `(loss / n).backward()`, times a `GradScaler`'s scale. It is copied.
     """
     if isinstance(scale, Tensor) and scale.numel() != 1:
         raise ValueError(f"scale must be one number, got shape {list(scale.shape)}")
@@ -95,7 +96,7 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
 
 def routing_stats(model: nn.Module, *, reset: bool = False) -> dict[str, RoutingStats]:
-    """Each MoE layer's statistics by its module name. `reset` starts them afresh. Waits for the device."""
+    """Return each MoE layer's statistics by module name, waiting for the device. `reset` clears them."""
     stats = {}
     for name, router in _routers(model).items():
         tally = router.tally

@@ -11,18 +11,17 @@ from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
 from moe_gg.kernels.router.scores import SCORES
-from moe_gg.layers.checks import autocast_dtype, check_device, indices
+from moe_gg.layers.checks import check_device, indices
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.router.autograd import route
 from moe_gg.layers.router.statistics import Tally
-from moe_gg.layers.router.watch import SCALE_REMEDY
 from moe_gg.runtime.target import checked_backend
 from moe_gg.runtime.tensors import plain
 from moe_gg.runtime.torch_private import own_buffers
 
 
 class _TrueByDefault(int):
-    """Reads as True, and shows that nobody chose it, also after `dataclasses.replace`."""
+    """A default that reads as True but can be told from an explicit True, even after `replace`."""
 
     def __repr__(self) -> str:
         return "True"
@@ -38,8 +37,8 @@ class RoutingConfig:
     score: "softmax", "sigmoid" or "sqrt_softplus".
     renormalize, scale: a token's weights are divided by their sum, then multiplied by `scale`. With
         `top_k=1`, `renormalize` must be given.
-    groups, top_groups, group_top: the experts form `groups` equal runs, each rated by the sum of its
-        `group_top` best scores, and a token chooses only within its `top_groups` best runs.
+    groups, top_groups, group_top: the experts form `groups` equal groups, each rated by the sum of its
+        `group_top` best scores, and a token chooses only within its `top_groups` best groups.
     capacity_factor: in training, an expert keeps its first ceil(factor * T * K / E) slots; the others get -1.
     balance_loss, sequence_loss, z_loss: coefficients of the auxiliary losses.
     bias_rate: the step by which `update_balance` moves the selection bias.
@@ -87,7 +86,7 @@ class RoutingConfig:
 
 
 def refuse_routing_field(name: str, value: object) -> None:
-    """An assignment such as `layer.bias_rate = 0` would only make an attribute that nothing reads."""
+    """Refuse an assignment such as `layer.bias_rate = 0`, which would make an attribute nothing reads."""
     if name in RoutingConfig.__dataclass_fields__ and not isinstance(value, nn.Module | Tensor):
         raise AttributeError(
             f"{name} is a field of RoutingConfig: set layer.routing = replace(layer.routing, {name}=...)"
@@ -95,14 +94,14 @@ def refuse_routing_field(name: str, value: object) -> None:
 
 
 def checked_size(name: str, size: object) -> int:
-    """`size` as Python's own int: kernels and compilers do not take NumPy's."""
+    """Return a positive size as a Python int, since kernels and compilers do not take NumPy's."""
     if not isinstance(size, Integral) or int(size) < 1:
         raise ValueError(f"{name} must be a positive integer, got {size!r}")
     return int(size)
 
 
 def _checked_positions(given: Tensor, x: Tensor) -> Tensor:
-    """With the shape of x's tokens. As in transformers, one row may stand for all."""
+    """Return position ids in the shape of x's tokens. As in transformers, one row may stand for all."""
     given = indices("position_ids", given, x.device)
     tokens = x.shape[:-1] if x.dim() > 1 else (1,)
     if given.shape == tokens or given.shape == (math.prod(tokens),):
@@ -113,7 +112,7 @@ def _checked_positions(given: Tensor, x: Tensor) -> Tensor:
 
 
 def _documents(position_ids: Tensor) -> Tensor:
-    """Each token's document, counted from 0. One starts at each position 0, and with each row."""
+    """Number each token's document from 0. A document starts at each position 0, and with each row."""
     first = torch.arange(position_ids.shape[-1], device=position_ids.device) == 0
     return ((position_ids == 0) | first).flatten().cumsum(0) - 1
 
@@ -124,7 +123,7 @@ class Router(Drawn):
     selection_bias: Tensor
     config: RoutingConfig
     top_k: int
-    moe_gg_steering: Callable[[Tensor], Tensor] | None = None  # from its own ids to those to use
+    moe_gg_steering: Callable[[Tensor], Tensor] | None = None  # replay maps the chosen ids to others
 
     def __init__(
         self,
@@ -186,9 +185,13 @@ class Router(Drawn):
         x, weight = plain("x", x), plain("the router's weight", self.weight)
         mask, expert_ids = plain("mask", mask), plain("expert_ids", expert_ids)
         self._check(x, weight, mask, expert_ids)
-        if self.training and self.config.has_losses and torch.is_grad_enabled():
-            if (autocast_dtype(x) or x.dtype) == torch.float16 and not self.tally.scaled:
-                raise RuntimeError(f"the layer is training in fp16 with no scale set. {SCALE_REMEDY}")
+        if self.training and self.config.has_losses and torch.is_grad_enabled() and not self.tally.scaled:
+            raise RuntimeError(
+                "the layer adds its auxiliary losses in backward, so it must be told what your loss is "
+                "multiplied by. Call moe_gg.set_aux_loss_scale(model, scale) before training: 1 for "
+                "loss.backward(), 1 / n for (loss / n).backward(), times the scale of a GradScaler. "
+                "For Trainer, pass callbacks=[MoECallback()]."
+            )
         if self.tally.pending.device != x.device:  # FSDP and load_state_dict move tensors without `_apply`
             self.tally.move(x.device)
         x_TD = x if x.dim() == 2 else x.reshape(-1, self.dim)
@@ -227,7 +230,7 @@ class Router(Drawn):
             check_device(name, given, x.device)
 
     def exact_bias(self) -> Tensor:
-        """The selection bias, back in fp32 if something has cast it, as FSDP1 does behind `_apply`'s back.
+        """Return the selection bias in fp32, undoing any cast, such as FSDP1's, that bypassed `_apply`.
 
         In bf16 it would stall: 0.5 + 1e-3 rounds to 0.5. Values that the cast only rounded are restored.
         """
@@ -239,10 +242,10 @@ class Router(Drawn):
         return self.selection_bias
 
     def _settle(self) -> None:
-        """After the tensors have been moved, cast or filled."""
+        """Bring the tally up to date after the module's tensors have been moved, cast or filled."""
         self.tally.bias = self.exact_bias().detach()
         self.tally.move(self.selection_bias.device)
-        self.tally.watch.forget_weight()
+        self.tally.snapshot = None  # this change of the weight was no optimizer step
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.tally.bias = self.exact_bias().detach()
@@ -256,7 +259,7 @@ class Router(Drawn):
         self.tally.bias = None
         self._settle()
 
-    def _replicate_for_data_parallel(self) -> Any:
+    def _replicate_for_data_parallel(self) -> "Router":
         if self.training and (self.config.has_losses or self.config.bias_rate):
             raise RuntimeError("nn.DataParallel would lose the router's counts: use DistributedDataParallel")
         replica = super()._replicate_for_data_parallel()

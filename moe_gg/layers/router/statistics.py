@@ -1,14 +1,16 @@
-"""A router's running counts."""
+"""A router's running counts, and the check that a training loop acts on them."""
 
 import copy
+import weakref
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_gg.kernels.router.losses import LOSSES
-from moe_gg.layers.router.watch import LoopWatch
+
+_CHECK_PERIOD = 8  # backward passes between two comparisons of the router's weight
+_unbalanced: "weakref.WeakSet[Tally]" = weakref.WeakSet()  # `update_balance` has not seen these yet
 
 
 class Tally:
@@ -18,6 +20,8 @@ class Tally:
     """
 
     bias: Tensor | None = None  # the selection bias when it was last seen in fp32
+    passes = 0  # backward passes that `check_balanced` has seen
+    snapshot: tuple[Tensor, Tensor] | None = None  # the router's weight, and a host flag: it has changed
 
     def __init__(self, num_experts: int) -> None:
         zeros = partial(torch.zeros, dtype=torch.int64, device="cpu")  # never on the meta device
@@ -27,21 +31,50 @@ class Tally:
         self.losses = zeros(len(LOSSES) + 1, dtype=torch.float32)  # sums, then how many passes
         self.aux_scale = torch.ones(1, dtype=torch.float32, device="cpu")
         self.scaled = False  # whether the loop has ever set `aux_scale`
-        self.watch = LoopWatch(self)
+        _unbalanced.add(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy may go to another loop, so it is watched afresh."""
-        return {name: value for name, value in vars(self).items() if name != "watch"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, watch=LoopWatch(self))
-        if "scaled" not in state:  # a pickle of the first version
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copy may go to another training loop, so it is checked afresh."""
+        vars(self).update(state, passes=0, snapshot=None)
+        _unbalanced.add(self)
+        if "scaled" not in state:  # a pickle of the first release
             self.scaled = bool(self.aux_scale != 1)
 
+    @property
+    def balanced(self) -> bool:
+        return self not in _unbalanced
+
+    def mark_balanced(self) -> None:
+        _unbalanced.discard(self)
+        self.snapshot = None
+
+    def check_balanced(self, weight: Tensor) -> None:
+        """Raise if the router's weight is training and `update_balance` has never been called.
+
+        Values are compared, so any kind of optimizer is noticed. A GPU copies its answer to pinned memory,
+        where a later pass finds it, so the host never waits.
+        """
+        if self.balanced or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        if self.snapshot is None:
+            flag = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=weight.is_cuda)
+            self.snapshot = weight.detach().clone(), flag
+        first, changed = self.snapshot
+        self.passes += 1
+        if self.passes % _CHECK_PERIOD == 0:
+            changed.copy_((weight - first).abs().gt(0).any(), non_blocking=weight.is_cuda)
+        if changed:
+            raise RuntimeError(
+                "bias_rate is set and the router is training, but its selection bias has never been moved. "
+                "Call moe_gg.update_balance(model) after each optimizer step. For Trainer, pass "
+                "callbacks=[MoECallback()]."
+            )
+
     def scratch(self) -> "Tally":
-        """A copy for passes that are no part of training, and so owe the router no calls."""
+        """Return a copy for passes that are no part of training, which need no scale and no bias update."""
         tally = copy.deepcopy(self)
-        tally.scaled = tally.watch.balanced = True
+        tally.scaled = True
+        tally.mark_balanced()
         return tally
 
     def move(self, device: torch.device) -> None:
@@ -52,6 +85,18 @@ class Tally:
     def clear(self) -> None:
         for counts in (self.pending, self.earlier, self.dropped, self.losses):
             counts.zero_()
+
+
+@torch.library.custom_op("moe_gg::check_balanced", mutates_args=())
+def check_balanced(gradient: Tensor, aux_scale: Tensor, weight: Tensor) -> Tensor:
+    """Run `Tally.check_balanced` in a compiled graph, which identifies the tally by its `aux_scale`."""
+    for tally in list(_unbalanced):
+        if tally.aux_scale.data_ptr() == aux_scale.data_ptr():
+            tally.check_balanced(weight)
+    return gradient.clone()  # an op whose result is unused would be removed
+
+
+check_balanced.register_fake(lambda gradient, *_: torch.empty_like(gradient))
 
 
 def _moved(state: Tensor, device: torch.device) -> Tensor:
