@@ -1,7 +1,8 @@
 """Number formats, and the quantised tensor that holds values in one.
 
-A value is `element * scale * global_scale`. Scales cover blocks along one axis, the one that a product
-contracts, and the elements are contiguous along it. A *line* is one run of that axis.
+A value is `element * scale * global_scale`. Scales cover blocks along one axis, the one that a GEMM
+contracts, and the elements are contiguous along it. Below, a *row* is one vector along that axis: a token's
+row, a weight's output channel or, for a cast along axis 0, a column.
 
 With B = `format.span`, the three layouts are:
 
@@ -13,16 +14,16 @@ columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]          
 weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]                [G, N/B, K/B]
 =====================================  =========  ============  =======================  ================
 
-- Divisions round up. "tensor" repeats its group's one scale for each line, so that it reads like "row".
+- Divisions round up. "tensor" repeats its group's one scale for each row, so that it reads like "row".
 - E2M1 and int4 data is uint8 and half as long along the axis: the even element is in the low four bits.
   An int4 element is those bits less 8.
-- Lines start a multiple of 16 bytes apart. Scales are contiguous, except that the fp32 scales of rows are
+- Rows start a multiple of 16 bytes apart. Scales are contiguous, except that the fp32 scales of rows are
   block-major, with strides (1, M rounded up to 16).
 - In columns each group starts at a multiple of 128 and is padded with zeros to the next. What follows the
   last group, there and in rows, is undefined. Without `ends` nothing is padded: it is the `.mT` of rows.
-- A Hadamard transform pads the axis to whole runs, and products must contract all of `Quantized.length`.
+- A Hadamard transform pads the axis to a multiple of its size; GEMMs must contract all of `Quantized.length`.
 - `global_scale` is None, or fp32 [G] ([1] without groups). A stack of weights may instead have one for
-  each line, [G, N], which `.mT` leaves as it is.
+  each output channel, [G, N], which `.mT` leaves as it is.
 """
 
 import functools
@@ -34,7 +35,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-GROUP_ALIGNMENT = 128  # rows; every block and every Hadamard run divides it
+GROUP_ALIGNMENT = 128  # rows; every block length and every Hadamard size divides it
 HADAMARD_SIZES = (16, 32, 64)
 _MOST_PIECES, _SMALLEST_PIECE = 8, 4096  # the latter in elements
 
@@ -94,7 +95,7 @@ def choose(what: str, value: object, choices: Collection[_Choice]) -> _Choice:
 class Format:
     """An element type, the block that shares a scale, and the rule that picks the scale.
 
-    `block` is a length along the axis, a square such as (128, 128), "row" (a whole line) or "tensor" (a
+    `block` is a length along the axis, a square such as (128, 128), "row" (a whole row) or "tensor" (a
     whole group). `scale_rule` is "exact" or "pow2" (fp32 scales), "rceil" or "floor" (MX, E8M0 scales) or
     "nvfp4" (E4M3 scales under a global one); by default it is the block's usual rule. For "int4", which
     checkpoints hold and nothing casts to, it names the scales' dtype: "bf16", "fp16" or "fp32".
@@ -122,25 +123,25 @@ class Format:
 
     @staticmethod
     def load(format: "str | Format") -> "Format":
-        """The format of that name. A recipe's name stands for its activations' format."""
+        """Returns the format of that name. A recipe's name stands for its activations' format."""
         return format if isinstance(format, Format) else FORMATS[choose("format", format, FORMATS)]
 
     @staticmethod
     @functools.cache
     def from_spec(spec: str) -> "Format":
-        element, rule, lines, span = spec.split()
-        return Format(element, (int(lines), int(span)) if span.isdigit() else span, rule)
+        element, rule, outer, span = spec.split()
+        return Format(element, (int(outer), int(span)) if span.isdigit() else span, rule)
 
     @property
     def span(self) -> int:
-        """Elements of a line under one scale; 0 stands for all of them."""
+        """The number of a row's elements that share a scale; 0 stands for all of them."""
         if isinstance(self.block, str):
             return 0
         return self.block[1] if isinstance(self.block, tuple) else self.block
 
     @property
     def block_rows(self) -> int:
-        """Lines that share one stored scale."""
+        """The number of rows that share one stored scale."""
         return self.block[0] if isinstance(self.block, tuple) else 1
 
     @property
@@ -175,12 +176,12 @@ FORMATS = {
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """Narrow floats as uint8, which every part of torch and Triton can handle."""
+    """Views narrow floats as uint8, which every part of torch and Triton can handle."""
     return x.view(torch.uint8) if x.element_size() == 1 and x.is_floating_point() else x
 
 
 def is_transposed(w: Tensor) -> bool:
-    """Whether a stack of weights is the `.mT` view of one that is contiguous along its lines."""
+    """Whether a stack of weights is the `.mT` view of one that is contiguous along its last axis."""
     return w.ndim == 3 and w.stride(1) == 1 and w.stride(2) != 1
 
 
@@ -189,14 +190,14 @@ def round_up(n: int, multiple: int) -> int:
 
 
 def pieces(shape: tuple[int, ...], axis: int, unit: int = 1) -> list[slice]:
-    """Runs of whole `unit`s along an axis. A weight is widened to fp32 only a piece at a time."""
+    """Cuts an axis into slices of whole `unit`s, so that a weight is widened to fp32 a piece at a time."""
     length, count = shape[axis], max(1, min(math.prod(shape) // _SMALLEST_PIECE, _MOST_PIECES))
     step = round_up((length + count - 1) // count, unit)
     return [slice(i * step, min((i + 1) * step, length)) for i in range(count) if i == 0 or i * step < length]
 
 
 def mix(h: Tensor) -> Tensor:
-    """A hash of 32 bits to 32 bits, in int64. No product overflows."""
+    """Hashes 32 bits to 32 bits, in int64, where no multiplication overflows."""
     h = (h ^ (h >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
     h = (h ^ (h >> 15)) * 0x735A2D97 & 0xFFFFFFFF
     return h ^ (h >> 15)
@@ -243,7 +244,7 @@ def _elements(data: Tensor, element: str) -> Tensor:
 
 
 def convert_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`scale.to(dtype)`. Inductor can neither read nor write E8M0, so there it is an op."""
+    """Computes `scale.to(dtype)`. Inductor can neither read nor write E8M0, so that takes a registered op."""
     crosses = (scale.dtype == torch.float8_e8m0fnu) != (dtype == torch.float8_e8m0fnu)
     return _convert(scale, dtype) if crosses else scale.to(dtype)
 
@@ -257,7 +258,7 @@ _convert.register_fake(lambda scale, dtype: scale.new_empty(scale.shape, dtype=d
 
 
 def _moved(t: Tensor, device: torch.device | str | int, non_blocking: bool) -> Tensor:
-    """`Tensor.to` would close the gaps between lines, and the fastest kernels need them aligned."""
+    """Moves t with its strides. `Tensor.to` would drop the padding that aligns rows for the kernels."""
     if t.new_empty(0, device=device).device == t.device or 0 in t.stride():
         return t.to(device, non_blocking=non_blocking)
     return t.new_empty_strided(t.shape, t.stride(), device=device).copy_(t, non_blocking)
@@ -289,12 +290,12 @@ class Quantized:
 
     @property
     def parts(self) -> dict[str, Any]:
-        """The tensors that it has, by field."""
+        """The tensors that are not None, by field name."""
         parts = {"data": self.data, "scale": self.scale, "global_scale": self.global_scale, "ends": self.ends}
         return {name: part for name, part in parts.items() if part is not None}
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Quantized":
-        """The same bits on `device`. For another dtype there is `dequantize`."""
+        """Returns the same bits on `device`. For another dtype, use `dequantize`."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"Quantized.to takes a device; for the values in {device}, call dequantize")
         moved: dict[str, Any] = {name: _moved(t, device, non_blocking) for name, t in self.parts.items()}
@@ -310,7 +311,7 @@ class Quantized:
 
     @property
     def length(self) -> int:
-        """Stored elements in a line, padding included."""
+        """Stored elements in a row, padding included."""
         if self.axis != -1 and self.ends is not None:
             return self.data.shape[0] * (1 if self.scale is None else self.format.packing)
         return round_up(self.shape[self.axis], self.hadamard or 1)
@@ -338,12 +339,12 @@ class Quantized:
     def _rearranged(self, values: Tensor, rows: slice | None = None) -> Tensor:
         """The stored values of `rows` without their transform and padding, times `global_scale`."""
         if self.hadamard:
-            lines = values if self.axis == -1 else values.mT
+            vectors = values if self.axis == -1 else values.mT
             matrix = hadamard_matrix(self.hadamard, self.hadamard_seed, self.device)
-            runs = lines.unflatten(-1, (lines.shape[-1] // self.hadamard, self.hadamard))
+            segments = vectors.unflatten(-1, (vectors.shape[-1] // self.hadamard, self.hadamard))
             # In fp64, which neither autocast nor TF32 narrows.
-            lines = (runs.double() @ matrix.T.double() * self.hadamard**-0.5).flatten(-2).float()
-            values = lines if self.axis == -1 else lines.mT
+            vectors = (segments.double() @ matrix.T.double() * self.hadamard**-0.5).flatten(-2).float()
+            values = vectors if self.axis == -1 else vectors.mT
         if self.ends is None:
             values = values[..., : self.shape[-2], : self.shape[-1]]
             if (factor := self.global_scale) is None:
@@ -369,18 +370,18 @@ torch.serialization.add_safe_globals([Quantized, Format])  # plain data, which `
 def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
     """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`.
 
-    `rows` picks a run of the last axis but one. Where that axis is packed, it starts at a whole byte.
+    `rows` picks a slice of the last axis but one. Where that axis is packed, it starts at a whole byte.
     """
     if q.scale is None:
         return (q.data if rows is None else q.data[..., rows, :]).float()
     data, scale = (q.data, q.scale) if q.axis == -1 else (q.data.mT, q.scale.mT)
     scale, packing = convert_scale(scale, torch.float32), q.format.packing
-    lines, positions = torch.arange(data.shape[-2], device=q.device), torch.arange(q.length, device=q.device)
+    outer, positions = torch.arange(data.shape[-2], device=q.device), torch.arange(q.length, device=q.device)
     if rows is not None and q.axis == -1:
-        data, lines = data[..., rows, :], lines[rows]
+        data, outer = data[..., rows, :], outer[rows]
     elif rows is not None:
         data, positions = data[..., rows.start // packing : -(-rows.stop // packing)], positions[rows]
-    scale = scale[..., lines // q.format.block_rows, :]
+    scale = scale[..., outer // q.format.block_rows, :]
     if q.format.span:
         scale = scale[..., positions // q.format.span]
     elif q.axis != -1 and q.ends is not None:

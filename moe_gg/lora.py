@@ -10,7 +10,7 @@ MAX_RANK = 256  # of one update; several adapters count with their summed rank
 class LoRA(NamedTuple):
     """The weight [E, out, in] acts as `w + scale * b @ a`, and that sum is never formed.
 
-    `a` is [E, r, in] and `b` is [E, out, r], with any strides, in fp32 or in the dtype of the products.
+    `a` is [E, r, in] and `b` is [E, out, r], with any strides, in fp32 or in the dtype of the GEMMs.
     """
 
     a: Tensor

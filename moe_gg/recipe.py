@@ -1,4 +1,4 @@
-"""Precision recipes as data: how the two operands of each of a layer's three products are cast."""
+"""Precision recipes as data: how the two operands of each of a layer's three GEMMs are cast."""
 
 import contextlib
 import functools
@@ -11,17 +11,18 @@ from typing import Any
 
 from moe_gg.formats import FORMATS, HADAMARD_SIZES, Format, choose
 
+Table = dict[str, Any]  # as TOML gives it
 ROUNDINGS = ("nearest", "stochastic")
 OPERANDS = {"forward": ("x", "w"), "dgrad": ("dy", "w"), "wgrad": ("dy", "x")}
 _OPERAND_KEYS = ("format", "element", "scale_rule", "rounding")
 _RECIPE_KEYS = {"precision", "recipe", "preset", "hadamard", "x", "w", "dy", *OPERANDS, *_OPERAND_KEYS}
-# A config has some hundreds. Parsing a long dotted key takes time and memory that grow with its square.
+# A real config has some hundreds. Parsing a long dotted key takes time and memory that grow with its square.
 _MOST_CHARACTERS = 2**14
 
 
 @dataclass(frozen=True)
 class Cast:
-    """What happens to one operand. `seed` picks the signs of the Hadamard transform, if there is one."""
+    """Says how one operand is cast. `seed` picks the signs of the Hadamard transform, if there is one."""
 
     format: Format
     rounding: str = "nearest"
@@ -54,7 +55,7 @@ class Cast:
 
 @dataclass(frozen=True)
 class Product:
-    """The casts of (x, w) in forward, (dy, w) in dgrad, or (dy, x) in wgrad."""
+    """The casts of one GEMM's operands: (x, w) in forward, (dy, w) in dgrad, or (dy, x) in wgrad."""
 
     left: Cast
     right: Cast
@@ -72,7 +73,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The casts of the three products; None leaves a product in the layer's own dtype.
+    """The casts of the three GEMMs; None leaves a GEMM in the layer's own dtype.
 
     `seed` fixes the Hadamard signs. `spec` is the recipe as a string, for `from_spec`.
     """
@@ -92,13 +93,13 @@ class Recipe:
             raise ValueError(
                 f"Recipe({self.name!r}) would cast nothing; the preset is Recipe.load({self.name!r})"
             )
-        described: dict[str, Any] = {"name": self.name, "seed": self.seed}
+        described: dict[str, object] = {"name": self.name, "seed": self.seed}
         stochastic = False
         for index, (name, operands) in enumerate(OPERANDS.items()):
-            if (product := getattr(self, name)) is None:
+            if (gemm := getattr(self, name)) is None:
                 continue
-            seed = 3 * self.seed + index if product.left.hadamard else 0
-            casts = [replace(cast, seed=seed) for cast in (product.left, product.right)]
+            seed = 3 * self.seed + index if gemm.left.hadamard else 0
+            casts = [replace(cast, seed=seed) for cast in (gemm.left, gemm.right)]
             for operand, cast in zip(operands, casts, strict=True):
                 square = operand == "w" or ((name, operand) == ("wgrad", "x") and cast.format.span == 128)
                 if cast.format.block_rows > 1 and not square:
@@ -117,7 +118,7 @@ class Recipe:
 
     @staticmethod
     def load(recipe: "str | os.PathLike[str] | Recipe") -> "Recipe":
-        """A preset by name, or the `[precision]` table of a TOML file."""
+        """Loads a preset by name, or the `[precision]` table of a TOML file."""
         if isinstance(recipe, Recipe):
             return recipe
         if isinstance(recipe, str) and recipe.lower() in PRESETS:
@@ -174,8 +175,8 @@ PRESETS = _presets()
 
 
 @contextlib.contextmanager
-def toml_tables(path: "str | os.PathLike[str]") -> Iterator[dict[str, Any]]:
-    """The tables of a recipe file or config. Whatever the block refuses is reported with the file's name."""
+def toml_tables(path: "str | os.PathLike[str]") -> Iterator[Table]:
+    """Yields a recipe's or config's tables. A ValueError inside the `with` block gains the file's name."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(_MOST_CHARACTERS + 1)
@@ -192,7 +193,7 @@ def toml_tables(path: "str | os.PathLike[str]") -> Iterator[dict[str, Any]]:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _refuse_precision_in(name: str, table: Any) -> None:
+def _refuse_precision_in(name: str, table: object) -> None:
     """The tables of `moe-gg train` are not read here, so they must say nothing about precision."""
     if not isinstance(table, dict):
         raise ValueError(f"{name} must be a table, got {table!r}")
@@ -208,15 +209,15 @@ def _refuse_precision_in(name: str, table: Any) -> None:
             _refuse_precision_in(f"{name}.{key}", value)
 
 
-def recipe_from_table(table: Any) -> Recipe:
-    """The recipe that a `[precision]` table describes."""
-    table = _table("[precision]", table, ("preset", "seed", *OPERANDS))
+def recipe_from_table(given: object) -> Recipe:
+    """Builds the recipe that a `[precision]` table describes."""
+    table = _table("[precision]", given, ("preset", "seed", *OPERANDS))
     preset = PRESETS[choose("preset in [precision]", table.get("preset"), PRESETS)]
     changes: dict[str, Any] = {}
     for name in OPERANDS:
         if name in table:
             try:
-                changes[name] = _product(name, table[name], preset)
+                changes[name] = _gemm_casts(name, table[name], preset)
             except ValueError as error:
                 raise ValueError(f"in [precision.{name}], {error}") from None
     recipe = replace(preset, **changes)
@@ -224,7 +225,7 @@ def recipe_from_table(table: Any) -> Recipe:
     return replace(recipe, name=name, seed=table.get("seed", 0))
 
 
-def _table(what: str, table: Any, keys: Collection[str]) -> dict[str, Any]:
+def _table(what: str, table: object, keys: Collection[str]) -> Table:
     if not isinstance(table, dict):
         raise ValueError(f"{what} must be a table with keys among {', '.join(keys)}; got {table!r}")
     checked = {choose(f"a key of {what}", key, keys): value for key, value in table.items()}
@@ -233,9 +234,9 @@ def _table(what: str, table: Any, keys: Collection[str]) -> dict[str, Any]:
     return checked
 
 
-def _product(name: str, table: Any, preset: Recipe) -> Product | None:
-    table = {"preset": table} if isinstance(table, str) else table
-    table = _table("the product", table, ("preset", "hadamard", *OPERANDS[name]))
+def _gemm_casts(name: str, given: object, preset: Recipe) -> Product | None:
+    given = {"preset": given} if isinstance(given, str) else given
+    table = _table("the GEMM", given, ("preset", "hadamard", *OPERANDS[name]))
     base = getattr(PRESETS[choose("preset", table.pop("preset", preset.name), PRESETS)], name)
     if not table:
         return base
@@ -250,9 +251,8 @@ def _product(name: str, table: Any, preset: Recipe) -> Product | None:
     return Product(left, right)
 
 
-def _cast(operand: str, table: Any, base: Cast | None, hadamard: int | None) -> Cast:
-    table = {"format": table} if isinstance(table, str) else table
-    table = _table(operand, table, _OPERAND_KEYS)
+def _cast(operand: str, given: object, base: Cast | None, hadamard: int | None) -> Cast:
+    table = _table(operand, {"format": given} if isinstance(given, str) else given, _OPERAND_KEYS)
     if empty := [key for key, value in table.items() if not value]:
         raise ValueError(f"{operand}.{empty[0]} is empty; give it a name, or leave it out")
     format = table.pop("format", base and base.format)

@@ -5,7 +5,6 @@ Slow, and independent: this file imports nothing else of the package. It compute
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +61,7 @@ def _each(stack: Tensor | None, count: int, rank: int) -> Sequence[Tensor | None
 def _linears(w: Tensor, bias: Tensor | None, lora: _LoRA | None, count: int) -> list[_Function]:
     """Each group's projection."""
 
-    def linear(w: Any, bias: Tensor | None, a: Any, b: Any, x: Tensor) -> Tensor:
+    def linear(w: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, x: Tensor) -> Tensor:
         y = F.linear(x, w, bias)
         return y if lora is None else y + lora[2] * F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype))
 
@@ -124,11 +123,8 @@ def moe_experts(
 ) -> Tensor:
     """Each token's weighted sum over its experts. A slot whose id names no expert is skipped."""
     function, count, top_k = _function(activation), len(w_up), expert_ids.shape[-1]
-    x_TD, ids_TK, p_TK = (
-        x.reshape(-1, x.shape[-1]),
-        expert_ids.reshape(-1, top_k),
-        expert_weights.reshape(-1, top_k),
-    )
+    x_TD = x.reshape(-1, x.shape[-1])
+    ids_TK, p_TK = expert_ids.reshape(-1, top_k), expert_weights.reshape(-1, top_k)
     experts = zip(
         _linears(w_up, b_up, lora_up, count), _linears(w_down, b_down, lora_down, count), strict=True
     )
@@ -160,8 +156,10 @@ def moe(
     if expert_ids is None:
         expert_ids = logits.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
     weights = logits.gather(-1, expert_ids.long().reshape(*x.shape[:-1], top_k)).softmax(-1)
-    options: dict[str, Any] = {"b_up": b_up, "b_down": b_down, "lora_up": lora_up, "lora_down": lora_down}
-    return moe_experts(x, expert_ids, weights, w_up, w_down, activation=activation, **options)
+    return moe_experts(
+        x, expert_ids, weights, w_up, w_down,
+        b_up=b_up, b_down=b_down, lora_up=lora_up, lora_down=lora_down, activation=activation,
+    )  # fmt: skip
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from moe_gg.kernels.gemm.operands import Route, route
 from moe_gg.recipe import OPERANDS, Product, Recipe
 
 _LEAST_US = 2.0  # no kernel is faster
-_RESULTS = {"forward": "dy", "dgrad": "x", "wgrad": "dw"}  # what each product's result is shaped like
+_RESULTS = {"forward": "dy", "dgrad": "x", "wgrad": "dw"}  # what each GEMM's result is shaped like
 MOST_TOKENS = 2**17  # per expert, in the search for a break-even point
 
 
@@ -25,9 +25,9 @@ class Gpu(NamedTuple):
     flop_efficiency: float = 0.78
     byte_efficiency: float = 0.92
 
-    def emulates(self, product: Product) -> bool:
+    def emulates(self, gemm: Product) -> bool:
         """Whether the operands must be decoded to bf16 before they are multiplied."""
-        how = route(product.left.format, product.right.format, capability=100)
+        how = route(gemm.left.format, gemm.right.format, capability=100)
         return not {Route.FP8: self.fp8, Route.BLOCK_SCALED: self.fp4}.get(how)
 
     def kernel_us(self, nbytes: float, flops: float = 0, peak: float = 1) -> float:
@@ -59,7 +59,7 @@ class Setup(NamedTuple):
 
 
 class Times(NamedTuple):
-    products: float
+    gemms: float
     casts: float
     combine: float = 0.0
     all_to_all: float = 0.0
@@ -70,7 +70,7 @@ def _element_bytes(format: Format | None) -> float:
 
 
 def _stored_bytes(format: Format | None) -> float:
-    """With the scales, where there is a byte of them for 16 or 32 elements. Others are too few to count."""
+    """Counts the scales too where there is a byte of them for 16 or 32 elements. Others are negligible."""
     return _element_bytes(format) + (1 / format.span if format and format.span in (16, 32) else 0)
 
 
@@ -79,33 +79,33 @@ def _sizes(rows: float, k: int, n: int, groups: int, active: float) -> dict[str,
     return {"x": rows * k, "w": active * n * k, "dy": rows * n, "dw": groups * n * k}
 
 
-def moe_products(shape: Shape, active: int) -> dict[str, tuple[float, float, float]]:
-    """Each product's FLOPs, and the elements that it must read, a token once, and write."""
+def moe_gemms(shape: Shape, active: int) -> dict[str, tuple[float, float, float]]:
+    """Returns each GEMM's FLOPs, the elements that it must read (each token once), and those it writes."""
     rows, D, F = shape.rows, shape.dim, shape.hidden_dim
     found = {}
     for name, k, n, tokens in ("up", D, 2 * F, "x"), ("down", F, D, "dy"):
         size = _sizes(rows, k, n, shape.experts, active)
         read = size | {tokens: shape.tokens * D}
-        for step, (product, result) in zip(("", " dgrad", " wgrad"), _RESULTS.items(), strict=True):
-            found[name + step] = 2.0 * rows * k * n, sum(read[t] for t in OPERANDS[product]), size[result]
+        for step, (gemm, result) in zip(("", " dgrad", " wgrad"), _RESULTS.items(), strict=True):
+            found[name + step] = 2.0 * rows * k * n, sum(read[t] for t in OPERANDS[gemm]), size[result]
     return found
 
 
 def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **repeats: int) -> Times:
-    """The three products of [rows, k] by [groups, n, k], and the casts of their operands.
+    """The three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands.
 
     `repeats` names the operand that is gathered from tokens: its cast reads a token once for so many rows.
     """
     gpu, size = setup.gpu, _sizes(rows, k, n, groups, min(groups, rows))
     steps = [(getattr(recipe, name), OPERANDS[name], size[result]) for name, result in _RESULTS.items()]
-    products = casts = 0.0
+    gemms = casts = 0.0
     in_registers = {"x", "dy"} if setup.fused else set()
-    for product, operands, written in steps:
-        wanted = (product.left.format, product.right.format) if product else (None, None)
-        stored = (None, None) if product and gpu.emulates(product) else wanted
+    for gemm, operands, written in steps:
+        wanted = (gemm.left.format, gemm.right.format) if gemm else (None, None)
+        stored = (None, None) if gemm and gpu.emulates(gemm) else wanted
         peak = {2: gpu.bf16, 1: gpu.fp8, 0.5: gpu.fp4}[max(map(_element_bytes, stored))]
         read = sum(size[name] * _stored_bytes(format) for name, format in zip(operands, stored, strict=True))
-        products += gpu.kernel_us(read + 2 * written, 2 * rows * k * n, peak)
+        gemms += gpu.kernel_us(read + 2 * written, 2 * rows * k * n, peak)
         for name, format, storage in zip(operands, wanted, stored, strict=True):
             if format is None:
                 continue
@@ -117,7 +117,7 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
             nbytes = size[name] * (2 * reads / repeats.get(name, 1) + _element_bytes(storage))
             us = max(gpu.kernel_us(nbytes), reads * _LEAST_US)
             casts += us / setup.accumulate if name == "w" else us
-    return Times(products, casts)
+    return Times(gemms, casts)
 
 
 @cache
@@ -143,7 +143,7 @@ def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: floa
     combine = 2 * setup.gpu.kernel_us(2 * (rows + tokens) * shape.dim)
     sent = 2 * tokens * shape.dim * remote_ranks(shape.experts, shape.top_k, setup.ranks)
     all_to_all = 4 * sent / setup.link / 1e3  # out and back, in forward and in backward
-    return Times(up.products + down.products, up.casts + down.casts, combine, all_to_all)
+    return Times(up.gemms + down.gemms, up.casts + down.casts, combine, all_to_all)
 
 
 def speed_up(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> float:

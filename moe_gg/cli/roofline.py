@@ -75,8 +75,8 @@ def _setups(args: argparse.Namespace) -> list[Setup]:
 
 
 def _label(recipe: Recipe, setup: Setup) -> str:
-    products = (getattr(recipe, name) for name in OPERANDS)
-    emulated = any(product and setup.gpu.emulates(product) for product in products)
+    gemms = (getattr(recipe, name) for name in OPERANDS)
+    emulated = any(gemm and setup.gpu.emulates(gemm) for gemm in gemms)
     return recipe.name + (" (emulated)" if emulated else "") + (f", {setup.ranks} GPUs" * (setup.ranks > 1))
 
 
@@ -142,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
                 curves.append((label, curve))
             else:
                 rows[-1][-1] = "-"
-    _print_table(["", "products", "casts", "combine", "all-to-all", "total", "speed-up", "pays from"], rows)
+    _print_table(["", "GEMMs", "casts", "combine", "all-to-all", "total", "speed-up", "pays from"], rows)
     if curves:
         counts = [4**power for power in range(2, 9)]
         sweep = [[label, *(f"{curve(count):.2f}" for count in counts)] for label, curve in curves]

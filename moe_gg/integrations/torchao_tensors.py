@@ -64,9 +64,9 @@ def from_torchao(t: MXTensor | NVFP4Tensor) -> Quantized:
     transposed = t.qdata.stride(-2) < t.qdata.stride(-1)
     data, scale = (part.view(torch.uint8) for part in (t.qdata, t.scale))
     data, scale = (data.mT, scale.mT) if transposed else (data, scale)
-    lines, length = data.shape[:-1], data.shape[-1] * format.packing
+    rows, length = data.shape[:-1], data.shape[-1] * format.packing
     if t.is_swizzled_scales:
-        scale = from_blocked(scale.flatten(), math.prod(lines), length // format.span)
-    scale = scale.reshape(*lines, length // format.span).contiguous().view(format.scale_dtype)
-    q = Quantized(aligned(data).view(format.dtype), scale, outer, format, (*lines, length))
+        scale = from_blocked(scale.flatten(), math.prod(rows), length // format.span)
+    scale = scale.reshape(*rows, length // format.span).contiguous().view(format.scale_dtype)
+    q = Quantized(aligned(data).view(format.dtype), scale, outer, format, (*rows, length))
     return q.mT if transposed else q

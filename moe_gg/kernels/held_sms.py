@@ -23,7 +23,7 @@ def _nanoseconds_after_a_nap():
 
 @triton.jit(do_not_specialize=["milliseconds"])
 def _hold(flags_ptr, milliseconds):
-    """Until flag 0 is set. A block that runs out of time first sets flag 1."""
+    """Spins until flag 0 is set. A block that runs out of time first sets flag 1."""
     deadline = _nanoseconds_after_a_nap() + milliseconds.to(tl.int64) * 1_000_000
     released = tl.load(flags_ptr, volatile=True)
     while (released == 0) & (_nanoseconds_after_a_nap() < deadline):
@@ -32,7 +32,7 @@ def _hold(flags_ptr, milliseconds):
 
 
 def hold(flags: Tensor, sms: int, seconds: float) -> None:
-    """A block of 32 warps leaves no room for one of our products on its SM."""
+    """A block of 32 warps leaves no room for one of our GEMMs on its SM."""
     launch(_hold, (sms,), flags.device, flags, int(1e3 * seconds), num_warps=32)
 
 
@@ -44,7 +44,7 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def holding(sms: int, device: torch.device, seconds: float) -> Iterator[None]:
-    """For work of about that many seconds, which must not wait for the device, as loading a kernel may."""
+    """Holds SMs for about `seconds` of work, which must not wait for the device, as loading a kernel may."""
     flags = torch.empty(2, dtype=torch.int32, device=device).fill_(0)  # which loads the kernel of `fill_`
     torch.cuda.synchronize(device)  # on an idle GPU, each block gets an SM of its own
     with torch.cuda.stream(_stream(device)):

@@ -11,14 +11,14 @@ ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 @triton.jit
 def require(condition, MESSAGE: tl.constexpr):
-    """An assertion that the host hears of later. `tl.device_assert` would always pass when interpreted."""
+    """Asserts on the device, and the host raises later. `tl.device_assert` always passes when interpreted."""
     assert condition, MESSAGE
 
 
 @triton.jit
 def dot(a, b, acc):
     """acc + a @ b. fp32 operands are multiplied in fp32, never in TF32."""
-    if INTERPRETED:  # its bf16 arithmetic is wrong
+    if INTERPRETED:  # the interpreter's bf16 arithmetic is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision="ieee")
 
@@ -35,7 +35,7 @@ def split_dot(a, b, acc):
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Round fp32 to the nearest value of `dtype`."""
-    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # it would truncate
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # the interpreter truncates
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -68,7 +68,7 @@ def tile_coordinates(tile, row_tiles, column_tiles):
 def contract(
     a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr = 0
 ):
-    """The product of the lines that start at `a_ptrs` [m, 1] and `b_ptrs` [1, n], `length` elements each."""
+    """Multiplies the rows at `a_ptrs` [m, 1] by the columns at `b_ptrs` [1, n], `length` elements each."""
     k = tl.arange(0, BLOCK_K)
     a_ptrs += k[None, :].to(tl.int64) * a_stride
     b_ptrs += k[:, None].to(tl.int64) * b_stride
@@ -83,11 +83,11 @@ def contract(
 
 
 @triton.jit
-def add_update(acc, a_ptr, a_lines, a_mask, b_ptr, b_lines, b_mask, RANK: tl.constexpr):
-    """acc plus the product of lines [m, 1] and [1, n] of two matrices as wide as a padded RANK."""
+def add_update(acc, a_ptr, a_rows, a_mask, b_ptr, b_rows, b_mask, RANK: tl.constexpr):
+    """Adds a LoRA's update to acc: rows [m, 1] of a times rows [1, n] of b, both a padded RANK wide."""
     k = tl.arange(0, 16)
-    a_ptrs = a_ptr + a_lines.to(tl.int64) * RANK + k[None, :]
-    b_ptrs = b_ptr + b_lines.to(tl.int64) * RANK + k[:, None]
+    a_ptrs = a_ptr + a_rows.to(tl.int64) * RANK + k[None, :]
+    b_ptrs = b_ptr + b_rows.to(tl.int64) * RANK + k[:, None]
     for done in range(0, RANK, 16):
         acc = dot(tl.load(a_ptrs + done, a_mask, 0.0), tl.load(b_ptrs + done, b_mask, 0.0), acc)
     return acc

@@ -8,7 +8,7 @@ from moe_gg.kernels.language import narrow
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
 
-_LINE_BYTES, _TILE_ELEMENTS = 128, 4096
+_CACHE_LINE_BYTES, _TILE_ELEMENTS = 128, 4096
 
 
 @triton.jit
@@ -35,11 +35,11 @@ def _copy(
 
 
 def _tile(source: Tensor, out: Tensor) -> list[int]:
-    """A cache line along each tensor's closest axis, and then more along the result's."""
+    """Sizes a tile: a cache line along each tensor's densest axis, and then more along the result's."""
     tile, extents = [1, 1, 1], [power_of_two(n) for n in out.shape]
     orders = [sorted(range(3), key=lambda axis: (t.shape[axis] == 1, t.stride(axis))) for t in (source, out)]
     for t, (axis, *_) in zip((source, out), orders, strict=True):
-        tile[axis] = max(tile[axis], min(_LINE_BYTES // t.itemsize, extents[axis]))
+        tile[axis] = max(tile[axis], min(_CACHE_LINE_BYTES // t.itemsize, extents[axis]))
     for axis in orders[1]:
         tile[axis] = min(tile[axis] * max(_TILE_ELEMENTS // math.prod(tile), 1), extents[axis])
     return tile

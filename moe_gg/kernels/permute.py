@@ -81,7 +81,7 @@ def gather_rows_torch(x_TD: Tensor, index_R: Tensor, plan: Plan) -> Tensor:
 
 @triton.jit(do_not_specialize=["M", "programs"])
 def _zero_tail(y_ptr, ends_ptr, M, N, programs, BLOCK: tl.constexpr):
-    """That many `programs` share each [M, N] of y. Its end row counts from the start of y."""
+    """`programs` programs share each [M, N] of y. The end rows count from the start of y."""
     part = (tl.program_id(0) // programs).to(tl.int64)
     first, end = tl.load(ends_ptr + 4 * part).to(tl.int64) * N, (part + 1) * M * N
     for start in range(first + tl.program_id(0) % programs * BLOCK, end, programs * BLOCK):

@@ -80,7 +80,7 @@ def _larger(a, b):
 def _plan_groups(
     bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, LAYOUT: tl.constexpr
 ):
-    """The plan is made of clamped bounds, so whatever runs before the assertion is heard of is safe."""
+    """Plans from clamped bounds, so kernels that run before the host sees the assertion stay in bounds."""
     g = tl.arange(0, BINS)
     given = tl.load(bounds_ptr + g, g < G, 0)
     ends = tl.minimum(tl.maximum(given, 0), M).to(tl.int32)
@@ -104,7 +104,7 @@ def _lengths(num_groups: int, num_rows: int, num_slots: int | None) -> list[int]
 
 
 def new_buffer(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None) -> Tensor:
-    """Room for a plan. The kernels keep it in one tensor, which is cheaper to allocate and save than five."""
+    """Allocates a plan. The kernels keep it in one tensor, cheaper to allocate and save than five."""
     size = sum([cdiv(n, 4) * 4 for n in _lengths(num_groups, num_rows, num_slots)])
     return like.new_empty(size, dtype=torch.int32)
 
@@ -117,7 +117,7 @@ def _from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int 
 
 
 def save_plan(plan: Plan, target: Target) -> list[Any]:
-    """The kernels' one buffer, or the fallbacks' tensors."""
+    """Returns the tensors to save for backward: the kernels' one buffer, or the fallbacks' five."""
     whole = plan.groups
     return [whole.as_strided([whole.untyped_storage().nbytes() // 4], [1])] if target.kernels else [*plan]
 
@@ -144,7 +144,7 @@ def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, layout: str) -> Plan
 
 
 def plan_groups(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
-    """For rows already sorted by group, or if `merged` for all of those groups as one.
+    """Plans rows that are already sorted by group; if `merged`, as one group of them all.
 
     Ends that decrease or pass `num_rows` fail an assertion on the device.
     """
@@ -152,7 +152,7 @@ def plan_groups(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
 
 
 def plan_padded(valid_rows: Tensor, rows_per_group: int) -> Plan:
-    """For groups that start every `rows_per_group` rows. Only the product kernels can skip the gaps."""
+    """Plans groups that start every `rows_per_group` rows. Only the GEMM kernels can skip the gaps."""
     return _plan_bounds(valid_rows, rows_per_group, rows_per_group * len(valid_rows), "padded")
 
 
@@ -258,7 +258,7 @@ def plan_routes_torch(ids_TK: Tensor, num_experts: int, num_rows: int | None = N
 
 
 def make_plan(index: Tensor, num_groups: int, num_rows: int, target: Target) -> Plan:
-    """From expert ids [T, K], or from groups' ends. Groups that share a single weight are merged."""
+    """Plans from expert ids [T, K], or from groups' ends. Groups that share a single weight are merged."""
     if index.ndim == 2:
         return target.pick(plan_routes, plan_routes_torch)(index, num_groups, num_rows)
     return target.pick(plan_groups, plan_groups_torch)(index, num_rows, num_groups < index.shape[0])
@@ -270,7 +270,7 @@ def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:
 
 
 def pad_to_tiles(x: Tensor, plan: Plan) -> Tensor:
-    """For the fallbacks, x in the layout of a cast of columns, each group zero-padded to whole tiles."""
+    """Lays x out as a cast of columns, for the fallbacks: each group is zero-padded to whole tiles."""
     source = plan.tiles[:, 1:2] + torch.arange(TILE_ROWS, device=x.device)
     source = torch.where(source < plan.tiles[:, 2:3], source, x.shape[0])  # padding reads an added row
     return F.pad(x, (0, 0, 0, 1))[source.flatten()]

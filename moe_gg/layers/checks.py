@@ -13,7 +13,7 @@ Weight = Tensor | Quantized
 
 
 def kind_of(given: object) -> str:
-    """For a message: a tensor's dtype, or else the type. A NumPy array's dtype would read as a valid one."""
+    """Names a tensor's dtype, or else the type, for a message. A NumPy array's dtype would look valid."""
     return str(given.dtype) if isinstance(given, Tensor) else type(given).__name__
 
 
@@ -101,19 +101,19 @@ def check_storage(name: str, q: Quantized) -> None:
     if q.ndim not in (2, 3):
         raise ValueError(f"{name} must have 2 or 3 axes; got shape {tuple(q.shape)}")
     format, G = q.format, q.ends.shape[0] if q.ends is not None else q.shape[0] if q.ndim == 3 else 1
-    lines, columns = q.shape[-2 if q.axis == -1 else -1], q.axis != -1 and q.ends is not None
+    rows, columns = q.shape[-2 if q.axis == -1 else -1], q.axis != -1 and q.ends is not None
     length = TILE_ROWS * max_tiles(q.shape[0], G) if columns else q.length
     blocks = cdiv(length, format.span) if format.span else G if columns else 1
     parts = {
-        "data": (q.data, format.dtype, lines, cdiv(length, format.packing)),
-        "scale": (q.scale, format.scale_dtype, cdiv(lines, format.block_rows), blocks),
+        "data": (q.data, format.dtype, rows, cdiv(length, format.packing)),
+        "scale": (q.scale, format.scale_dtype, cdiv(rows, format.block_rows), blocks),
     }
     for part, (t, dtype, across, along) in parts.items():
         shape = (*q.shape[:-2], across, along) if q.axis == -1 else (*q.shape[:-2], along, across)
         if t is None or t.dtype != dtype or tuple(t.shape) != shape or t.device != q.device:
             found = None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"
             raise ValueError(f"{name}.{part} must be {dtype} {shape} on {q.device} for {format}; got {found}")
-    factor, shapes = q.global_scale, [(G,), (G, lines)] if q.ndim == 3 else [(G,)]
+    factor, shapes = q.global_scale, [(G,), (G, rows)] if q.ndim == 3 else [(G,)]
     if factor is not None and (factor.dtype != torch.float32 or tuple(factor.shape) not in ((1,), *shapes)):
         raise ValueError(
             f"{name}.global_scale must be torch.float32 {' or '.join(map(str, shapes))}; "

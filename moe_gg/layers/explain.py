@@ -1,4 +1,4 @@
-"""Which kernels a recipe's three products run on, for a backend and a device."""
+"""Which kernels a recipe's three GEMMs run on, for a backend and a device."""
 
 import os
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from moe_gg.runtime.target import Target, checked_backend, resolve_backend, targ
 
 
 @dataclass(frozen=True)
-class ProductPath:
-    """One product: its operands' formats and what multiplies them.
+class GemmPath:
+    """One GEMM: its operands' formats and what multiplies them.
 
-    An emulated product has the recipe's rounding error, but not the speed of its formats' tensor cores.
+    An emulated GEMM has the recipe's rounding error, but not the speed of its formats' tensor cores.
     """
 
     operands: str
@@ -34,9 +34,9 @@ class Explanation:
     recipe: str
     backend: str
     device: str
-    forward: ProductPath
-    dgrad: ProductPath
-    wgrad: ProductPath
+    forward: GemmPath
+    dgrad: GemmPath
+    wgrad: GemmPath
     reason: str | None = None  # why "auto" passed over the kernels on a GPU
     batch_dependence: str | None = None  # why a token's output may change with the rest of its batch
 
@@ -47,7 +47,7 @@ class Explanation:
 
     @property
     def emulated(self) -> bool:
-        """Whether any product is."""
+        """Whether any of the three GEMMs is emulated."""
         return any(getattr(self, name).emulated for name in OPERANDS)
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ def explain(
     backend: str = "auto",
     device: str | torch.device | None = None,
 ) -> Explanation:
-    """How each product of `recipe` runs for bf16 inputs on `device`: by default the GPU, if there is one."""
+    """How each GEMM of `recipe` runs for bf16 inputs on `device`: by default the GPU, if there is one."""
     recipe = Recipe.load(recipe)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -74,7 +74,7 @@ def explain(
     backend = resolve_backend(backend, torch.empty(0, dtype=torch.bfloat16, device=device))
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     target = target_of(device, backend)
-    paths = [product_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
+    paths = [gemm_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
     dependence = _batch_dependence(recipe.forward, target)
     return Explanation(recipe.name, backend, where, paths[0], paths[1], paths[2], reason, dependence)
 
@@ -87,11 +87,11 @@ def _batch_dependence(forward: Product | None, target: Target) -> str | None:
     return None if target.kernels else "torch chooses its order of summation by the batch"
 
 
-def product_path(name: str, product: Product | None, target: Target, backend: str = "triton") -> ProductPath:
-    """What `select` chooses for aligned operands."""
+def gemm_path(name: str, gemm: Product | None, target: Target, backend: str = "triton") -> GemmPath:
+    """Describes the kernels that `select` chooses for aligned operands."""
     names, kinds = OPERANDS[name], [Kind(torch.bfloat16)] * 2
-    if product is not None and not decodes(product, target):
-        casts = product.left, product.right
+    if gemm is not None and not decodes(gemm, target):
+        casts = gemm.left, gemm.right
         kinds = [Kind(cast.format.dtype, cast.format, transformed=bool(cast.hadamard)) for cast in casts]
     problem = Problem(name == "wgrad", kinds[0], kinds[1], torch.bfloat16)
     choice = select(problem, target)
@@ -100,15 +100,15 @@ def product_path(name: str, product: Product | None, target: Target, backend: st
         kernels += " compiled by Inductor"
     elif (other := select(problem._replace(left=kinds[0]._replace(aligned=False)), target)) != choice:
         kernels += f" ({other.name} for unaligned widths)"
-    if product is None:
-        return ProductPath(f"{names[0]} and {names[1]} not cast", kernels, False)
-    operands = f"{names[0]} {_cast(product.left)}, {names[1]} {_cast(product.right)}"
-    if product.left.hadamard:
-        operands += f", Hadamard {product.left.hadamard}"
+    if gemm is None:
+        return GemmPath(f"{names[0]} and {names[1]} not cast", kernels, False)
+    operands = f"{names[0]} {_cast(gemm.left)}, {names[1]} {_cast(gemm.right)}"
+    if gemm.left.hadamard:
+        operands += f", Hadamard {gemm.left.hadamard}"
     how = choice.route or Route.DECODED
     if how is Route.FP8 and triton_private.widens_fp8(target.capability):
-        return ProductPath(operands, f"{kernels}, widened to fp16 by Triton {triton_private.VERSION}", True)
-    return ProductPath(operands, f"{kernels}, {how.value}", not how.native)
+        return GemmPath(operands, f"{kernels}, widened to fp16 by Triton {triton_private.VERSION}", True)
+    return GemmPath(operands, f"{kernels}, {how.value}", not how.native)
 
 
 def _cast(cast: Cast) -> str:

@@ -1,4 +1,4 @@
-"""A grouped product alone: with gradients and a recipe, or of operands that are already quantised."""
+"""A grouped GEMM alone: with gradients and a recipe, or of operands that are already quantised."""
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def grouped_gemm(
     dtype = checks.compute_dtype(x, {"w": w, "bias": bias})
     if out_dtype not in (None, dtype, torch.float32):
         raise TypeError(
-            f"out_dtype must be None, torch.float32 or the dtype of the product ({dtype}); got {out_dtype}"
+            f"out_dtype must be None, torch.float32 or the dtype of the GEMM ({dtype}); got {out_dtype}"
         )
     expect("x", x, "M, K", None, None)
     running = group_ends(sizes, ends, x.shape[0], x.device)
@@ -59,24 +59,24 @@ def grouped_gemm(
     expect_lora("lora", lora, (G, *w.shape[-2:]), x, dtype)
     settings = Settings(Recipe.load(recipe), None, resolve_backend(backend, x), dtype, out_dtype or dtype)
     if not shared:
-        return _product(x, w, bias, running, settings, lora)
+        return _gemm(x, w, bias, running, settings, lora)
     if lora is None and (bias is None or bias.ndim == 1):
-        return _product(x, _stack_of_one(w), bias, running, settings)
+        return _gemm(x, _stack_of_one(w), bias, running, settings)
     if isinstance(w, Tensor) and w.requires_grad:
-        return _product(x, w.expand(G, -1, -1), bias, running, settings, lora)
+        return _gemm(x, w.expand(G, -1, -1), bias, running, settings, lora)
     # Expanded, a frozen w would be widened once for each group. A bias is a weight whose input is always 1.
     exact = settings._replace(out_dtype=torch.promote_types(dtype, torch.float32))
-    y = _product(x, _stack_of_one(w), None, running, exact)
+    y = _gemm(x, _stack_of_one(w), None, running, exact)
     uncast = exact._replace(recipe=Recipe.load("bf16"))
     if bias is not None:
-        y = y + _product(x.new_ones(x.shape[0], 1), bias.expand(G, -1)[..., None], None, running, uncast)
+        y = y + _gemm(x.new_ones(x.shape[0], 1), bias.expand(G, -1)[..., None], None, running, uncast)
     if lora is not None:
-        u = _product(x, lora.a, None, running, uncast)
-        y = y + _product(u * lora.scale, lora.b, None, running, uncast)
+        u = _gemm(x, lora.a, None, running, uncast)
+        y = y + _gemm(u * lora.scale, lora.b, None, running, uncast)
     return y.to(settings.out_dtype)
 
 
-def _product(
+def _gemm(
     x: Tensor, w: Weight, bias: Tensor | None, ends: Tensor, settings: Settings, lora: LoRA | None = None
 ) -> Tensor:
     projection = Projection("up", w, None if bias is None else bias.expand(w.shape[0], -1), lora)
@@ -154,7 +154,7 @@ def _check_operands(operands: dict[str, Weight], out_dtype: torch.dtype) -> None
             )
         elif t.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires a gradient, which this product does not give: detach it, or use "
+                f"{name} requires a gradient, which this GEMM does not give: detach it, or use "
                 "grouped_gemm, which takes quantised weights too"
             )
     (left, a), (right, b) = operands.items()
@@ -186,7 +186,7 @@ def _check_same_groups(a: Tensor, b: Tensor, problem: str) -> None:
         raise ValueError(f"{problem}: they end at {a.tolist()} and at {b.tolist()}")
 
 
-def _scaled_product(
+def _scaled_gemm(
     a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, dtype: torch.dtype, backend: str
 ) -> Tensor:
     target = target_of(ends.device, backend)
@@ -206,7 +206,7 @@ def _scaled_flops(a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, *_: object
     return 2 * a.shape[0] * a.shape[1] * b.shape[-1 if is_wgrad else -2]
 
 
-_SCALED = Op(_scaled_product, fake=_scaled_layout, flops=_scaled_flops)
+_SCALED = Op(_scaled_gemm, fake=_scaled_layout, flops=_scaled_flops)
 
 
 def _run(a: Weight, b: Weight, ends: Tensor, is_wgrad: bool, dtype: torch.dtype, backend: str) -> Tensor:

@@ -14,12 +14,12 @@ from moe_gg.runtime.tensors import is_plain, is_readable, is_traced, plain
 
 
 def _all_plain(tensors: Sequence[Tensor], name: Callable[[int], str]) -> list[Tensor]:
-    """A list can be long, so a name is made only where it may be needed."""
+    """Applies `plain` to each tensor. A list can be long, so a name is made only where it may be needed."""
     return [t if is_plain(t) else plain(name(index), t) for index, t in enumerate(tensors)]
 
 
 def _operands(tensors: Sequence[Tensor], rank: int, name: Callable[[int], str]) -> Sequence[Tensor]:
-    """Float tensors of one rank, device and dtype, after autocast has had its say as in `F.linear`."""
+    """Applies autocast as `F.linear` does, and checks for float tensors of one rank, device and dtype."""
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.itemsize == 1:
             checks.check_float(name(index), tensor)
@@ -43,7 +43,9 @@ def _vector(name: str, given: Tensor, device: torch.device) -> Tensor:
     return given
 
 
-def _static_gradients(tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
+def _static_gradients(
+    tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
     """`tensors`, `needs` and the result list all of the xs, then all of the ws."""
     count, dys = len(dys), _all_plain(dys, "the gradient of result {}".format)
     tensors = _all_plain(tensors, "saved operand {}".format)
@@ -56,8 +58,8 @@ def _static_gradients(tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: S
 
 
 _STATIC = Op(
-    static.static_products,
-    static.static_products_torch,
+    static.static_gemms,
+    static.static_gemms_torch,
     fake=lambda xs, ws: [x.new_empty(x.shape[0], w.shape[0]) for x, w in zip(xs, ws, strict=True)],
     flops=lambda xs, ws: sum(2 * x.shape[0] * w.numel() for x, w in zip(xs, ws, strict=True)),
     gradients=lambda args, dys, needs: _static_gradients([*args[0], *args[1]], dys, needs),
@@ -69,7 +71,7 @@ class _Static(torch.autograd.Function):
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*tensors)
         count = len(tensors) // 2
-        return tuple(static.static_products(tensors[:count], tensors[count:]))
+        return tuple(static.static_gemms(tensors[:count], tensors[count:]))
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,12 +79,12 @@ class _Static(torch.autograd.Function):
 
 
 def _static_kernel(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Only a trace takes the op: dispatching a long list of tensors takes longer than multiplying them."""
+    """Uses the registered op only in a trace: dispatching a long list takes longer than multiplying it."""
     if is_traced(xs[0]):
         return _STATIC.registered(xs, ws)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *ws)):
         return _Static.apply(*xs, *ws)
-    return static.static_products(xs, ws)
+    return static.static_gemms(xs, ws)
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor], *, backend: str = "auto") -> list[Tensor]:
@@ -106,21 +108,23 @@ def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor], *, backend: 
     return list(_static_kernel(xs, ws) if backend == "triton" else _STATIC(backend, xs, ws))
 
 
-def _dynamic_gradients(args: Any, dy: Tensor, needs: list[bool]) -> list[Tensor | None]:
+def _dynamic_gradients(
+    args: tuple[Tensor, Tensor, Tensor], dy: Tensor, needs: list[bool]
+) -> list[Tensor | None]:
     x, w, valid_rows = args
     dx = _DYNAMIC.registered(dy, w.mT, valid_rows) if needs[0] else None
     return [dx, _DYNAMIC_WGRAD.registered(dy, x, valid_rows) if needs[1] else None, None]
 
 
 _DYNAMIC: Op = Op(
-    dynamic.padded_product,
-    dynamic.padded_product_torch,
+    dynamic.padded_gemm,
+    dynamic.padded_gemm_torch,
     fake=lambda x, w, _: x.new_empty(*x.shape[:2], w.shape[1]),
     flops=lambda x, w, _: 2 * x.numel() * w.shape[1],
     gradients=_dynamic_gradients,
 )
 _DYNAMIC_WGRAD = Op(
-    dynamic.padded_weight_gradient,
+    dynamic.padded_wgrad,
     fake=lambda dy, x, _: x.new_empty(x.shape[0], dy.shape[2], x.shape[2]),
     flops=lambda dy, x, _: 2 * dy.numel() * x.shape[2],
 )
@@ -148,8 +152,8 @@ def _jagged_layout(dout: Tensor, v: Tensor, a: Tensor, offsets: Tensor, *needs: 
 
 _JAGGED_BACKWARD = Op(jagged.jagged_backward, fake=_jagged_layout)
 _JAGGED = Op(
-    jagged.jagged_product,
-    jagged.jagged_product_torch,
+    jagged.jagged_forward,
+    jagged.jagged_forward_torch,
     fake=lambda v, a, offsets: v.new_empty(v.shape[0], jagged.head_shape(v, a, offsets)[1]),
     gradients=lambda args, dout, needs: [*_JAGGED_BACKWARD.registered(dout, *args, *needs[:2]), None],
 )

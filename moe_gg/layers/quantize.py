@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -124,15 +123,17 @@ def _cast(
     return [part for q in casts for part in _parts(q, ...)] + [plan.ends.clone()]
 
 
-def _cast_torch(*args: Any) -> list[Tensor | None]:
-    return _cast(*args, fallbacks=True)  # type: ignore[misc]
+def _cast_torch(
+    x: Tensor, ends: Tensor, seeds: Tensor | None, cast: Cast, options: tuple[bool, ...]
+) -> list[Tensor | None]:
+    return _cast(x, ends, seeds, cast, options, fallbacks=True)
 
 
 _CAST = Op(_cast, _cast_torch, fake=_cast_torch)  # the fallbacks lay out their results as the kernels do
 
 
 def _unpadded(q: Quantized) -> Quantized:
-    """The cast of a single group as that of a plain matrix."""
+    """Turns the cast of a single group into the cast of a plain matrix."""
     q = replace(q, ends=None)
     if q.axis == -1:
         return q

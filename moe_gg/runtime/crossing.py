@@ -1,12 +1,12 @@
-"""A call's arguments as the flat ones of a registered op, and back.
+"""Flattens a call's arguments into those of a registered op, and rebuilds them.
 
-Their structure crosses as text, an entry for each value, outer ones first. Dynamo may make a number symbolic,
-so none goes into the text. Tabs part the entries: Inductor copies the text into comments of the code that it
-writes, where a line break would be a syntax error.
+Their structure is passed as text, an entry for each value, outer ones first. Dynamo may make a number
+symbolic, so none goes into the text. Tabs separate the entries: Inductor copies the text into comments of the
+code that it writes, where a line break would be a syntax error.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +16,9 @@ from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized, as_bytes
 from moe_gg.recipe import Cast, Recipe
 
+Integers = Sequence[int | torch.SymInt] | None
+Floats = Sequence[float] | None
+_Entry = tuple[str, Any]  # the kind of a value, and its constant, dtype or number of parts
 _Record = TypeVar("_Record", bound=type)
 _DATACLASSES = {
     Cast: ("format", "rounding", "hadamard", "seed"),
@@ -26,7 +29,7 @@ _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
 def crosses(record: _Record) -> _Record:
-    """For a NamedTuple that is among an op's arguments."""
+    """Registers a NamedTuple, so that it can be among a registered op's arguments."""
     assert record.__name__ not in _TYPES
     _TYPES[record.__name__] = record
     return record
@@ -35,12 +38,12 @@ def crosses(record: _Record) -> _Record:
 class Flat(NamedTuple):
     entries: list[str]
     tensors: list[Tensor]
-    integers: list[Any]
+    integers: list[int | torch.SymInt]
     floats: list[float]
 
 
 def flatten(value: Any, flat: Flat) -> None:
-    parts: Any = ()
+    parts: Sequence[object] = ()
     if isinstance(value, Tensor):
         flat.tensors.append(as_bytes(value))  # Inductor cannot handle every narrow float
         entry = f"tensor {value.dtype}"
@@ -66,8 +69,8 @@ def flatten(value: Any, flat: Flat) -> None:
 
 
 @functools.cache
-def _parsed(text: str) -> list[tuple[str, Any]]:
-    parsed: list[tuple[str, Any]] = []
+def _parsed(text: str) -> list[_Entry]:
+    parsed: list[_Entry] = []
     for kind, _, rest in (entry.partition(" ") for entry in text.split("\t")):
         if kind in ("constant", "tensor"):
             parsed.append((kind, _CONSTANTS[rest] if rest in _CONSTANTS else getattr(torch, rest[6:])))
@@ -78,14 +81,12 @@ def _parsed(text: str) -> list[tuple[str, Any]]:
     return parsed
 
 
-def unflatten(
-    text: str, tensors: list[Tensor], integers: list[Any] | None, floats: list[float] | None
-) -> Any:
-    leaves: dict[str, Iterator[Any]] = {"integer": iter(integers or ()), "float": iter(floats or ())}
-    return _build(iter(_parsed(text)), leaves | {"tensor": iter(tensors)})
+def unflatten(text: str, tensors: list[Tensor], integers: Integers, floats: Floats) -> Any:
+    leaves = {"integer": iter(integers or ()), "float": iter(floats or ()), "tensor": iter(tensors)}
+    return _build(iter(_parsed(text)), leaves)
 
 
-def _build(entries: Iterator[tuple[str, Any]], leaves: dict[str, Iterator[Any]]) -> Any:
+def _build(entries: Iterator[_Entry], leaves: Mapping[str, Iterator[Any]]) -> object:
     kind, rest = next(entries)
     if kind == "constant":
         return rest

@@ -2,35 +2,36 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import compress
 from typing import Any
 
 import torch
 
-from moe_gg.runtime import INTERPRETING, triton_private
+from moe_gg.runtime import INTERPRETING, TritonKernel, triton_private
 from moe_gg.runtime.torch_private import raw_stream
+from moe_gg.runtime.triton_private import Arguments, Grid
 
 
 class _Listener(threading.local):
-    """Where a tape or the benchmark hears of this thread's launches."""
+    """Reports this thread's launches to the launch cache or the benchmark."""
 
-    on_launch: Callable[[Any, tuple[int, ...], tuple[Any, ...]], None] | None = None
-    step = ""  # of the pass that is launching, such as "down dgrad"
-    gemm = ""  # while a product's own kernel is being launched, the name that `select` gave it
+    on_launch: Callable[[TritonKernel, Grid, Arguments], None] | None = None
+    step = ""  # the step of the pass that is launching, such as "down dgrad"
+    gemm = ""  # while a GEMM is being launched, the name that `select` gave its kernel
 
 
 listener = _Listener()
 
 
 def label(step: str | None = None, gemm: str = "") -> None:
-    """Say what the next launches are for."""
+    """Names the step and the GEMM kernel of the next launches, for the benchmark's trace."""
     if not torch.compiler.is_compiling():
         listener.step, listener.gemm = step or listener.step, gemm
 
 
-def _add_kinds(values: Iterable[Any], kinds: list[Any]) -> None:
-    """What Triton compiles a kernel for, of each argument that is not a constant."""
+def _add_kinds(values: Iterable[Any], kinds: list[object]) -> None:
+    """Appends to `kinds` the properties of each runtime argument that Triton specialises a kernel on."""
     for value in values:
         kind = type(value)
         if kind is int:
@@ -47,25 +48,27 @@ def _add_kinds(values: Iterable[Any], kinds: list[Any]) -> None:
 
 
 @functools.cache
-def _constants(kernel: Any) -> tuple[list[bool], list[bool]]:
+def _constants(kernel: TritonKernel) -> tuple[list[bool], list[bool]]:
     constant = [parameter.is_constexpr for parameter in kernel.params]
     return constant, [not each for each in constant]
 
 
-def _variant(kernel: Any, device: torch.device, args: Any, options: dict[str, Any]) -> tuple[Any, ...]:
-    """Equal for two calls only if Triton would run the same code for them."""
+def _variant(
+    kernel: TritonKernel, device: torch.device, args: Arguments, options: dict[str, object]
+) -> Hashable:
+    """Returns a key that two calls share only if Triton would run the same compiled code for both."""
     constant, variable = _constants(kernel)
     kinds = [kernel, device, *options.items(), *compress(args, constant)]
     _add_kinds(compress(args, variable), kinds)
     return tuple(kinds)
 
 
-_launched: dict[tuple[Any, ...], Any] = {}
-_compiled: dict[tuple[Any, ...], Any] = {}
+_launched: dict[Hashable, TritonKernel] = {}
+_compiled: dict[Hashable, TritonKernel] = {}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the current stream of `device`. An empty grid is no work.
+def launch(kernel: TritonKernel, grid: Grid, device: torch.device, *args: object, **options: object) -> None:
+    """Runs `kernel` on the current stream of `device`. An empty grid launches nothing.
 
     Only a variant's first launch goes through Triton's Python, which takes several times as long as this.
     """
@@ -87,8 +90,10 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         listener.on_launch(compiled, grid, every)
 
 
-def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any) -> Any:
-    """What `launch` would run for these arguments. A dtype can stand for an aligned tensor."""
+def compile_kernel(
+    kernel: TritonKernel, device: torch.device, *args: object, **options: object
+) -> TritonKernel:
+    """Compiles the variant that `launch` would run. A dtype can stand for an aligned tensor."""
     if INTERPRETING:
         return None
     if (variant := _variant(kernel, device, args, options)) not in _compiled:
@@ -98,9 +103,9 @@ def compile_kernel(kernel: Any, device: torch.device, *args: Any, **options: Any
 
 
 def launch_if(
-    needed: bool, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
+    needed: bool, kernel: TritonKernel, grid: Grid, device: torch.device, *args: object, **options: object
 ) -> None:
-    """For a kernel that only some token counts need. It is compiled anyway, to spare a later step that."""
+    """Launches the kernel if needed, and otherwise compiles it, so that no later token count has to."""
     if needed:
         launch(kernel, grid, device, *args, **options)
     else:

@@ -1,29 +1,32 @@
-"""A entry repeats a launcher without the Python that chose its kernels.
+"""The launch cache repeats a launcher's allocations and launches without the Python that chose them.
 
-What a launcher allocates and launches follows from the shapes, strides and dtypes of its inputs, never from
-their values. So the second call of a kind is recorded, and later ones only allocate and launch. On a slow
-host that Python would take longer than the kernels do. A call that runs any torch kernel is not played,
-though the `Op`s inside it may be.
+On a slow host that Python takes longer than the kernels do. What a launcher allocates and launches follows
+from the shapes, strides and dtypes of its inputs, never from their values. Those make up the call's *kind*.
+The second call of a kind is recorded, and later ones launch from the cache. A call that runs any torch kernel
+is not cached, though the `Op`s inside it may be.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from moe_gg.formats import Quantized
+from moe_gg.runtime import TritonKernel
 from moe_gg.runtime.launch import cdiv, listener
 from moe_gg.runtime.target import target_of
 from moe_gg.runtime.torch_private import DispatchMode, raw_stream
-from moe_gg.runtime.triton_private import binder, changed_descriptor
+from moe_gg.runtime.triton_private import Arguments, Grid, binder, changed_descriptor
 
 Tensors = Sequence[Tensor | None]
-_Builder = Callable[[dict[int, int]], Any]  # from the buffers' addresses to a kernel argument
+_Builder = Callable[[dict[int, int]], object]  # makes a kernel argument from the buffers' addresses
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]  # shape, strides and dtype
+_View = tuple[torch.Size, tuple[int, ...], torch.dtype, int | torch.SymInt]  # a layout and a storage offset
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
 _Record = TypeVar("_Record", bound=type)
 _CONSTANTS: set[type] = {type(None), bool, int, float, str, torch.dtype}
@@ -37,10 +40,10 @@ class _Address(int):
 
 @dataclass(eq=False)
 class _Launch:
-    bind: Callable[[int, tuple[Any, ...]], Callable[[], None]]
-    arguments: _Builder
-    buffers: list[int]  # those that the arguments lie in
-    allocate: list[Any]  # the number, shape, strides and dtype of each buffer that it is the first to need
+    bind: Callable[[int, Arguments], Callable[[], None]]
+    arguments: Callable[[dict[int, int]], Arguments]
+    buffers: list[int]  # the buffers that the arguments point into
+    allocate: list[tuple[int, _Layout]]  # the buffers that this launch is the first to need
     release: list[int] = field(default_factory=list)  # buffers that nothing later reads
 
     def __post_init__(self) -> None:
@@ -49,61 +52,49 @@ class _Launch:
 
 @functools.lru_cache(2**14)
 def _bound(launch: _Launch, addresses: tuple[int, ...], stream: int) -> Callable[[], None]:
-    """Torch's allocator hands out the same addresses step after step, so most launches are found here."""
+    """Binds a launch to addresses. Torch's allocator reuses addresses each step, so the cache mostly hits."""
     return launch.bind(stream, launch.arguments(dict(zip(launch.buffers, addresses, strict=False))))
 
 
-def _tuple_builder(value: tuple[Any, ...], builders: dict[int, _Builder]) -> _Builder:
-    constants = [None if i in builders else part for i, part in enumerate(value)]
-
-    def build(addresses: dict[int, int]) -> tuple[Any, ...]:
-        parts = constants.copy()
-        for i, builder in builders.items():
-            parts[i] = builder(addresses)
-        return tuple(parts)
-
-    return build
-
-
 class Entry(DispatchMode):
-    """Buffers are numbered: the inputs, then what the call allocates."""
+    """The recording of one kind of call. Its buffers are numbered: inputs first, then allocations."""
 
     def __init__(self, key: Hashable, inputs: Tensors) -> None:
         super().__init__()
         self.recorded, self.complete, self._key = False, True, key
         self.last_found = 0
         self._launches: list[_Launch] = []
-        self._results: list[tuple[int, Any] | None] = []  # a buffer, and how to view it if not as it is
+        self._results: list[tuple[int, _View | None] | None] = []  # a buffer, and its view if it needs one
         self._extents = [_extent(t) for t in inputs]
         self._num_inputs = len(inputs)
-        self._layouts: dict[int, tuple[Any, Any, torch.dtype]] = {}  # of the allocated buffers
-        self._pending: list[Any] = []
+        self._layouts: dict[int, _Layout] = {}  # of the allocated buffers
+        self._pending: list[tuple[int, _Layout]] = []  # allocated since the last launch
         self._by_storage: dict[int, int] = {}
         self._last_use: dict[int, int] = {}
         self._arena: dict[int, int] = {}  # where each small temporary starts in their one allocation
         self._arena_bytes = 0
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         listener.on_launch = self.on_launch
         return super().__enter__()
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         listener.on_launch = None
         super().__exit__(*exception)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket.__name__ in _ALLOCATIONS:
             buffer = self._by_storage[result.data_ptr()] = len(self._extents)
             self._extents.append(_extent(result))
             self._layouts[buffer] = result.shape, result.stride(), result.dtype
-            self._pending.append((buffer, *self._layouts[buffer]))
+            self._pending.append((buffer, self._layouts[buffer]))
         else:  # in inference mode even a `to` that copies counts as a view
             self.complete &= op.is_view and _shares_storage(result, args[0])
         return result
 
     def _locate(self, t: Tensor) -> tuple[int, int]:
-        """The buffer that t lies in, and how many bytes in."""
+        """Returns the buffer that holds t, and t's offset in bytes."""
         own = self._by_storage.get(t.untyped_storage().data_ptr())
         inputs = [i for i in range(self._num_inputs) if t.data_ptr() in self._extents[i]]
         found = inputs if own is None else [own]
@@ -113,21 +104,30 @@ class Entry(DispatchMode):
         self._last_use[found[0]] = len(self._launches)
         return found[0], t.data_ptr() - self._extents[found[0]].start
 
-    def _builder(self, value: Any) -> _Builder | None:
-        """None for a constant. No builder holds a tensor."""
+    def _builder(self, value: object) -> _Builder | None:
+        """Returns how to rebuild an argument, or None for a constant. No builder keeps a tensor alive."""
         if isinstance(value, Tensor):
             buffer, offset = self._locate(value)
             return lambda addresses: addresses[buffer] + offset
-        if isinstance(getattr(value, "base", None), Tensor):
-            blank, (buffer, offset) = changed_descriptor(value, base=None), self._locate(value.base)
+        if isinstance(base := getattr(value, "base", None), Tensor):
+            blank, (buffer, offset) = changed_descriptor(value, base=None), self._locate(base)
             return lambda addresses: changed_descriptor(blank, base=_Address(addresses[buffer] + offset))
-        if isinstance(value, tuple):
-            builders = {i: builder for i, builder in enumerate(map(self._builder, value)) if builder}
-            return _tuple_builder(value, builders) if builders else None
-        return None
+        return self._tuple_builder(value) if isinstance(value, tuple) else None
 
-    def on_launch(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-        builder = self._builder(arguments)
+    def _tuple_builder(self, value: Arguments) -> Callable[[dict[int, int]], Arguments] | None:
+        builders = {i: builder for i, builder in enumerate(map(self._builder, value)) if builder}
+        constants = [None if i in builders else part for i, part in enumerate(value)]
+
+        def build(addresses: dict[int, int]) -> Arguments:
+            parts = constants.copy()
+            for i, builder in builders.items():
+                parts[i] = builder(addresses)
+            return tuple(parts)
+
+        return build if builders else None
+
+    def on_launch(self, compiled: TritonKernel, grid: Grid, arguments: Arguments) -> None:
+        builder = self._tuple_builder(arguments)
         buffers = [buffer for buffer, last in self._last_use.items() if last == len(self._launches)]
         self.complete &= compiled is not None and builder is not None
         if self.complete and builder is not None:
@@ -152,12 +152,12 @@ class Entry(DispatchMode):
             launch.allocate = [each for each in launch.allocate if each[0] not in self._arena]
         self.recorded, entries[self._key] = True, self
 
-    def _result(self, t: Tensor) -> tuple[int, Any]:
+    def _result(self, t: Tensor) -> tuple[int, _View | None]:
         buffer, layout = self._locate(t)[0], (t.shape, t.stride(), t.dtype)
         self.complete &= buffer in self._layouts and self._layouts[buffer][2].itemsize == t.itemsize
         return buffer, None if self._layouts.get(buffer) == layout else (*layout, t.storage_offset())
 
-    def launch(self, addresses: list[int], device: torch.device) -> Any:
+    def launch(self, addresses: list[int], device: torch.device) -> Tensors | Tensor | None:
         stream, buffers = raw_stream(device), {}
         addresses += [0] * len(self._layouts)
         if self._arena:
@@ -166,7 +166,7 @@ class Entry(DispatchMode):
             for buffer, offset in self._arena.items():
                 addresses[buffer] = start + offset
         for launch in self._launches:
-            for buffer, shape, strides, dtype in launch.allocate:
+            for buffer, (shape, strides, dtype) in launch.allocate:
                 buffers[buffer] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 addresses[buffer] = buffers[buffer].data_ptr()
             _bound(launch, launch.select(addresses), stream)()
@@ -176,7 +176,7 @@ class Entry(DispatchMode):
         return results[0] if self._single else results
 
 
-def _view(buffer: Tensor, how: Any) -> Tensor:
+def _view(buffer: Tensor, how: _View | None) -> Tensor:
     if how is None:
         return buffer
     shape, strides, dtype, offset = how
@@ -200,13 +200,13 @@ _clock = itertools.count(1)
 
 
 def holds_no_tensor(record: _Record) -> _Record:
-    """For a hashable NamedTuple among a call's arguments, which `collect` then need not open."""
+    """Marks a hashable NamedTuple as free of tensors, so that `collect` need not look inside it."""
     _CONSTANTS.add(record)
     return record
 
 
-def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
-    """Add the tensors among the values to `inputs`, and all else that a call may depend on to `kind`."""
+def collect(values: Iterable[object], kind: list[object], inputs: list[Tensor]) -> None:
+    """Adds the tensors among the values to `inputs`, and all else that a call may depend on to `kind`."""
     for value in values:
         if type(value) in _CONSTANTS:
             kind.append(value)
@@ -222,13 +222,15 @@ def collect(values: Any, kind: list[Any], inputs: list[Tensor]) -> None:
             kind.append(value)
 
 
-def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: torch.device) -> Entry | None:
-    """A entry to play or, for the second call of a kind, to record. None if the call is just to be made."""
+def find(
+    kind: list[object], inputs: list[Tensor], addresses: list[int], device: torch.device
+) -> Entry | None:
+    """Returns the call's entry, which is blank on a kind's second call, or None to launch uncached."""
     autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     key = device, target_of(device), autocast, *kind, *[address % 16 for address in addresses]
     try:
         entry = entries.get(key)
-    except TypeError:  # an argument of the wrong type, which the function will name
+    except TypeError:  # an unhashable argument has the wrong type, and the launcher will say so
         return None
     if entry is not None:
         entry.last_found = next(_clock)
@@ -242,7 +244,7 @@ def find(kind: list[Any], inputs: list[Tensor], addresses: list[int], device: to
 
 
 def _forget_half() -> None:
-    """Kinds that never come again, as a router's with each new token count, must not drive out the others."""
+    """Evicts the least recently used half, so that one-off kinds (new token counts) spare those in use."""
     by_age = sorted(entries.copy().items(), key=lambda item: item[1].last_found if item[1] else 0)
     for key, _ in by_age[: len(by_age) // 2]:
         entries.pop(key, None)

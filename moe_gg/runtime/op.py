@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from moe_gg.runtime import launch_cache
-from moe_gg.runtime.crossing import Flat, flatten, unflatten
+from moe_gg.runtime.crossing import Flat, Floats, Integers, flatten, unflatten
 from moe_gg.runtime.launch import listener
 from moe_gg.runtime.tensors import PLAIN, is_tracing
 from moe_gg.runtime.torch_private import with_recompiles
@@ -41,17 +41,13 @@ class Op:
         gradients: Function | None = None,
         waits: bool = False,
     ) -> None:
-        self.kernel, self.fallback, self.updates, self.gradients = (
-            kernel,
-            fallback or kernel,
-            updates,
-            gradients,
-        )
+        self.kernel, self.fallback = kernel, fallback or kernel
+        self.updates, self.gradients = updates, gradients
         self._single = kernel.__annotations__.get("return") is Tensor
         self._compiled: Function | None = None
         self._op = None if fake is None else self._register(fake, flops, waits)
 
-    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
+    def __call__(self, backend: str, *args: object, dispatched: bool = False) -> Any:
         """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
         if backend != "triton":
             return (self._by_inductor() if backend == "inductor" else self.fallback)(*args)
@@ -59,7 +55,7 @@ class Op:
             return self.registered(*args)
         if listener.on_launch is not None:  # part of a call that is being recorded
             return self.kernel(*args)
-        kind: list[Any] = [self.kernel]
+        kind: list[object] = [self.kernel]
         inputs: list[Tensor] = []
         launch_cache.collect(args, kind, inputs)
         if type(inputs[0]) not in PLAIN and not dispatched:
@@ -85,8 +81,8 @@ class Op:
             self._compiled = with_recompiles(torch.compile(self.fallback, fullgraph=True), 256)
         return self._compiled
 
-    def registered(self, *args: Any) -> Any:
-        """The kernel through the dispatcher, where a trace sees it as one op."""
+    def registered(self, *args: object) -> Any:
+        """Calls the kernel through the dispatcher, where a trace sees it as one op."""
         if self._op is None:
             return self.fallback(*args)
         flat, at = Flat([], [], [], []), self.updates
@@ -97,9 +93,11 @@ class Op:
         )
         return results if self._single else [None if t.dtype == torch.bool else t for t in results]
 
-    def _register(self, fake: Function, flops: Function | None, waits: bool) -> Any:
+    def _register(self, fake: Function, flops: Function | None, waits: bool) -> Function:
         def flat(function: Function) -> Function:
-            def call(text: str, tensors: list[Tensor], integers: Any, floats: Any, *updated: Any) -> Any:
+            def call(
+                text: str, tensors: list[Tensor], integers: Integers, floats: Floats, *updated: object
+            ) -> object:
                 args = [*unflatten(text, tensors, integers, floats)]
                 args[self.updates or 0 : self.updates or 0] = updated
                 results = function(*args)
@@ -109,11 +107,11 @@ class Op:
 
             return call
 
-        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        def save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
             ctx.save_for_backward(*inputs[1])
             ctx.text, ctx.numbers = inputs[0], inputs[2:]
 
-        def backward(ctx: Any, d_results: Any) -> tuple[Any, ...]:
+        def backward(ctx: Any, d_results: object) -> tuple[object, ...]:
             assert self.gradients is not None
             args = unflatten(ctx.text, ctx.saved_tensors, *ctx.numbers)
             return None, [*self.gradients(args, d_results, ctx.needs_input_grad[1])], None, None

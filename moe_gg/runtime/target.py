@@ -15,13 +15,13 @@ _Step = TypeVar("_Step")
 
 
 class Target(NamedTuple):
-    """All that a choice of kernels or tiles may know of the machine. The defaults are the interpreter's."""
+    """Describes the machine for the choice of kernels and tiles. The defaults are the interpreter's."""
 
     capability: int = 0  # 90 for sm_90
     sms: int = 4
     shared_memory: int = 99 * 1024  # bytes that one block may use
     gluon: bool = False  # whether Hopper's own kernels run
-    kernels: bool = True  # or else the fallbacks do
+    kernels: bool = True  # False where the fallbacks run
 
     @property
     def warp_mma(self) -> bool:
@@ -36,7 +36,7 @@ FALLBACKS = Target(kernels=False)
 
 
 def target_of(device: torch.device, backend: str = "triton") -> Target:
-    """For a resolved backend. MOE_GG_GLUON=0 asks for the portable kernels on Hopper too."""
+    """Returns a resolved backend's target. MOE_GG_GLUON=0 asks for the portable kernels on Hopper too."""
     return _kernels_on(device, os.environ.get("MOE_GG_GLUON") != "0") if backend == "triton" else FALLBACKS
 
 
@@ -73,7 +73,7 @@ def resolve_backend(backend: str, like: torch.Tensor) -> str:
 
 @torch.compiler.assume_constant_result
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernels cannot compute there, if they cannot."""
+    """Returns why the kernels cannot run on that device in that dtype, or None if they can."""
     if torch.version.hip and not INTERPRETING:
         return "the kernels need an NVIDIA GPU, and this torch is built for ROCm"
     if not HAS_TRITON:
@@ -93,7 +93,7 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @torch.compiler.assume_constant_result
 def grouped_mm_waits(device: torch.device) -> bool:
-    """Whether torch's grouped product may read the sizes on the host, which no CUDA graph can hold."""
+    """Whether torch's grouped GEMM may read the sizes on the host, which no CUDA graph can hold."""
     if device.type != "cuda":
         return False
     return bool(torch.version.hip) or torch.cuda.get_device_properties(device).major not in (9, 10)

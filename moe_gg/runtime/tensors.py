@@ -1,4 +1,4 @@
-"""What the kernels can read of a tensor, and what the host can."""
+"""Turns tensors into ones whose memory kernels can read, and tells when the host may read their values."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +13,11 @@ from moe_gg.runtime.torch_private import TRACING_TENSORS, dispatch_modes, has_st
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _T = TypeVar("_T")
+_Saved = TypeVar("_Saved", bound=torch.Tensor | None)
 
 
 def is_tracing() -> bool:
-    """Whether anything watches the ops that run. If not, a call can skip the dispatcher."""
+    """Whether a compiler or a dispatch mode sees the ops that run. If not, a call skips the dispatcher."""
     return is_compiling() or (dispatch_modes() > 0 and listener.on_launch is None)
 
 
@@ -33,7 +34,7 @@ def is_plain(t: torch.Tensor) -> bool:
 
 
 def plain(name: str, t: _T) -> _T:
-    """`t`, or a differentiable copy whose memory holds its values; if quantised, so each of its parts.
+    """Returns `t` or, if its memory does not hold its values, a differentiable copy; a `Quantized` by part.
 
     Triton launches with whatever `data_ptr()` says, and for a tensor that wraps another that is null.
     """
@@ -49,13 +50,13 @@ def plain(name: str, t: _T) -> _T:
     return _materialised(name, t)  # type: ignore[return-value]
 
 
-def all_plain(name: str, tensors: Sequence[Any]) -> Sequence[Any]:
-    """`plain` for each of a backward pass's saved tensors, which hooks may have replaced."""
+def all_plain(name: str, tensors: Sequence[_Saved]) -> Sequence[_Saved]:
+    """Applies `plain` to a backward pass's saved tensors, which hooks may have replaced."""
     return [t if t is None or is_plain(t) else plain(name, t) for t in tensors]
 
 
 def _local(name: str, t: Any) -> torch.Tensor:
-    """A DTensor's values. Only its owner knows whether the ranks' gradients are equal or parts of a sum."""
+    """Returns a DTensor's values. Only its owner knows if the ranks' gradients are equal or partial sums."""
     if (t.requires_grad and torch.is_grad_enabled()) or not all(p.is_replicate() for p in t.placements):
         raise TypeError(f"{name} is a DTensor that is split or trained; pass its to_local() or full_tensor()")
     return t.to_local()
@@ -82,5 +83,5 @@ def _materialised(name: str, t: torch.Tensor) -> torch.Tensor:
 
 
 def is_readable(t: torch.Tensor) -> bool:
-    """Whether looking at the values is free. Where it is not, they are asserted on the device."""
+    """Whether the host can read the values without waiting. If not, they are asserted on the device."""
     return not is_compiling() and type(t) is torch.Tensor and t.is_cpu

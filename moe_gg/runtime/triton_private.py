@@ -13,7 +13,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from moe_gg.runtime import HAS_TRITON, INTERPRETING, triton
+from moe_gg.runtime import HAS_TRITON, INTERPRETING, Descriptor, TritonKernel, triton
+
+Grid = tuple[int, ...]
+Arguments = tuple[object, ...]  # of a kernel, in order
 
 
 class Release(NamedTuple):
@@ -35,18 +38,18 @@ RELEASES = {
     "3.8": Release(True, 3, False, False, "_reinterpret", "barrier", "async_load", "async_store"),
     "3.9": Release(True, 3, False, True, "reinterpret", "barrier", "async_load", "async_store"),
 }
-VERSION: Any = triton.__version__ if HAS_TRITON else None
+VERSION: str | None = triton.__version__ if HAS_TRITON else None
 _RELEASE = ".".join(str(VERSION).split(".")[:2])
 KNOWN_INTERNALS = _RELEASE in RELEASES
 
 
 def _mend_interpreter() -> None:
-    """It broadcasts a comparison of scalars as integers, which its loads and stores then refuse as masks."""
+    """The interpreter broadcasts a comparison of scalars as integers, and then refuses it as a mask."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     splat = InterpreterBuilder.create_splat
 
-    def splat_keeping_booleans(builder: Any, kind: Any, scalar: Any) -> Any:
+    def splat_keeping_booleans(builder: InterpreterBuilder, kind: object, scalar: TensorHandle) -> object:
         if scalar.data.dtype == bool:
             scalar = TensorHandle(scalar.data, triton.language.int1)
         return splat(builder, kind, scalar)
@@ -85,14 +88,16 @@ def widens_fp8(capability: int) -> bool:
 
 
 def gluon_names() -> SimpleNamespace:
-    """Gluon's functions that are private, or were renamed between the releases."""
+    """Returns Gluon's functions that are private, or were renamed between the releases."""
     from triton._C.libtriton import ir
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language._core import builtin
     from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
     @builtin
-    def tma_add(descriptor: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+    def tma_add(
+        descriptor: Descriptor, at: object, source: gl.shared_memory_descriptor, _semantic: Any = None
+    ) -> None:
         at = _semantic._convert_to_ir_values(at, require_i64=False)
         add = ir.DESCRIPTOR_REDUCE_KIND.ADD
         _semantic.builder.create_async_tma_reduce(add, descriptor.handle, at, source.handle)
@@ -109,16 +114,16 @@ def gluon_names() -> SimpleNamespace:
     )
 
 
-def changed_descriptor(descriptor: Any, **fields: Any) -> Any:
-    """A copy of a Gluon kernel's TMA descriptor with other fields, made without Triton's slow checks."""
+def changed_descriptor(descriptor: Descriptor, **fields: object) -> Descriptor:
+    """Copies a Gluon kernel's TMA descriptor with other fields, without Triton's slow checks."""
     copy = object.__new__(type(descriptor))
     vars(copy).update(vars(descriptor), **fields)
     return copy
 
 
 @functools.cache
-def pair_up(compiled: Any) -> int:
-    """Have the kernel launched in clusters of two blocks, and find where its first barriers lie."""
+def pair_up(compiled: TritonKernel) -> int:
+    """Makes the kernel launch in clusters of two blocks, and returns the offset of its first barriers."""
     found = [int(at) for at in re.findall(r"mbarrier\.init.*@global_smem, i32 (\d+)", compiled.asm["llir"])]
     if not found or found[:10] != list(range(found[0], found[0] + 80, 8)):
         raise RuntimeError(f"Triton has moved the barriers of {compiled.name}; set MOE_GG_GLUON=0")
@@ -127,8 +132,8 @@ def pair_up(compiled: Any) -> int:
 
 
 @functools.cache
-def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], Callable[[], None]]:
-    """From a grid, a stream and arguments to a launch that is ready to repeat.
+def binder(compiled: TritonKernel) -> Callable[[Grid, int, Arguments], Callable[[], None]]:
+    """Returns a function that binds a grid, a stream and arguments into a launch that can be repeated.
 
     Where it can, that launch skips Triton's Python, which takes several times as long as the driver's call.
     A kernel that a profiler or a sanitiser has instrumented needs the memory that this Python gives it.
@@ -143,7 +148,7 @@ def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], C
         launcher = inspect.getclosurevars(launcher).nonlocals["launcher"]
     kernel = compiled.function, run.launch_cooperative_grid, run.launch_pdl
     hooks, scratch, unread = (None,) * 3, (None,) * 2, (None,) * (release.encoder_arguments - 2)
-    fixed: tuple[Any, ...]
+    fixed: Arguments
     if release.one_launcher:
         fixed = *kernel, compiled.packed_metadata, *hooks, *scratch, run.arg_annotations, run.kernel_signature
     else:
@@ -151,7 +156,7 @@ def binder(compiled: Any) -> Callable[[tuple[int, ...], int, tuple[Any, ...]], C
     places = [i for i, kind in enumerate(compiled.src.signature.values()) if kind[:10] == "tensordesc"]
     descriptors = list(zip(places, compiled.metadata.tensordesc_meta, strict=True))[::-1]
 
-    def bind(grid: tuple[int, ...], stream: int, args: tuple[Any, ...]) -> Callable[[], None]:
+    def bind(grid: Grid, stream: int, args: Arguments) -> Callable[[], None]:
         grid, flat = (*grid, 1, 1)[:3], list(args)
         for i, layout in descriptors:
             flat[i : i + 1] = make_tensordesc_arg(flat[i], layout, *unread)

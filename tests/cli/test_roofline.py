@@ -13,7 +13,7 @@ BF16, FP8, MXFP8 = map(Recipe.load, ("bf16", "fp8", "mxfp8"))
 ALL_MXFP4 = Recipe("all mxfp4", *[Product(*[Cast(Format("e2m1", 32))] * 2)] * 3)
 H100, B200, LARGE = GPUS["H100"], GPUS["B200"], Dense(16384, 4096, 4096)
 
-# torchao's roofline: bf16 products, low-precision products, casts, speed-up. Its H100 has 2.4 TB/s and
+# torchao's roofline: bf16 GEMMs, low-precision GEMMs, casts, speed-up. Its H100 has 2.4 TB/s and
 # multiplies mxfp8 natively.
 TORCHAO = {
     "b200": (Setup(B200), MXFP8, LARGE, (939.75, 469.88, 128.35, 1.571)),
@@ -28,28 +28,28 @@ TORCHAO = {
 @pytest.mark.parametrize("setup, recipe, shape, want", TORCHAO.values(), ids=TORCHAO)
 def test_reproduces_torchao(setup, recipe, shape, want):
     bf16, low = predict(setup, BF16, shape), predict(setup, recipe, shape)
-    assert (bf16.products, low.products, low.casts) == pytest.approx(want[:3], abs=0.006)
+    assert (bf16.gemms, low.gemms, low.casts) == pytest.approx(want[:3], abs=0.006)
     assert speed_up(setup, recipe, shape) == pytest.approx(want[3], abs=0.0006)
 
 
-def test_a_memory_bound_product_reads_its_scales():
+def test_a_memory_bound_gemm_reads_its_scales():
     operands = 16 * 8192 + 8192 * 8192
     nbytes = 2 * (operands * 33 / 32 + 2 * 16 * 8192) + 2 * 16 * 8192 * 33 / 32 + 2 * 8192 * 8192
-    got = predict(Setup(B200), MXFP8, Dense(16, 8192, 8192)).products
+    got = predict(Setup(B200), MXFP8, Dense(16, 8192, 8192)).gemms
     assert got == pytest.approx(nbytes / (0.92 * 7.67232e6))
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
 def test_emulated_formats_never_pay(name):
     setup, recipe, shape = Setup(H100), Recipe.load(name), SHAPES["dsv3"]
-    assert predict(setup, recipe, shape).products == predict(setup, BF16, shape).products
+    assert predict(setup, recipe, shape).gemms == predict(setup, BF16, shape).gemms
     assert break_even(lambda count: speed_up(setup, recipe, shape, count)) is None
     assert speed_up(Setup(B200), recipe, shape) > 1
 
 
-def test_moe_products_are_the_layers_flops():
+def test_moe_gemms_are_the_layers_flops():
     shape = SHAPES["mixtral"]
-    assert predict(Setup(H100), BF16, shape).products == pytest.approx(shape.flops / (0.78 * 989e6))
+    assert predict(Setup(H100), BF16, shape).gemms == pytest.approx(shape.flops / (0.78 * 989e6))
 
 
 def test_break_even_is_where_the_curve_crosses_and_reuse_lowers_it():

@@ -37,7 +37,7 @@ def test_passes_interleave_as_in_a_pipeline(recipe):
 
 
 @both
-@pytest.mark.parametrize("call", [1, 3], ids=["recorded", "played"])
+@pytest.mark.parametrize("call", [1, 3], ids=["recorded", "cached"])
 def test_weights_may_move_into_one_flat_buffer(recipe, call):
     layer, x = on_gpu(recipe), make_tokens("cuda")
     flat = copy.deepcopy(layer)
@@ -82,7 +82,7 @@ def test_four_streams_at_once(recipe):
 
 
 @both
-def test_two_threads_record_and_play_the_same_shapes(recipe):
+def test_two_threads_record_and_reuse_the_same_shapes(recipe):
     layer, barrier = on_gpu(recipe), threading.Barrier(2)
     xs = [make_tokens("cuda", TOKENS + 1 + i // 4) for i in range(24)]
     step(layer, make_tokens("cuda"))
@@ -122,7 +122,7 @@ def test_a_thread_whose_first_cuda_call_is_ours():
 
 
 @both
-@pytest.mark.parametrize("earlier", [0, 1, 2], ids=["direct", "recorded", "played"])
+@pytest.mark.parametrize("earlier", [0, 1, 2], ids=["direct", "recorded", "cached"])
 def test_a_graph_captures_each_kind_of_call(recipe, earlier):
     layer, x = on_gpu(recipe), make_tokens("cuda", TOKENS + 1)
     for each in make_tokens("cuda"), *[x] * earlier:
@@ -150,7 +150,7 @@ def test_one_bad_token_stays_alone_and_is_seen(recipe, value):
 def test_new_token_counts_leak_nothing(recipe, monkeypatch):
     monkeypatch.setattr("moe_gg.runtime.launch_cache._MOST_ENTRIES", 256)
     layer, marks = on_gpu(recipe), []
-    for tokens in range(1, 2000, 10):  # more kinds of call than there are tapes
+    for tokens in range(1, 2000, 10):  # more kinds of call than the launch cache holds
         x = make_tokens("cuda", tokens)
         first, _, third = (step(layer, x) for _ in range(3))
         assert_identical(third, first)

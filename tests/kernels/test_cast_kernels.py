@@ -18,14 +18,14 @@ from moe_gg.runtime.target import FALLBACKS, target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
-LINE_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.block_rows == 1} | {
+ROW_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.block_rows == 1} | {
     "e5m2_tensor": Cast(Format("e5m2", "tensor")),
     "fp8_pow2_stochastic": Cast(Format("e4m3", 128, "pow2"), "stochastic"),
     "mxfp8_floor": Cast(Format("e4m3", 32, "floor")),
     "mxfp4_training": PRESETS["mxfp4"].wgrad.left,
     "nvfp4_training": PRESETS["nvfp4"].wgrad.left,
 }
-CASTS = LINE_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.block_rows > 1}
+CASTS = ROW_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.block_rows > 1}
 
 
 def varied(*shape, device, dtype=torch.bfloat16):
@@ -73,12 +73,12 @@ def check_weight(w, cast, **options):
 
 
 @pytest.mark.slow_except("fp8", "mxfp4_training")
-@pytest.mark.parametrize("name", LINE_CASTS)
+@pytest.mark.parametrize("name", ROW_CASTS)
 def test_grouped_rows_along_both_axes(name, device):
     x = varied(190, 171, device=device)
     x[177:] = torch.nan
     plan = plan_groups_torch(torch.tensor([133, 133, 134, 177], device=device), len(x))
-    check_rows(x, plan, LINE_CASTS[name], LINE_CASTS[name])
+    check_rows(x, plan, ROW_CASTS[name], ROW_CASTS[name])
 
 
 @pytest.mark.slow_except("fp8-False", "mxfp8-True")
@@ -136,7 +136,7 @@ def test_subnormal_nvfp4_scales(largest, decoded, device):
 
 
 @pytest.mark.slow_except("fp8_128x128")
-@pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by lines", "by experts"])
+@pytest.mark.parametrize("shape", [(1, 300, 64), (9, 20, 64)], ids=["by channels", "by experts"])
 @pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensorwise", "nvfp4_16x16", "nvfp4_training"])
 def test_a_weight_that_the_fallback_casts_in_pieces(name, shape, device):
     check_weight(varied(*shape, device=device), CASTS[name])
@@ -166,8 +166,8 @@ def test_every_finite_bf16_value(name, device):
     width=st.integers(1, 140),
     layout=st.sampled_from(["contiguous", "transposed", "sliced", "broadcast"]),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
-    rows=st.sampled_from([None, *LINE_CASTS]),
-    columns=st.sampled_from([None, *LINE_CASTS]),
+    rows=st.sampled_from([None, *ROW_CASTS]),
+    columns=st.sampled_from([None, *ROW_CASTS]),
 )
 def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns, device):
     torch.manual_seed(0)
@@ -179,7 +179,7 @@ def test_any_shape_and_strides(sizes, spare, width, layout, dtype, rows, columns
         "broadcast": x[:, :1].expand(-1, width),
     }[layout]
     plan = plan_groups_torch(torch.tensor(sizes, device=device).cumsum(0), len(x))
-    check_rows(x, plan, LINE_CASTS.get(rows), LINE_CASTS.get(columns))
+    check_rows(x, plan, ROW_CASTS.get(rows), ROW_CASTS.get(columns))
 
 
 @pytest.mark.slow_except("few-True-False")

@@ -54,7 +54,7 @@ def launched(monkeypatch):
 
 @pytest.fixture(params=[86])
 def small_card(request, monkeypatch, device, launched):
-    """The launchers see a card with 99 KiB, and Triton gives their products that card's `mma.sync`."""
+    """The launchers see a card with 99 KiB, and Triton gives their GEMMs that card's `mma.sync`."""
     if target_of(torch.device(device)).capability < min(request.param, 89):
         pytest.skip("needs fp8")
     card = Target(request.param, 84, 99 * 1024)
@@ -97,7 +97,7 @@ def check_rows(a, w, plan, epilogue, chosen):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["product", "activation", "derivative"])
+@pytest.mark.parametrize("kind", ["plain", "activation", "derivative"])
 def test_plain_rows_on_99_kib(small_card, plan, draw, kind):
     """sm_89 and sm_120 choose as sm_86 does, here and wherever they are not named."""
     w = draw(E, 464, 288).mT if kind == "derivative" else draw(E, 288, 464)
@@ -113,7 +113,7 @@ def test_plain_gradients_on_99_kib(small_card, draw, device, N, K):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [16, 128])
-def test_thin_products_on_99_kib(small_card, plan, draw, rank):
+def test_thin_gemms_on_99_kib(small_card, plan, draw, rank):
     gathered, a, p = Operand(draw(T, 528), plan.tokens), draw(E, rank, 528), draw(T, 2)
     got = thin.shrink(gathered, a, 0.5, p, plan, small_card)
     want = thin.shrink_torch(exact(gathered), exact(a), 0.5, p, plan, FALLBACKS)
@@ -132,7 +132,7 @@ def test_thin_products_on_99_kib(small_card, plan, draw, rank):
 )
 def test_packed_weights_on_99_kib(small_card, plan, draw, format, crosswise):
     w = quantize(draw(E, 384, 384), format, backend="torch")
-    epilogue = epilogue_of("product", 384, draw)
+    epilogue = epilogue_of("plain", 384, draw)
     check_rows(Operand(draw(R, 384)), w.mT if crosswise else w, plan, epilogue, small_card)
 
 
@@ -148,13 +148,13 @@ def test_packed_weights_on_99_kib(small_card, plan, draw, format, crosswise):
     indirect=["small_card"],
 )
 def test_cast_operands_on_99_kib(small_card, plan, draw, device, monkeypatch, left, right):
-    """MXFP4 stands for sm_120's NVFP4, whose block-scaled product Triton cannot emulate."""
+    """MXFP4 stands for sm_120's NVFP4, whose block-scaled GEMM Triton cannot emulate."""
     if small_card.capability == 120:
         monkeypatch.setattr(portable_quantized, "route", lambda *_: Route.BLOCK_SCALED)
         monkeypatch.setattr(portable_quantized, "_specialise", portable_quantized._specialise.__wrapped__)
     sizes, x = torch.tensor(SIZES, device=device), draw(R, 528)
     w = quantize(draw(E, 272, 528), right, backend="torch")
-    check_rows(Operand(quantize(x, left)), w, plan, epilogue_of("product", 272, draw), small_card)
+    check_rows(Operand(quantize(x, left)), w, plan, epilogue_of("plain", 272, draw), small_card)
     columns = [quantize(t, left, axis=0, sizes=sizes, backend="torch") for t in (draw(R, 272), x)]
     got, want = (moe_gg.scaled_grouped_wgrad(*columns, backend=each) for each in ("triton", "torch"))
     assert relative_error(got, want) < BOUND
@@ -194,7 +194,7 @@ def as_sm100(monkeypatch, device):
     ids=lambda value: getattr(value, "function", value),
 )
 def test_sm100_gathers_and_fuses(as_sm100, plan, draw, format, kind, activation):
-    """NVFP4's rows have a scale for each expert, so they are not gathered. The weight has one a line."""
+    """NVFP4's rows have a scale per expert, so they are not gathered. Its weight has one per channel."""
     (machine, fused), w = as_sm100, quantize(draw(E, 160, 160), format, backend="torch")
     if format == "nvfp4":
         a = Operand(cast_rows_torch(draw(R, 160), plan, Cast(format), None)[0])

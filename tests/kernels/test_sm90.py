@@ -34,7 +34,7 @@ def test_many_uneven_tiles(inputs, dirty_memory):
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_blocks_give_the_same_bits_alone_and_in_pairs(inputs, recipe, monkeypatch):
-    """Alone they use no inline addresses, and here their tape goes through Triton's own launcher."""
+    """Alone they use no inline addresses, and here the launch cache uses Triton's own launcher."""
     from moe_gg.kernels.gemm.sm90 import multicast
 
     def alone(kernel, tiles, *args, launch=multicast.launch_persistent, **options):
@@ -56,10 +56,10 @@ def test_no_race_shows_in_many_steps(inputs, recipe):
         assert_same_bits(run(moe_gg.moe_experts, inputs, d_out, recipe=recipe), first)
 
 
-def test_fp8_gives_the_same_bits_whether_the_cast_or_the_product_gathers(inputs, monkeypatch):
-    in_product = run(moe_gg.moe_experts, inputs, recipe="fp8")
+def test_fp8_gives_the_same_bits_whether_the_cast_or_the_gemm_gathers(inputs, monkeypatch):
+    in_gemm = run(moe_gg.moe_experts, inputs, recipe="fp8")
     monkeypatch.setattr(select, "GATHER_CASTS_BELOW", 0)
-    assert_same_bits(run(moe_gg.moe_experts, inputs, recipe="fp8"), in_product)
+    assert_same_bits(run(moe_gg.moe_experts, inputs, recipe="fp8"), in_gemm)
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])

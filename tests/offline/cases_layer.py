@@ -28,24 +28,24 @@ def multiply(a, w, gluon=True, tokens=None, **epilogue):
     )
 
 
-def contract(dy, x, gluon=True, dtype=torch.bfloat16):
+def weight_gradient(dy, x, gluon=True, dtype=torch.bfloat16):
     """An operand of T rows is gathered."""
     dy, x = (Operand(t, PLAN.tokens if t.shape[0] == T else None) for t in (dy, x))
     return wgrad(dy, x, PLAN, target(gluon), dtype)
 
 
-def layer_products(gluon):
-    """Launches each kind of product of a layer in turn."""
+def layer_gemms(gluon):
+    """Launches each kind of GEMM of a layer in turn."""
     x, h, a = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(T, D), (T * K, 2 * F), (T * K, F)])
     w_up, w_down = x.new_empty(E, 2 * F, D), x.new_empty(E, D, F)
     yield multiply(x, w_up, gluon, PLAN.tokens, activation=SWIGLU)
     yield multiply(a, w_down, gluon)
     yield multiply(x, w_down.mT, gluon, PLAN.tokens, activation=SWIGLU, h=h, p=P)
-    yield contract(h, x, gluon)
+    yield weight_gradient(h, x, gluon)
 
 
-def case_products(capability):
-    for _ in layer_products(gluon=False):
+def case_gemms(capability):
+    for _ in layer_gemms(gluon=False):
         yield TENSOR_CORES[capability]
     for width in 32, 64, 128:  # the narrower tiles
         multiply(torch.empty(T, D).half(), torch.empty(E, width, D).half(), gluon=False)
@@ -74,7 +74,7 @@ def case_rows(capability):
     yield "ld.global.v4"
 
 
-def case_parcels(capability):
+def case_dispatch(capability):
     dispatch.address(IDS.long(), 2, 2)
     dispatch.pack(torch.empty(T, D, dtype=torch.bfloat16), P, IDS.long(), PLAN, 1)
     yield "st.global.v4"

@@ -8,7 +8,7 @@ from moe_gg.kernels.router.scores import Routing, Rule
 from moe_gg.kernels.router.top_k import top_k, top_k_backward
 
 
-def case_products(capability):
+def case_gemms(capability):
     x, w, dlogits = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(64, 512), (128, 512), (64, 128)])
     for a, b in (dlogits, w), (dlogits.T, x):
         matmul(a, b, x.dtype)
@@ -17,7 +17,7 @@ def case_products(capability):
 
 def case_logits(capability):
     """Few tokens and many must take the same instruction, or their bits could differ."""
-    x, w = (torch.empty(lines, 512, dtype=torch.bfloat16) for lines in (16384, 128))
+    x, w = (torch.empty(rows, 512, dtype=torch.bfloat16) for rows in (16384, 128))
     for operands in (x[:1], w), (x, w), (x[:1], w.float()):
         router_logits(*operands)
         yield {90: "wgmma", 100: "tcgen05.mma"}.get(capability, "mma.sync")

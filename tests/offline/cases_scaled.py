@@ -1,4 +1,4 @@
-"""The products of quantised operands, on each route that a GPU has."""
+"""The GEMMs of quantised operands, on each route that a GPU has."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from moe_gg.kernels.epilogue.request import Epilogue, Update
 from moe_gg.kernels.gemm import grouped
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.plan import plan_groups_torch
-from moe_gg.layers.explain import product_path
+from moe_gg.layers.explain import gemm_path
 from moe_gg.recipe import PRESETS, Cast
 
 X, W = torch.ones(32, 1024, dtype=torch.bfloat16), torch.ones(2, 320, 1024, dtype=torch.bfloat16)
@@ -25,7 +25,7 @@ BLOCK_SCALED = ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4")
 
 def is_native(recipe):
     """What `explain` says, which the instructions must bear out."""
-    return not product_path("dgrad", PRESETS[recipe].dgrad, target()).emulated
+    return not gemm_path("dgrad", PRESETS[recipe].dgrad, target()).emulated
 
 
 def multiply(x, w):
@@ -66,7 +66,7 @@ def case_block_scaled(capability):
 
 
 def case_fused(capability):
-    """sm_100's block-scaled products, with each epilogue. NVFP4's has a LoRA, and a scale for each line."""
+    """sm_100's block-scaled GEMMs, with each epilogue. NVFP4's has a LoRA, and a scale per channel."""
     if capability != 100:
         return
     x, h = torch.ones(T, 1024), torch.empty(T * K, 1024, dtype=torch.bfloat16)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, contract, layer_products, multiply, target
+from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, layer_gemms, multiply, target, weight_gradient
 
 from moe_gg import Activation, Recipe
 from moe_gg.kernels.cast.fallback import cast_rows_torch, cast_weight_torch
@@ -17,16 +17,16 @@ SPECIALISED = "multicast::cluster"
 
 
 def case_bf16(capability):
-    for _ in layer_products(gluon=True):
+    for _ in layer_gemms(gluon=True):
         yield SPECIALISED
     x, h, deep = torch.empty(T, D, dtype=BF16), torch.empty(T * K, 2 * F, dtype=BF16), 8192
-    contract(x, h)
+    weight_gradient(x, h)
     yield SPECIALISED
-    contract(h, h)
+    weight_gradient(h, h)
     yield "m64n256k16.f32.bf16.bf16"
-    contract(h, x, dtype=torch.empty(E, 2 * F, D))
+    weight_gradient(h, x, dtype=torch.empty(E, 2 * F, D))
     yield "cp.reduce.async.bulk.tensor"
-    contract(h[:, :128], h)  # too short for a pair of blocks
+    weight_gradient(h[:, :128], h)  # too short for a pair of blocks
     yield "setmaxnreg"
     multiply(h.new_empty(T * K, deep), h.new_empty(E, deep, F).mT, activation=SWIGLU, h=h, p=P)
     yield SPECIALISED
@@ -45,11 +45,11 @@ def case_fp8(capability):
         gemm(Operand(x_q), w_q, PLAN, Epilogue(BF16), target())
         yield f"m64n128k32.f32.{left}.e4m3"
         dy = cast_rows_torch(x, PLAN, None, recipe.wgrad.left)[1]
-        contract(columns, columns) if name != "fp8" else contract(dy, dy)
+        weight_gradient(columns, columns) if name != "fp8" else weight_gradient(dy, dy)
         yield "m64n128k32.f32.e4m3.e4m3"
-    contract(dy, columns)
+    weight_gradient(dy, columns)
     yield "m64n128k32.f32.e4m3.e4m3"
-    contract(columns, dy, dtype=torch.empty(E, D, D))
+    weight_gradient(columns, dy, dtype=torch.empty(E, D, D))
     yield "cp.reduce.async.bulk.tensor"
     cast = recipe.dgrad.left
     activating = Epilogue(BF16, activation=SWIGLU, casts=Casts(cast))

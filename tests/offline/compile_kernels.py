@@ -3,7 +3,7 @@
 A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
 whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
 contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills,
-and the grouped products must keep two stages in flight. Gluon kernels are also launched on a stand-in driver,
+and the grouped GEMMs must keep two stages in flight. Gluon kernels are also launched on a stand-in driver,
 both by Triton and directly.
 """
 
@@ -76,7 +76,7 @@ def uneven_reductions(kernel):
 
 
 def stalls(kernel):
-    """Where a product's loop waits for all its copies, or for a tile that it has just asked for."""
+    """Where a GEMM's loop waits for all its copies, or for a tile that it has just asked for."""
     loops = re.findall(r"^( +)\S[^\n]*scf\.for (.*?)^\1\}", kernel.asm["ttgir"], re.M | re.S)
     code = "".join(body for _, body in loops if re.search(r"tt\.dot|tc_gen5_mma", body))
     carried = re.findall(r"%\w+", "".join(re.findall(r"scf\.yield.*", code)))

@@ -105,9 +105,9 @@ def _bytes_of(compiled, launch):
     return bytes((ctypes.c_char * length.value).in_dll(library, "launch"))
 
 
-def _as_taped(value):
+def _as_cached(value):
     if isinstance(value, tuple):
-        return tuple(map(_as_taped, value))
+        return tuple(map(_as_cached, value))
     if isinstance(getattr(value, "base", None), torch.Tensor):
         return triton_private.changed_descriptor(value, base=SimpleNamespace(data_ptr=value.base.data_ptr))
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
@@ -122,7 +122,7 @@ def compare_launches(compiled, grid, arguments, ordinary):
     active.utils, active.launcher_cls = driver.CudaUtils(), driver.CudaLauncher
     active.get_current_stream = lambda device: STREAM
     tritons = _bytes_of(compiled, ordinary)
-    direct = triton_private.binder(compiled)(grid, STREAM, _as_taped(arguments))
+    direct = triton_private.binder(compiled)(grid, STREAM, _as_cached(arguments))
     assert inspect.isbuiltin(direct.func), f"{compiled.name} is launched through Python"
     assert _bytes_of(compiled, direct) == tritons, f"{compiled.name} is launched with other bytes"
     if "multicast::cluster" in compiled.asm["ptx"]:

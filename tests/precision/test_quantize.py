@@ -17,7 +17,7 @@ MXFP4_FLOOR = Format("e2m1", 32, "floor")
 
 
 def least_sqnr(name):
-    """Of one cast of Gaussian values: 3 dB above a product's, less a margin."""
+    """Of one cast of Gaussian values: 3 dB above a GEMM's, less a margin."""
     return 17.5 if FORMATS[name].element == "e2m1" else 30.5
 
 
@@ -92,7 +92,7 @@ def test_int4_decodes_exactly_along_each_axis(span, rule):
     assert Format.from_spec(format.spec) == format
 
 
-def test_a_global_scale_for_each_line_follows_its_line():
+def test_a_global_scale_for_each_channel_follows_its_channel():
     q = replace(quantize(torch.randn(2, 96, 96), "nvfp4"), global_scale=None)  # decoded in several pieces
     factors = torch.rand(2, 96)
     want, q = q.dequantize() * factors[..., None], replace(q, global_scale=factors)
@@ -146,7 +146,7 @@ def test_empty_tensors(name, shape, backend, device):
 
 @pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("size", [16, 32, 64])
-def test_hadamard_spreads_an_outlier_cancels_in_products_and_is_undone(size, backend, device):
+def test_hadamard_spreads_an_outlier_cancels_in_gemms_and_is_undone(size, backend, device):
     x, sizes = torch.randn(50, 75, device=device, dtype=torch.bfloat16), torch.tensor([19, 31], device=device)
     for q in quantize_both(x, "mxfp8", sizes=sizes, hadamard=size, backend=backend):
         assert sqnr(q.dequantize(), x) > 30.5

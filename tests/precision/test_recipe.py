@@ -48,17 +48,17 @@ def test_overrides_change_only_what_they_name(encoding, newline, load):
     assert load(OVERRIDES.replace("\n", newline), encoding) == wanted == Recipe.from_spec(wanted.spec)
 
 
-def test_a_product_from_another_preset_or_from_nothing(load):
+def test_a_gemm_from_another_preset_or_from_nothing(load):
     recipe = load('[precision]\npreset = "mxfp4"\nforward = { x = "mxfp8", w = "mxfp4" }\ndgrad = "nvfp4"')
     assert recipe.forward == Product(Cast(FORMATS["mxfp8"]), Cast(FORMATS["mxfp4"]))
     assert (recipe.dgrad, recipe.wgrad) == (PRESETS["nvfp4"].dgrad, PRESETS["mxfp4"].wgrad)
 
 
-def test_hadamard_signs_differ_by_product_and_by_seed():
+def test_hadamard_signs_differ_by_gemm_and_by_seed():
     recipes = PRESETS["mxfp4"], replace(PRESETS["mxfp4"], seed=1)
-    products = [product for recipe in recipes for product in (recipe.dgrad, recipe.wgrad)]
-    assert len({product.left.seed for product in products}) == 4
-    assert all(product.left.seed == product.right.seed for product in products)
+    gemms = [gemm for recipe in recipes for gemm in (recipe.dgrad, recipe.wgrad)]
+    assert len({gemm.left.seed for gemm in gemms}) == 4
+    assert all(gemm.left.seed == gemm.right.seed for gemm in gemms)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each recipe's three products have the noise that its formats predict; frozen weights; `explain`."""
+"""Each recipe's three GEMMs have the noise that its formats predict; frozen weights; `explain`."""
 
 import pytest
 import torch
@@ -7,18 +7,18 @@ from support import relative_error, sqnr
 
 from moe_gg import Recipe, explain, grouped_gemm, moe_experts, quantize, reference
 from moe_gg.formats import FORMATS, Format
-from moe_gg.layers.explain import product_path
+from moe_gg.layers.explain import gemm_path
 from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import FALLBACKS, Target
 
 
 def uniform(format):
-    product = Product(Cast(format), Cast(format))
-    return Recipe("uniform", product, product, product)
+    gemm = Product(Cast(format), Cast(format))
+    return Recipe("uniform", gemm, gemm, gemm)
 
 
 # Forward, dgrad and wgrad in dB, for Gaussian operands cast per expert and multiplied in fp64.
-# An uncast product is left with the rounding of its result to bf16.
+# An uncast GEMM is left with the rounding of its result to bf16.
 EXPECTED = {
     "fp8": ("fp8", 28.7, 28.7, 28.8),
     "fp8_rowwise": ("fp8_rowwise", 28.5, 28.5, 28.5),
@@ -34,7 +34,7 @@ EXPECTED = {
 
 @pytest.mark.slow_except("torch", "fp8")
 @pytest.mark.parametrize("name", EXPECTED)
-def test_sqnr_of_each_product(name, backend, device):
+def test_sqnr_of_each_gemm(name, backend, device):
     if device == "cpu" and backend == "triton" and name not in PRESETS:
         pytest.skip("slow in the interpreter, and the presets run the same kernels")
     recipe, *expected = EXPECTED[name]
@@ -105,15 +105,15 @@ def test_explain_on_a_cpu():
     ],
 )
 def test_explain_knows_what_a_gpu_emulates(capability, native):
-    for name, product in ((name, PRESETS[name].dgrad) for name in PRESETS):
-        emulated = product_path("dgrad", product, Target(capability)).emulated
+    for name, gemm in ((name, PRESETS[name].dgrad) for name in PRESETS):
+        emulated = gemm_path("dgrad", gemm, Target(capability)).emulated
         assert emulated == (name != "bf16" and name not in native)
-        assert product_path("dgrad", product, FALLBACKS).emulated == (name != "bf16")
+        assert gemm_path("dgrad", gemm, FALLBACKS).emulated == (name != "bf16")
 
 
 def test_explain_names_the_kernels():
-    def kernels(recipe, product, gluon=True):
-        return product_path(product, getattr(Recipe.load(recipe), product), Target(90, gluon=gluon)).kernels
+    def kernels(recipe, gemm, gluon=True):
+        return gemm_path(gemm, getattr(Recipe.load(recipe), gemm), Target(90, gluon=gluon)).kernels
 
     assert kernels("fp8", "dgrad") == "Gluon kernels (Triton kernels for unaligned widths), fp8 tensor cores"
     assert kernels("nvfp4", "wgrad").endswith("decoded to bf16")

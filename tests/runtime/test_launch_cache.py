@@ -1,4 +1,4 @@
-"""A recorded pass launches what the pass itself would."""
+"""The launch cache launches what the pass itself would."""
 
 import weakref
 from types import SimpleNamespace
@@ -52,7 +52,7 @@ class Kernel:
     params = tuple(SimpleNamespace(is_constexpr=name.isupper()) for name in arg_names)
 
     def __init__(self):
-        self.direct, self.replayed, self.compiled = [], [], []
+        self.direct, self.cached, self.compiled = [], [], []
 
     def warmup(self, *args, **options):
         self.compiled.append(args)
@@ -62,7 +62,7 @@ class Kernel:
         return self
 
     def __getitem__(self, grid):
-        return lambda *args, stream: self.replayed.append((grid[:3], *addresses(args)))
+        return lambda *args, stream: self.cached.append((grid[:3], *addresses(args)))
 
 
 def a_pass(kernel, x, extra, other):
@@ -77,11 +77,11 @@ def call(kernel, x, extra=lambda x: x, other=None):
     return Op(a_pass)("triton", kernel, x, extra, other)
 
 
-def test_the_third_call_is_replayed_on_its_own_tensors():
+def test_the_third_call_is_cached_on_its_own_tensors():
     kernel, xs = Kernel(), torch.zeros(3, 2, 8)
     for x in xs:
         nothing, out = call(kernel, x)
-    first, second = kernel.replayed
+    first, second = kernel.cached
     scratch = first[2][0]
     assert len(kernel.direct) == 4 and nothing is None and (out.stride(), out.dtype) == ((1, 4), torch.int32)
     assert first == ((2, 1, 1), (xs[2, 1].data_ptr(), 7), (scratch, [8, 8]), "a")
@@ -99,7 +99,7 @@ def test_temporaries_that_a_launch_uses_together_are_aligned_and_do_not_overlap(
     kernel = Kernel()
     for _ in range(3):
         out = Op(two_temporaries)("triton", kernel, torch.zeros(1))
-    (_, first, second, _), (_, again, last, _) = kernel.replayed
+    (_, first, second, _), (_, again, last, _) = kernel.cached
     assert (again, last) == (first, out.data_ptr()) and first % 16 == second % 16 == 0
     assert abs(first - second) >= 4 * size and abs(first - last) >= 4 * size
 
@@ -116,9 +116,7 @@ def test_only_a_variants_first_launch_goes_through_triton(monkeypatch):
     kernel, x = Kernel(), torch.zeros(32)
     monkeypatch.setattr("moe_gg.runtime.launch.INTERPRETING", False)
     monkeypatch.setattr(triton_private, "KNOWN_INTERNALS", True)
-    monkeypatch.setattr(
-        triton_private, "binder", lambda _: lambda *call: lambda: kernel.replayed.append(call)
-    )
+    monkeypatch.setattr(triton_private, "binder", lambda _: lambda *call: lambda: kernel.cached.append(call))
     variants = [
         (x, 7),
         (x, 1),
@@ -133,30 +131,30 @@ def test_only_a_variants_first_launch_goes_through_triton(monkeypatch):
     for arguments in variants:
         launch(kernel, (1,), CPU, *arguments, CONSTANT=3)
     launch(kernel, (1,), CPU, x, 7, CONSTANT=5)
-    assert len(kernel.direct) == len(variants) + 1 and not kernel.replayed
+    assert len(kernel.direct) == len(variants) + 1 and not kernel.cached
     launch(kernel, (9,), CPU, other := x[4:], 11, CONSTANT=3)
-    assert kernel.replayed == [((9,), 0, (other, 11, 3))] and len(kernel.direct) == len(variants) + 1
+    assert kernel.cached == [((9,), 0, (other, 11, 3))] and len(kernel.direct) == len(variants) + 1
 
 
 def test_a_recording_holds_no_tensor():
     kernel, x = Kernel(), torch.zeros(2, 8)
     references = [weakref.ref(call(kernel, x)[1].untyped_storage()) for _ in range(3)] + [weakref.ref(x)]
     del x
-    assert kernel.replayed and not any(reference() is not None for reference in references)
+    assert kernel.cached and not any(reference() is not None for reference in references)
 
 
 @pytest.mark.parametrize(
     "other",
     [torch.zeros(2, 9), torch.zeros(8, 2).T, torch.zeros(2, 8).half(), torch.zeros(17)[1:].view(2, 8)],
 )
-def test_another_shape_stride_dtype_or_alignment_is_not_replayed(other):
+def test_another_shape_stride_dtype_or_alignment_is_not_cached(other):
     kernel = Kernel()
     for x in torch.zeros(2, 8), torch.zeros(2, 8), other:
         call(kernel, x)
-    assert not kernel.replayed
+    assert not kernel.cached
 
 
-def test_a_tape_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
+def test_an_entry_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
     monkeypatch.setattr(launch_cache, "_MOST_ENTRIES", 8)
     kernel, passing = Kernel(), Kernel()
     for _ in range(2):
@@ -165,21 +163,21 @@ def test_a_tape_in_use_outlasts_any_number_of_passing_kinds(monkeypatch):
         for _ in range(1 + width % 3):
             call(passing, torch.zeros(2, width))
         call(kernel, torch.zeros(2, 8))
-    assert len(kernel.replayed) == 2 * 40 and len(launch_cache.entries) <= 8
+    assert len(kernel.cached) == 2 * 40 and len(launch_cache.entries) <= 8
 
 
-def test_torch_kernels_and_overlapping_inputs_prevent_replay():
+def test_torch_kernels_and_overlapping_inputs_prevent_caching():
     x = torch.zeros(2, 8)
     for options in {"extra": lambda x: x + 1}, {"other": x[1]}, {"extra": lambda _: torch.zeros(2, 8)}:
         kernel = Kernel()
         launch_cache.entries.clear()
         for _ in range(3):
             call(kernel, x, **options)
-        assert len(kernel.direct) == 6 and not kernel.replayed
+        assert len(kernel.direct) == 6 and not kernel.cached
 
 
 @pytest.mark.parametrize("torch_kernel", [False, True])
-def test_a_call_inside_a_call_is_replayed_with_it_or_else_alone(torch_kernel):
+def test_a_call_inside_a_call_is_cached_with_it_or_else_alone(torch_kernel):
     checks = []
 
     def outer(kernel, x):
@@ -190,7 +188,7 @@ def test_a_call_inside_a_call_is_replayed_with_it_or_else_alone(torch_kernel):
     for x in torch.zeros(4, 2, 8):
         out = Op(outer)("triton", kernel, x)[1]
     assert checks == [False] * (4 if torch_kernel else 2)
-    assert len(kernel.replayed) == (2 if torch_kernel else 4) and kernel.replayed[-1][2] == out.data_ptr()
+    assert len(kernel.cached) == (2 if torch_kernel else 4) and kernel.cached[-1][2] == out.data_ptr()
 
 
 @pytest.mark.slow_except("bf16-no_grad")
@@ -209,12 +207,12 @@ def test_decoding_gives_what_training_does(recipe, mode, device):
     assert decoded.shape == (1, 1, 128) and relative_error(decoded, trained) < 0.01
 
 
-@pytest.mark.parametrize("name, replayed", [("TRITON", True), ("Auto", None), ("torch", False)])
+@pytest.mark.parametrize("name, cached", [("TRITON", True), ("Auto", None), ("torch", False)])
 @torch.no_grad()
-def test_decoding_is_replayed_whenever_the_kernels_run(name, replayed, device):
+def test_decoding_is_cached_whenever_the_kernels_run(name, cached, device):
     """None: only on a GPU."""
     moe_gg.moe_experts(**experts_inputs(device, torch.bfloat16, T=1), backend=name)
-    wanted = device == "cuda" if replayed is None else replayed
+    wanted = device == "cuda" if cached is None else cached
     assert any(functions._decode in key for key in launch_cache.entries) == wanted
 
 
@@ -255,19 +253,19 @@ def test_a_copy_is_noticed_in_inference_mode():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
-def test_replayed_passes_give_the_same_bits(recipe):
+def test_cached_passes_give_the_same_bits(recipe):
     inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
-    replayed = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
+    cached = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
     if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
         assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 2
     launch_cache.entries.clear()
     direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
-    assert all(torch.equal(replayed[name], direct[name]) for name in direct)
+    assert all(torch.equal(cached[name], direct[name]) for name in direct)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("small", [True, False])
-def test_a_layer_is_replayed_but_for_a_large_routers_gradients(small, monkeypatch):
+def test_a_layer_is_cached_but_for_a_large_routers_gradients(small, monkeypatch):
     monkeypatch.setattr(logits, "_MOST_TERMS", logits._MOST_TERMS if small else 0)
     layer = moe_gg.MoE(256, 128, 4, 2, device="cuda", dtype=torch.bfloat16)
     xs = torch.randn(3, 300, 256, device="cuda", dtype=torch.bfloat16)
@@ -276,18 +274,18 @@ def test_a_layer_is_replayed_but_for_a_large_routers_gradients(small, monkeypatc
         out = layer(x := x.clone().requires_grad_())
         return out, *torch.autograd.grad(out, [x, *layer.parameters()], xs[0])
 
-    replayed = [step(x) for x in (*xs[:2], *xs[1:])][-1]
+    cached = [step(x) for x in (*xs[:2], *xs[1:])][-1]
     recorded = sorted(each.complete for each in launch_cache.entries.values() if each)
     assert recorded == ([True] * 4 if small else [False] * 3 + [True] * 4)
     launch_cache.entries.clear()
-    assert all(torch.equal(ours, direct) for ours, direct in zip(replayed, step(xs[-1]), strict=True))
+    assert all(torch.equal(ours, direct) for ours, direct in zip(cached, step(xs[-1]), strict=True))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
-def test_replayed_casts_give_the_same_bits(format):
+def test_cached_casts_give_the_same_bits(format):
     for x in torch.randn(3, 200, 160, device="cuda", dtype=torch.bfloat16):
-        replayed = moe_gg.quantize_both(x, format)
+        cached = moe_gg.quantize_both(x, format)
     assert [each.complete for each in launch_cache.entries.values() if each] == [True]
-    for ours, fallback in zip(replayed, moe_gg.quantize_both(x, format, backend="torch"), strict=True):
+    for ours, fallback in zip(cached, moe_gg.quantize_both(x, format, backend="torch"), strict=True):
         assert torch.equal(ours.dequantize(), fallback.dequantize())

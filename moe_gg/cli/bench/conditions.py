@@ -1,5 +1,6 @@
 """The layer under the conditions of a real training step, each beside the plain step of the benchmark."""
 
+import argparse
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
@@ -15,11 +16,10 @@ from torch import Tensor, nn
 import moe_gg
 from moe_gg.cli.bench import layers, timing
 from moe_gg.cli.bench.layers import Contender, Data
+from moe_gg.cli.bench.timing import Row
 from moe_gg.kernels import held_sms
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import resolve_backend, triton_obstacle
-
-Row = dict[str, Any]
 
 MICRO_BATCHES, TOKENS, HELD_SMS = 4, 2048, 16
 _TURNS = 3
@@ -28,15 +28,15 @@ _TURNS = 3
 class Case(NamedTuple):
     inputs: Data
     make: Callable[[Data], Contender]
-    offsets: Iterator[int]  # of token counts. One for all recipes, which share the router's kernels
+    offsets: Iterator[int]  # added to token counts; shared by all recipes, as the router's kernels are
 
 
 class Trial(NamedTuple):
     call: timing.Workload
     plain: timing.Workload
     errors: Callable[[], dict[str, float]]  # makes a call, and compares its results with the loop's
-    steps: int = 1  # in each call of either
-    around: Callable[[float], AbstractContextManager[Any]] = contextlib.nullcontext  # a turn of those seconds
+    steps: int = 1  # layer steps in each call of `call` or `plain`
+    around: Callable[[float], AbstractContextManager[object]] = contextlib.nullcontext  # wraps a timed turn
 
 
 def _repeated(case: Case, steps: int) -> timing.Workload:
@@ -51,22 +51,24 @@ def _repeated(case: Case, steps: int) -> timing.Workload:
 
 @contextlib.contextmanager
 def accumulation(case: Case) -> Iterator[Trial]:
-    """fp32 weights under autocast, whose `.grad` sums the micro-batches."""
+    """Trains fp32 weights under autocast, and sums the micro-batches in their `.grad`."""
     x, *weights = case.inputs.leaves
     masters = [nn.Parameter(w.detach().float()) for w in weights]
     inputs = case.inputs._replace(w_router=masters[0], w_up=masters[1], w_down=masters[2])
-    layer: Any = case.make(inputs)
+    layer = case.make(inputs)
+    module = layer.module
+    assert module is not None
     autocast = partial(torch.autocast, x.device.type, torch.bfloat16)
 
     def call() -> tuple[Any, ...]:
-        with moe_gg.reuse_weight_casts(layer.module, accumulate=True):
+        with moe_gg.reuse_weight_casts(module, accumulate=True):
             for _ in range(MICRO_BATCHES):
                 with autocast():
                     out = layer.forward()
                 out.backward(inputs.dout)
                 dx, x.grad = x.grad, None
         results = out.detach(), dx, *(w.grad for w in masters)
-        layer.module.zero_grad()
+        module.zero_grad()
         return results
 
     def errors() -> dict[str, float]:
@@ -81,7 +83,7 @@ def accumulation(case: Case) -> Iterator[Trial]:
 
 @contextlib.contextmanager
 def new_counts(case: Case) -> Iterator[Trial]:
-    """A call is two steps, as many tokens above the fixed count as below it, and one more on each call."""
+    """Each call steps at the fixed token count plus an offset, then minus it. The offset grows each call."""
     tokens, layer = min(case.inputs.shape.tokens, TOKENS), case.make(case.inputs).module
     assert layer is not None
     x, dout = (torch.randn_like(t[:1].expand(2 * tokens, -1)) for t in (case.inputs.x, case.inputs.dout))
@@ -118,15 +120,15 @@ def shared_gpu(case: Case) -> Iterator[Trial]:
 
 @contextlib.contextmanager
 def expert_parallel(case: Case) -> Iterator[Trial]:
-    """One rank, which sends every token to itself through NCCL, or on a CPU through gloo."""
+    """A single rank sends every token to itself through NCCL, or on a CPU through gloo."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    x = case.inputs.x
-    layer: Any = case.make(case.inputs)
+    x, layer = case.inputs.x, case.make(case.inputs)
+    assert layer.module is not None
     dist.init_process_group("nccl" if x.is_cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         moe_gg.expert_parallel(layer.module, init_device_mesh(x.device.type, (1,)))
-        w_up, w_down = layer.module.experts.parameters()
+        w_up, w_down = layer.module.get_submodule("experts").parameters()
         step = partial(layers.step, layer, case.inputs._replace(w_up=w_up, w_down=w_down))
 
         def errors() -> dict[str, float]:
@@ -144,7 +146,7 @@ CONDITIONS = {
 
 
 def obstacle(name: str, device: torch.device) -> str | None:
-    """Why that condition cannot be made here, if it cannot."""
+    """Returns why the named condition cannot be set up on this machine, or None if it can."""
     if name == "shared-gpu":
         return triton_obstacle(device, torch.bfloat16) if device.type == "cuda" else "it needs a GPU"
     if name == "expert-parallel":
@@ -154,7 +156,7 @@ def obstacle(name: str, device: torch.device) -> str | None:
 
 
 def _measure(trial: Trial, device: torch.device, allowed: float, seconds: float) -> Row:
-    """The two take turns, so that both meet the same clock and the same host."""
+    """Times the trial and the plain step in turns, so that both meet the same clock and the same host."""
     errors, first_call_s = timing.first_call(trial.errors, device)
     row = {"first_call_s": first_call_s, **timing.judge(errors, allowed)}
     if "failed" in row:
@@ -171,7 +173,7 @@ def _measure(trial: Trial, device: torch.device, allowed: float, seconds: float)
     return row | {"ms": ms, "plain_ms": plain_ms, "over_plain": ms / plain_ms}
 
 
-def rows(inputs: Data, args: Any) -> Iterator[Row]:
+def rows(inputs: Data, args: argparse.Namespace) -> Iterator[Row]:
     device = inputs.x.device
     offsets = cycle(range(1, max(2, min(inputs.shape.tokens, TOKENS))))
     names = args.under or [name for name in CONDITIONS if not obstacle(name, device)]

@@ -1,14 +1,14 @@
 """Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_gg.cli.bench import timing
 from moe_gg.cli.bench.timing import Ceilings
-from moe_gg.cli.cost_model import moe_products
+from moe_gg.cli.cost_model import moe_gemms
 from moe_gg.cli.shapes import Shape
 from moe_gg.runtime.launch import listener
 
@@ -25,21 +25,21 @@ class Kernel(NamedTuple):
 class Launch(NamedTuple):
     name: str
     step: str  # as the pass labelled it
-    product: str = ""  # what `select` chose, if this is the step's product
+    gemm: str = ""  # the kernel that `select` chose, if this launch is the step's GEMM
     nbytes: int = 0  # of its tensors
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, tuple):
         return [t for part in value for t in _tensors(part)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def launches(step: Callable[[], object]) -> list[Launch]:
-    """Our own launches in one more run of the step."""
+    """Runs the step once more, and returns the kernels that moe_gg launches in it."""
     found = []
 
-    def note(compiled: Any, grid: Any, arguments: Any) -> None:
+    def note(compiled: object, grid: object, arguments: object) -> None:
         nbytes = sum({t.data_ptr(): t.nbytes for t in _tensors(arguments)}.values())
         found.append(Launch(getattr(compiled, "name", ""), listener.step, listener.gemm, nbytes))
 
@@ -49,28 +49,28 @@ def launches(step: Callable[[], object]) -> list[Launch]:
             step()
     finally:
         listener.on_launch = None
-    # A product's launcher may run smaller kernels too, such as the gather of the router's weights.
-    largest = {each.step: each for each in sorted(found, key=lambda each: each.nbytes) if each.product}
-    return [each if each is largest.get(each.step) else each._replace(product="") for each in found]
+    # A GEMM's launcher may run smaller kernels too, such as the gather of the router's weights.
+    largest = {each.step: each for each in sorted(found, key=lambda each: each.nbytes) if each.gemm}
+    return [each if each is largest.get(each.step) else each._replace(gemm="") for each in found]
 
 
 def name_steps(
     trace: list[tuple[str, float]], ours: list[Launch], shape: Shape, active: int, rates: Ceilings, fp8: bool
 ) -> list[Kernel]:
-    """`active` experts have rows. With no launches of `ours`, torch's six grouped products are named."""
+    """Labels a trace by step. `active` experts have rows. If `ours` is empty, it labels torch's six GEMMs."""
     grouped = [name for name, _ in trace if "GroupProblemShape" in name]
     if not ours and len(grouped) == len(_BASELINE_STEPS):
         ours = [Launch(name, step, "torch") for name, step in zip(grouped, _BASELINE_STEPS, strict=True)]
-    products, kernels, waiting = moe_products(shape, active), [], ours[::-1]
+    gemms, kernels, waiting = moe_gemms(shape, active), [], ours[::-1]
     for name, ms in trace:
         if not waiting or waiting[-1].name != name:
             kernels.append(Kernel(name, ms))
-        elif (launch := waiting.pop()).product and launch.step in products:
-            flops, read, written = products[launch.step]
+        elif (launch := waiting.pop()).gemm and launch.step in gemms:
+            flops, read, written = gemms[launch.step]
             least = max(
                 flops / (rates.fp8 if fp8 else rates.bf16), ((2 - fp8) * read + 2 * written) / rates.copy
             )
-            kernels.append(Kernel(name, ms, f"{launch.step}: {launch.product}", least / 1e9))
+            kernels.append(Kernel(name, ms, f"{launch.step}: {launch.gemm}", least / 1e9))
         else:
             kernels.append(Kernel(name, ms, launch.step, launch.nbytes / rates.copy / 1e9))
     return kernels
@@ -78,7 +78,7 @@ def name_steps(
 
 def listed(
     step: timing.Workload, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
-) -> list[dict[str, Any]]:
+) -> list[timing.Row]:
     """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
     trace = timing.trace(step, ids.device)
     if ceilings is None:

@@ -72,7 +72,7 @@ def _swiglu(h: Tensor) -> Tensor:
 def _sorted_layer(
     x: Tensor, w_router: Tensor, w_up: Tensor, w_down: Tensor, top_k: int, forced_ids: Tensor | None
 ) -> Tensor:
-    """Sort by expert, two grouped products, gather back: what a careful PyTorch user writes."""
+    """Sort by expert, two grouped GEMMs, gather back: what a careful PyTorch user writes."""
     ids, p = _route(x, w_router, top_k)
     ids, order = (ids if forced_ids is None else forced_ids).flatten().sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(len(w_up), device=x.device), right=True).int()
@@ -145,7 +145,7 @@ def accumulate(contender: Contender, inputs: Data, micro_batches: int) -> None:
 
 
 def errors(result: tuple[Tensor, ...], contender: Contender, inputs: Data) -> dict[str, float]:
-    """A step's relative errors against the loop at the contender's own ids, as near ties may flip."""
+    """Compares a step with the loop, which is given the contender's expert ids, as near ties may flip."""
     ids = contender.router_ids().long()
 
     def forward() -> Tensor:

@@ -1,10 +1,11 @@
 """The benchmark of LoRA on one layer's frozen experts, beside the same experts without it."""
 
+import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,10 @@ from torch import Tensor
 import moe_gg
 from moe_gg import reference
 from moe_gg.cli.bench import floors, layers, timing
+from moe_gg.cli.bench.timing import Row
 from moe_gg.cli.shapes import Shape
+from moe_gg.layers.checks import Weight
 from moe_gg.recipe import Recipe
-
-Row = dict[str, Any]
 
 _SCALE = 2.0
 _RESULTS = ("out", "dx", "dp", "da_up", "db_up", "da_down", "db_down")
@@ -29,7 +30,7 @@ class Case(NamedTuple):
     ids: Tensor
     p: Tensor
     dout: Tensor
-    weights: Sequence[Any]  # tensors, or their quantised forms
+    weights: Sequence[Weight]
     factors: Sequence[Tensor]  # a and b of the up projection, then of the down one; none without LoRA
 
     def forward(self, experts: Callable[..., Tensor]) -> Tensor:
@@ -38,13 +39,13 @@ class Case(NamedTuple):
         return experts(self.x, self.ids, self.p, *self.weights, **updates)
 
     def step(self, experts: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        """Forward and backward: `_RESULTS`."""
+        """Runs forward and backward, and returns the tensors that `_RESULTS` names."""
         out = self.forward(experts)
         return out.detach(), *torch.autograd.grad(out, (self.x, self.p, *self.factors), self.dout)
 
 
 def _factors(weight: Tensor, rank: int) -> list[Tensor]:
-    """In fp32 and with peft's strides. The update is half the weight's size, so that losing it shows."""
+    """Draws fp32 factors with peft's strides. The update is half the weight's size, so losing it shows."""
     E, N, K = weight.shape
     a = torch.randn(E, rank, K, device=weight.device) * weight[0].float().std()
     b = torch.randn(N, rank, E, device=weight.device) * (0.5 / _SCALE * rank**-0.5)
@@ -61,7 +62,7 @@ def make_case(shape: Shape, device: torch.device, routing: str, rank: int) -> Ca
 
 
 def _loop_results(case: Case) -> tuple[Tensor, ...]:
-    """In fp32, on the values that the weights hold."""
+    """Runs the reference in fp32, on the values that the weights hold."""
     weights = [w.float() if isinstance(w, Tensor) else w.dequantize() for w in case.weights]
     exact = case._replace(x=case.x.float(), p=case.p.float(), dout=case.dout.float(), weights=weights)
     return exact.step(reference.moe_experts)
@@ -83,9 +84,9 @@ def _measure(case: Case, experts: Callable[..., Tensor], allowed: float, seconds
     return row | {"ms": timing.median_ms(step, device, seconds)}
 
 
-def _stored(weight: Tensor, format: str) -> Any:
-    """As a loaded model holds it: NVFP4 with a factor for each line."""
-    if format == "bf16":
+def _stored(weight: Weight, format: str) -> Weight:
+    """Casts a weight as a loaded model holds it: NVFP4 has a global scale for each output channel."""
+    if format == "bf16" or not isinstance(weight, Tensor):
         return weight
     q = moe_gg.quantize(weight, format)
     if q.global_scale is None:
@@ -93,7 +94,7 @@ def _stored(weight: Tensor, format: str) -> Any:
     return replace(q, global_scale=q.global_scale[:, None].repeat(1, q.shape[1]))
 
 
-def rows(case: Case, args: Any, ceilings: timing.Ceilings | None) -> Iterator[Row]:
+def rows(case: Case, args: argparse.Namespace, ceilings: timing.Ceilings | None) -> Iterator[Row]:
     """For each format of the experts, recipe and backend: the frozen layer, then the same with LoRA."""
     bf16_ms: dict[tuple[str, str], float] = {}  # by what is trained and the backend
     for format in sorted(args.experts, key=lambda name: name != "bf16"):

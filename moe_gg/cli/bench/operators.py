@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,20 +11,22 @@ from torch import Tensor
 import moe_gg
 from moe_gg import reference
 from moe_gg.cli.bench import timing
+from moe_gg.cli.bench.timing import Row
 from moe_gg.cli.shapes import SHAPES, Shape
+from moe_gg.layers.checks import Weight
 from moe_gg.runtime.target import grouped_mm_waits
 from moe_gg.runtime.torch_private import grouped_mm
 
-Results = Callable[[], Sequence[Tensor]]
+Results = Callable[[], Sequence[Weight]]
+_Result = TypeVar("_Result")
 
 
 class Case(NamedTuple):
-    ours: Callable[[], Any]
+    ours: Results
     want: Results
     peer_name: str
     peer: timing.Workload
     flops: int = 0
-    decode: Callable[[Any], Sequence[Tensor]] = list  # makes our result comparable, outside the timing
     replay: bool = False  # so short that the host may set the pace: also time both from CUDA graphs
 
 
@@ -39,13 +41,11 @@ def _copy(device: torch.device, nbytes: int) -> timing.Workload:
 
 
 def _up_projection(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Rows, weights, the ends of a uniformly random routing, and the product's FLOPs."""
+    """Rows, weights, the ends of a uniformly random routing, and the GEMM's FLOPs."""
     ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k).indices
     ends = ids.flatten().bincount(minlength=shape.experts).cumsum(0).int()
-    x, w = (
-        _normal(device, shape.rows, shape.dim),
-        _normal(device, shape.experts, 2 * shape.hidden_dim, shape.dim),
-    )
+    x = _normal(device, shape.rows, shape.dim)
+    w = _normal(device, shape.experts, 2 * shape.hidden_dim, shape.dim)
     return x, w, ends, 2 * shape.rows * w[0].numel()
 
 
@@ -54,18 +54,16 @@ def grouped_gemm(shape: Shape, device: torch.device, backend: str) -> Case:
     x, w, ends, flops = _up_projection(shape, device)
     leaves, dy = (x.requires_grad_(), w.requires_grad_()), _normal(device, len(x), w.shape[1])
 
-    def step(forward: Callable[..., Tensor], **options: Any) -> Results:
+    def step(forward: Callable[..., Tensor], **options: object) -> Results:
         return lambda: [(y := forward(x, w, **options)).detach(), *torch.autograd.grad(y, leaves, dy)]
 
-    ours, want = (
-        step(moe_gg.grouped_gemm, ends=ends, backend=backend),
-        step(reference.grouped_gemm, ends=ends),
-    )
+    ours = step(moe_gg.grouped_gemm, ends=ends, backend=backend)
+    want = step(reference.grouped_gemm, ends=ends)
     return Case(ours, want, "torch._grouped_mm", step(lambda x, w: grouped_mm(x, w.mT, ends)), 3 * flops)
 
 
 def static(shape: None, device: torch.device, backend: str) -> Case:
-    """64 products, each size a random multiple of 64 up to 1024; smaller on a CPU."""
+    """Multiplies 64 pairs of matrices, each size a random multiple of 64 up to 1024; smaller on a CPU."""
     draw, unit = random.Random(0), 64 if device.type == "cuda" else 2
     sizes = [[unit * draw.randint(1, 16) for _ in "mnk"] for _ in range(64)]
     xs, ws = [_normal(device, m, k) for m, _, k in sizes], [_normal(device, n, k) for _, n, k in sizes]
@@ -103,18 +101,13 @@ def jagged(shape: None, device: torch.device, backend: str) -> Case:
 
 
 def mxfp8_cast(shape: None, device: torch.device, backend: str) -> Case:
-    """16384 x 8192 along both axes; 128 x 64 on a CPU. A single cast moves 3 bytes an element."""
+    """Casts 16384 x 8192 along both axes; 128 x 64 on a CPU. A single cast moves 3 bytes an element."""
     x = _normal(device, 16384, 8192) if device.type == "cuda" else _normal(device, 128, 64)
-
-    def decode(casts: Any) -> list[Tensor]:
-        return [cast.dequantize(x.dtype) for cast in casts]
-
     return Case(
         partial(moe_gg.quantize_both, x, "mxfp8", backend=backend),
-        lambda: decode(moe_gg.quantize(x, "mxfp8", axis=axis, backend="torch") for axis in (-1, 0)),
+        lambda: [moe_gg.quantize(x, "mxfp8", axis=axis, backend="torch") for axis in (-1, 0)],
         "two casts at copy speed",
         _copy(device, 6 * x.numel()),
-        decode=decode,
     )
 
 
@@ -143,20 +136,24 @@ OPERATORS: dict[str, tuple[Callable[..., Case], list[Shape] | None]] = {
 }
 
 
-def _captured(call: Callable[[], Any]) -> Callable[[], Any]:
+def _captured(call: Callable[[], _Result]) -> Callable[[], _Result]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = call()
 
-    def replay() -> Any:
+    def replay() -> _Result:
         graph.replay()
         return result
 
     return replay
 
 
-def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
-    pairs = zip(case.decode(case.ours()), case.want(), strict=True)
+def _decoded(results: Sequence[Weight]) -> list[Tensor]:
+    return [t if isinstance(t, Tensor) else t.dequantize(torch.bfloat16) for t in results]
+
+
+def measure(case: Case, device: torch.device, seconds: float) -> Row:
+    pairs = zip(_decoded(case.ours()), _decoded(case.want()), strict=True)
     row = timing.judge({f"result {i}": timing.relative_error(*pair) for i, pair in enumerate(pairs)}, 0.01)
     del pairs
     if "failed" in row:
@@ -166,16 +163,12 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
     return row | rates | {"against": case.peer_name, "against_ms": peer_ms}
 
 
-def rows(
-    name: str, shapes: list[Shape], device: torch.device, backend: str, seconds: float
-) -> Iterator[dict[str, Any]]:
+def rows(name: str, shapes: list[Shape], device: torch.device, backend: str, seconds: float) -> Iterator[Row]:
     make, usual = OPERATORS[name]
     for shape in (shapes or usual) if usual else [None]:
         torch.manual_seed(0)
-        case, label = (
-            make(shape, device, backend),
-            {"contender": f"{name} {backend}", "shape": shape and str(shape)},
-        )
+        case = make(shape, device, backend)
+        label = {"contender": f"{name} {backend}", "shape": shape and str(shape)}
         yield label | measure(case, device, seconds)
         if case.replay and device.type == "cuda" and backend == "triton":
             peer_name = f"{case.peer_name}, both from CUDA graphs"

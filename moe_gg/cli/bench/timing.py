@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import scaled_mm
 
 Workload = Callable[[], object]
+Row = dict[str, Any]  # one result, as the benchmark's JSON holds it
+_Result = TypeVar("_Result")
 
 # Relative error allowed against the loop, by the narrowest element of a recipe. Rounding alone gives
 # about 0.006, 0.07 to 0.1, and 0.25 to 0.35; zeros give 1, and wrong experts 1.4.
@@ -23,7 +25,7 @@ ALLOWED_ERROR = {16: 0.02, 8: 0.16, 4: 0.55}
 
 
 class Ceilings(NamedTuple):
-    """Sustained rates of dense products, in TFLOP/s, and of a copy (read plus write), in TB/s."""
+    """Sustained rates of dense GEMMs, in TFLOP/s, and of a copy (read plus write), in TB/s."""
 
     bf16: float
     fp8: float
@@ -35,8 +37,8 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def first_call(fn: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
-    """Its result, and the seconds that it took with whatever it compiled."""
+def first_call(fn: Callable[[], _Result], device: torch.device) -> tuple[_Result, float]:
+    """Returns the call's result, and the seconds that it took, compilation included."""
     synchronize(device)
     start = time.perf_counter()
     result = fn()
@@ -45,7 +47,7 @@ def first_call(fn: Callable[[], Any], device: torch.device) -> tuple[Any, float]
 
 
 def median_ms(fn: Workload, device: torch.device, seconds: float = 0.8, calls: int = 8) -> float:
-    """Median of the later half of a back-to-back run: short bursts miss the power limit and read high."""
+    """Times back-to-back calls and takes the later half's median: short bursts miss the power limit."""
     end = time.perf_counter() + seconds
     if device.type == "cuda":
         events: list[torch.cuda.Event] = []
@@ -120,13 +122,13 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def narrowest_bits(recipe: Recipe) -> int:
-    products = [p for p in (recipe.forward, recipe.dgrad, recipe.wgrad) if p]
-    elements = [cast.format.element for p in products for cast in (p.left, p.right) if cast]
+    gemms = [p for p in (recipe.forward, recipe.dgrad, recipe.wgrad) if p]
+    elements = [cast.format.element for p in gemms for cast in (p.left, p.right) if cast]
     return min((4 if element == "e2m1" else 8 for element in elements), default=16)
 
 
-def judge(errors: dict[str, float], allowed: float) -> dict[str, Any]:
-    """A row's error, or why it failed and is not to be timed."""
+def judge(errors: dict[str, float], allowed: float) -> Row:
+    """Returns the worst error or, if that is too large, why the contender failed and is not to be timed."""
     worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
     if errors[worst] <= allowed:
         return {"error": errors[worst]}

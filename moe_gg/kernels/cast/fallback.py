@@ -60,27 +60,28 @@ def cast_weight_torch(
         else pieces(w.shape, axis, (1, cast.format.block_rows)[axis])
     )
     indices = [(slice(None), cut) if axis else (cut,) for cut in cuts]  # one, for a compiler, which fuses
-    line_peaks = torch.cat([_amax(_transform(w[at].float(), cast)) for at in indices], axis)
-    group_peaks = _amax(line_peaks)
-    peaks = line_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(line_peaks)
+    row_peaks = torch.cat([_amax(_transform(w[at].float(), cast)) for at in indices], axis)
+    group_peaks = _amax(row_peaks)
+    peaks = row_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(row_peaks)
     numbers = torch.arange(G * N, device=w.device).view(G, N, 1)
 
-    def encode(at: tuple[slice, ...]) -> tuple[Tensor, Any]:
-        lines = _transform(w[at].float(), cast)
-        noise = _noise(lines, seed, ROWS_STREAM, numbers[at]) if cast.stochastic else None
-        return _encode(lines, cast, peaks[at][:, :: cast.format.block_rows, None], noise, decoded)
+    def encode(at: tuple[slice, ...]) -> tuple[Tensor, Tensor | None]:
+        vectors = _transform(w[at].float(), cast)
+        noise = _noise(vectors, seed, ROWS_STREAM, numbers[at]) if cast.stochastic else None
+        return _encode(vectors, cast, peaks[at][:, :: cast.format.block_rows, None], noise, decoded)
 
     encoded = [encode(at) for at in indices]
     data, scale = encoded[0]
     if len(encoded) > 1:
         data = aligned(torch.cat([as_bytes(part) for part, _ in encoded], axis)).view(data.dtype)
-        scale = None if decoded else torch.cat([part for _, part in encoded], axis)
+        scale = None if decoded else torch.cat([part for _, part in encoded if part is not None], axis)
     return quantized(data, scale, _global_scale(group_peaks, cast), cast, tuple(w.shape), -1, None)
 
 
 def quantized(
-    data: Tensor, scale: Any, global_scale: Any, cast: Cast, shape: Any, axis: int, ends: Any
-) -> Quantized:
+    data: Tensor, scale: Tensor | None, global_scale: Tensor | None, cast: Cast, shape: tuple[int, ...],
+    axis: int, ends: Tensor | None,
+) -> Quantized:  # fmt: skip
     scale = None if scale is None else formats.convert_scale(scale, cast.format.scale_dtype)
     return Quantized(data, scale, global_scale, cast.format, shape, axis, ends, cast.hadamard, cast.seed)
 
@@ -88,12 +89,12 @@ def quantized(
 def _along_rows(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded: bool) -> Quantized:
     ends = plan.groups[:, 1]
     group, owned = row_groups(plan, x.shape[0])
-    lines = _transform(torch.where(owned[:, None], x, 0), cast)
-    line_peaks = _amax(lines)
-    group_peaks = _group_max(line_peaks, group, ends.shape[0])
-    peaks = line_peaks if cast.format.block == "row" else group_peaks[group]
-    noise = _noise(lines, seed, ROWS_STREAM) if cast.stochastic else None
-    data, scale = _encode(lines, cast, peaks[:, None], noise, decoded)
+    vectors = _transform(torch.where(owned[:, None], x, 0), cast)
+    row_peaks = _amax(vectors)
+    group_peaks = _group_max(row_peaks, group, ends.shape[0])
+    peaks = row_peaks if cast.format.block == "row" else group_peaks[group]
+    noise = _noise(vectors, seed, ROWS_STREAM) if cast.stochastic else None
+    data, scale = _encode(vectors, cast, peaks[:, None], noise, decoded)
     if scale is not None:
         scale = torch.where(owned[:, None], scale, 0)
         scale = aligned(scale.T).T if cast.format.scale_dtype == torch.float32 else scale
@@ -102,15 +103,15 @@ def _along_rows(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded:
 
 def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decoded: bool) -> Quantized:
     group, end = plan.tiles[:, 0].long(), plan.tiles[:, 2:3]
-    lines = _transform(pad_to_tiles(x, plan).T, cast)
-    tile_peaks = _amax(rearrange(lines, "line (tile row) -> tile line row", row=TILE_ROWS))
-    line_peaks = _group_max(tile_peaks, group, plan.groups.shape[0])
-    group_peaks = _amax(line_peaks)
-    peaks = line_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(line_peaks)
+    vectors = _transform(pad_to_tiles(x, plan).T, cast)
+    tile_peaks = _amax(rearrange(vectors, "column (tile row) -> tile column row", row=TILE_ROWS))
+    row_peaks = _group_max(tile_peaks, group, plan.groups.shape[0])
+    group_peaks = _amax(row_peaks)
+    peaks = row_peaks if cast.format.block == "row" else group_peaks[:, None].expand_as(row_peaks)
     span = cast.format.span or TILE_ROWS
-    block_peaks = repeat(peaks[group], "tile line -> line (tile block)", block=TILE_ROWS // span)
-    noise = _noise(lines, seed, COLUMNS_STREAM) if cast.stochastic else None
-    data, scale = _encode(lines, cast, block_peaks[:: cast.format.block_rows], noise, decoded, span)
+    block_peaks = repeat(peaks[group], "tile column -> column (tile block)", block=TILE_ROWS // span)
+    noise = _noise(vectors, seed, COLUMNS_STREAM) if cast.stochastic else None
+    data, scale = _encode(vectors, cast, block_peaks[:: cast.format.block_rows], noise, decoded, span)
     if scale is not None and cast.format.span:
         scale = torch.where(end.repeat_interleave(TILE_ROWS // span, dim=0) > 0, scale.T, 0).contiguous()
     elif scale is not None:
@@ -119,13 +120,13 @@ def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decod
     return quantized(data.T, scale, global_scale, cast, tuple(x.shape), 0, plan.groups[:, 1])
 
 
-def _transform(lines: Tensor, cast: Cast) -> Tensor:
-    """The Hadamard transform of each run of the last axis, from bf16 to bf16."""
+def _transform(vectors: Tensor, cast: Cast) -> Tensor:
+    """Applies the Hadamard transform to each segment of the last axis, from bf16 to bf16."""
     if not (size := cast.hadamard):
-        return lines
-    lines = F.pad(lines, (0, -lines.shape[-1] % size)).bfloat16().float()
-    runs = lines.unflatten(-1, (lines.shape[-1] // size, size))
-    mixed = runs @ formats.hadamard_matrix(size, cast.seed, lines.device) * size**-0.5
+        return vectors
+    vectors = F.pad(vectors, (0, -vectors.shape[-1] % size)).bfloat16().float()
+    segments = vectors.unflatten(-1, (vectors.shape[-1] // size, size))
+    mixed = segments @ formats.hadamard_matrix(size, cast.seed, vectors.device) * size**-0.5
     return mixed.flatten(-2).bfloat16().float()
 
 
@@ -134,12 +135,11 @@ def _amax(x: Tensor) -> Tensor:
 
 
 def _group_max(peaks: Tensor, group: Tensor, num_groups: int) -> Tensor:
-    """As integers, where NaN is the largest magnitude on every device."""
+    """Takes each group's maximum as integers, where NaN is the largest magnitude on every device."""
     bits = peaks.view(torch.int32)
     index = group.view(-1, *[1] * (peaks.ndim - 1)).expand_as(bits)
-    return (
-        bits.new_zeros(num_groups, *bits.shape[1:]).scatter_reduce(0, index, bits, "amax").view(torch.float32)
-    )
+    zeros = bits.new_zeros(num_groups, *bits.shape[1:])
+    return zeros.scatter_reduce(0, index, bits, "amax").view(torch.float32)
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
@@ -149,7 +149,7 @@ def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 
 def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """The multipliers that encode and decode."""
+    """Returns the multipliers that encode and decode a block."""
     largest = ELEMENTS[format.element].largest
     encode = _divide(largest, amax.clamp(min=largest * SMALLEST_SCALE))
     if format.scale_rule == "pow2":
@@ -164,10 +164,9 @@ def _mx_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
 
 def mx_bias(format: Format) -> int:
-    """What to take from the bits of a block's maximum so that its exponent field becomes the E8M0 code."""
-    exponent, mantissa = {"e4m3": (8, 0x600000), "e5m2": (15, 0x600000), "e2m1": (2, 0x400000)}[
-        format.element
-    ]
+    """Returns what to subtract from the bits of a block's maximum to make its exponent the E8M0 code."""
+    largest = {"e4m3": (8, 0x600000), "e5m2": (15, 0x600000), "e2m1": (2, 0x400000)}
+    exponent, mantissa = largest[format.element]
     return (exponent << 23) - (0x7FFFFF - mantissa if format.scale_rule == "rceil" else 0)
 
 
@@ -193,20 +192,20 @@ def snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
     return torch.copysign(steps.round() * step, x)
 
 
-def _noise(lines: Tensor, seed: Tensor | None, stream: int, line: Tensor | None = None) -> Tensor:
-    """Uniform on (-1/2, 1/2) and pairwise independent: a multiply-add hash of line and position."""
+def _noise(vectors: Tensor, seed: Tensor | None, stream: int, row: Tensor | None = None) -> Tensor:
+    """Draws pairwise independent noise, uniform on (-1/2, 1/2): a multiply-add hash of row and position."""
     assert seed is not None
-    line = torch.arange(lines.shape[0], device=lines.device)[:, None] if line is None else line
+    row = torch.arange(vectors.shape[0], device=vectors.device)[:, None] if row is None else row
     key = _mix(_mix(seed >> 32) ^ seed ^ stream)
-    slope = _mix(line ^ key)
-    position = _mix(torch.arange(lines.shape[-1], device=lines.device) ^ _mix(key))
+    slope = _mix(row ^ key)
+    position = _mix(torch.arange(vectors.shape[-1], device=vectors.device) ^ _mix(key))
     top_bits = ((slope * (position >> 1) + _mix(slope)) >> 16) & 0xFFFF
     return (top_bits.float() + 0.5) * 2.0**-16 - 0.5
 
 
 @torch.library.custom_op("moe_gg::mix", mutates_args=())
 def _mix(h: Tensor) -> Tensor:
-    """An op, because Inductor takes minutes to inline hashes of hashes."""
+    """The hash is a registered op, because Inductor takes minutes to inline hashes of hashes."""
     return formats.mix(h & 0xFFFFFFFF)
 
 
@@ -214,11 +213,11 @@ _mix.register_fake(lambda h: torch.empty_like(h))
 
 
 def _encode(
-    lines: Tensor, cast: Cast, peaks: Tensor, noise: Tensor | None, decoded: bool, span: int = 0
+    vectors: Tensor, cast: Cast, peaks: Tensor, noise: Tensor | None, decoded: bool, span: int = 0
 ) -> tuple[Tensor, Tensor | None]:
-    """Data and fp32 scales of `lines`. `peaks` is, for each block, the maximum of its whole line or group."""
+    """Returns data and fp32 scales. `peaks` holds, for each block, the maximum of its whole row or group."""
     format, element = cast.format, ELEMENTS[cast.format.element]
-    count, length = lines.shape[-2:]
+    count, length = vectors.shape[-2:]
     height, span = format.block_rows, span or format.span or max(length, 1)
     down = (count + height - 1) // height
     across = (length + span - 1) // span if format.span else peaks.shape[-1]
@@ -229,7 +228,7 @@ def _encode(
         padded = F.pad(x, (0, across * span - length, 0, down * height - count))
         return rearrange(padded, "... (down h) (across s) -> ... down h across s", **sizes)
 
-    blocks = to_blocks(lines)
+    blocks = to_blocks(vectors)
     amax = blocks.abs().amax((-3, -1)) if format.span else peaks
     if format.scale_rule == "nvfp4":
         outer = _nvfp4_global(peaks)
@@ -253,7 +252,7 @@ def _encode(
 
 
 def pack(values: Tensor) -> Tensor:
-    """Values on the E2M1 grid as codes, two to a byte."""
+    """Packs values on the E2M1 grid as codes, two to a byte."""
     values = F.pad(values, (0, values.shape[-1] % 2))
     size = values.abs()
     codes = torch.where(size < 1, (size * 2).int(), (size.view(torch.int32) >> 22) - 252) & 7
@@ -262,12 +261,12 @@ def pack(values: Tensor) -> Tensor:
 
 
 def along_last_axis(q: Quantized) -> Quantized:
-    """The `.mT` of a stack in square fp8 blocks, laid out as a cast along its last axis. No value changes."""
+    """Lays out the `.mT` of a stack in square fp8 blocks as a cast along its last axis. No value changes."""
     assert q.scale is not None
     return replace(q, data=aligned(as_bytes(q.data)).view(q.data.dtype), scale=q.scale.contiguous(), axis=-1)
 
 
 def aligned(x: Tensor) -> Tensor:
-    """A copy whose lines are contiguous and start a multiple of 16 elements apart."""
+    """Copies x so that its rows are contiguous and start a multiple of 16 elements apart."""
     length = x.shape[-1]
     return F.pad(x, (0, round_up(length, 16) - length)).contiguous()[..., :length]

@@ -1,7 +1,9 @@
 """The one cast kernel: it reads a tile once and casts it along its rows, its columns or both."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import Tensor
 
 from moe_gg.kernels import plan
 from moe_gg.kernels.cast import rounding
@@ -34,17 +36,17 @@ class Spec:
 
 
 class Destination(NamedTuple):
-    """Where a cast goes. Strides are by group, line and position; bytes are passed as uint8."""
+    """The buffers of a cast, with bytes as uint8. Strides are by group, row and position in the row."""
 
-    data: Any
+    data: Tensor
     data_strides: tuple[int, ...]
-    scale: Any
+    scale: Tensor | None
     scale_strides: tuple[int, ...]
-    global_scale: Any
-    peaks: Any  # int32, the bits of fp32 magnitudes
+    global_scale: Tensor | None
+    peaks: Tensor | None  # int32, the bits of fp32 magnitudes
     peaks_stride: int
-    length: int  # elements in a line
-    stacked_lines: int  # lines in each weight of a stack, so that each gets its own noise
+    length: int  # elements in a row
+    stacked_rows: int  # rows in each weight of a stack, so that each gets its own noise
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Tile:
 
 @triton.jit
 def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The patches of ROWS x COLUMNS that start at each `row` and each run of 8 in `column`.
+    """Loads the ROWS x COLUMNS patches that start at each `row` and at each 8 neighbours in `column`.
 
     Halves are loaded apart and joined, because a join is Triton's one promise that values share a thread.
     """
@@ -87,7 +89,7 @@ def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.cons
 
 @triton.jit
 def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, width, TILE: tl.constexpr):
-    """[TILE.rows, TILE.columns], with zeros from `end_row` and `width` on."""
+    """Loads a tile [TILE.rows, TILE.columns], with zeros from `end_row` and `width` on."""
     ROWS: tl.constexpr = TILE.thread_rows
     COLUMNS: tl.constexpr = TILE.thread_columns
     row = first_row + tl.arange(0, TILE.rows // ROWS) * ROWS
@@ -98,7 +100,7 @@ def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, widt
 
 @triton.jit
 def locate(tiles_ptr, position):
-    """The group, row and group's end row at a position of the padded layout. The end is 0 past the last."""
+    """Maps a position of the padded layout to its group, row and group's end row; 0 past the last group."""
     entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
     return (
         tl.load(entry_ptr).to(tl.int64),
@@ -109,7 +111,7 @@ def locate(tiles_ptr, position):
 
 @triton.jit
 def _pairs(x):
-    """The even and the odd elements of each line."""
+    """The even and the odd elements of each row."""
     return tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
 
 
@@ -126,7 +128,7 @@ def _convert(x, SPEC: tl.constexpr):
 
 @triton.jit
 def _transform(x, SPEC: tl.constexpr):
-    """The lines of `x` in fp32, after the Hadamard transform if there is one."""
+    """The rows of `x` in fp32, after the Hadamard transform if there is one."""
     N: tl.constexpr = SPEC.hadamard
     if N:
         i = tl.arange(0, N)
@@ -135,62 +137,64 @@ def _transform(x, SPEC: tl.constexpr):
         bits ^= bits >> 2
         flips = bits ^ (bits >> 1) ^ rounding.mix(i + SPEC.signs).to(tl.int32)[:, None]
         matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
-        runs = tl.reshape(narrow(rounding.widen(x), tl.bfloat16), x.numel // N, N)
-        mixed = dot(runs, matrix, tl.zeros(runs.shape, tl.float32)) * N**-0.5
+        parts = tl.reshape(narrow(rounding.widen(x), tl.bfloat16), x.numel // N, N)
+        mixed = dot(parts, matrix, tl.zeros(parts.shape, tl.float32)) * N**-0.5
         x = tl.reshape(rounding.rounded(mixed, tl.bfloat16), x.shape)
     return rounding.widen(x)
 
 
 @triton.jit
-def _to_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
-    """[blocks down, blocks across, a block's elements]. No data moves."""
-    DOWN: tl.constexpr = x.shape[0] // LINES
+def _to_blocks(x, BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr):
+    """Views x as [blocks down, blocks across, a block's elements]. No data moves."""
+    DOWN: tl.constexpr = x.shape[0] // BLOCK_ROWS
     ACROSS: tl.constexpr = x.shape[1] // SPAN
     return tl.reshape(
-        tl.permute(tl.reshape(x, DOWN, LINES, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, LINES * SPAN
+        tl.permute(tl.reshape(x, DOWN, BLOCK_ROWS, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, BLOCK_ROWS * SPAN
     )
 
 
 @triton.jit
-def _from_blocks(x, LINES: tl.constexpr, SPAN: tl.constexpr):
+def _from_blocks(x, BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr):
     DOWN: tl.constexpr = x.shape[0]
     ACROSS: tl.constexpr = x.shape[1]
     return tl.reshape(
-        tl.permute(tl.reshape(x, DOWN, ACROSS, LINES, SPAN), 0, 2, 1, 3), DOWN * LINES, ACROSS * SPAN
+        tl.permute(tl.reshape(x, DOWN, ACROSS, BLOCK_ROWS, SPAN), 0, 2, 1, 3),
+        DOWN * BLOCK_ROWS,
+        ACROSS * SPAN,
     )
 
 
 @triton.jit
 def _block_peaks(blocks, RUN: tl.constexpr):
-    """Each block's largest magnitude, where a thread holds RUN neighbouring lines.
+    """Each block's largest magnitude, where a thread holds RUN neighbouring rows.
 
-    Warps exchange their maxima through shared memory, ordered by line, so that threads RUN lines apart would
-    all hit one bank. Renumbering the lines for the reduction makes them neighbours.
+    Warps exchange their maxima through shared memory, ordered by row, so that threads RUN rows apart would
+    all hit one bank. Renumbering the rows for the reduction makes them neighbours.
     """
     DOWN: tl.constexpr = blocks.shape[0]
     ACROSS: tl.constexpr = blocks.shape[1]
-    runs = tl.permute(tl.reshape(blocks, DOWN // RUN, RUN, ACROSS, blocks.shape[2]), 2, 1, 0, 3)
-    peaks = rounding.amax(tl.reshape(runs, DOWN * ACROSS, blocks.shape[2]), 1)
+    parts = tl.permute(tl.reshape(blocks, DOWN // RUN, RUN, ACROSS, blocks.shape[2]), 2, 1, 0, 3)
+    peaks = rounding.amax(tl.reshape(parts, DOWN * ACROSS, blocks.shape[2]), 1)
     return tl.reshape(tl.permute(tl.reshape(peaks, ACROSS, RUN, DOWN // RUN), 2, 1, 0), DOWN, ACROSS)
 
 
 @triton.jit
-def _offsets(strides, group, line, position):
+def _offsets(strides, group, row, position):
     return (
         group * strides[0]
-        + line.to(tl.int64)[:, None] * strides[1]
+        + row.to(tl.int64)[:, None] * strides[1]
         + position.to(tl.int64)[None, :] * strides[2]
     )
 
 
 @triton.jit
-def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.constexpr):
-    """Integer maxima are exact in any order, and NaN is the largest."""
+def _measure(x, out, group, first_row, end_row, SPEC: tl.constexpr, RUN: tl.constexpr):
+    """Raises the stored peaks to the tile's. Integer maxima are exact in any order, and NaN is largest."""
     peaks_ptr = out.peaks + group * out.peaks_stride
     if SPEC.peaks == "row":
-        line = first_line + tl.arange(0, x.shape[0])
+        row = first_row + tl.arange(0, x.shape[0])
         peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
-        tl.atomic_max(peaks_ptr + line, rounding.bits_of(peak), line < end_line, sem="relaxed")
+        tl.atomic_max(peaks_ptr + row, rounding.bits_of(peak), row < end_row, sem="relaxed")
     else:
         tl.atomic_max(
             peaks_ptr + tl.arange(0, 1),
@@ -200,25 +204,25 @@ def _measure(x, out, group, first_line, end_line, SPEC: tl.constexpr, RUN: tl.co
 
 
 @triton.jit
-def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.constexpr, RUN: tl.constexpr):
-    """Cast the lines of `x`, which start at position `first`."""
-    LINES: tl.constexpr = SPEC.block_rows
+def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constexpr, RUN: tl.constexpr):
+    """Cast the rows of `x`, which start at position `first`."""
+    BLOCK_ROWS: tl.constexpr = SPEC.block_rows
     SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
-    blocks = _to_blocks(x, LINES, SPAN)
-    down = first_line // LINES + tl.arange(0, blocks.shape[0])
+    blocks = _to_blocks(x, BLOCK_ROWS, SPAN)
+    down = first_row // BLOCK_ROWS + tl.arange(0, blocks.shape[0])
     across = first // SPAN + tl.arange(0, blocks.shape[1])
-    real = (down * LINES < end_line)[:, None]
+    real = (down * BLOCK_ROWS < end_row)[:, None]
 
     if SPEC.peaks != "":
         peaks_ptr = out.peaks + group * out.peaks_stride
         measured = tl.load(peaks_ptr + down[:, None], real, 0) if SPEC.peaks == "row" else tl.load(peaks_ptr)
         measured = measured.to(tl.float32, bitcast=True)
-    if LINES > 1 and LINES < x.shape[0]:
+    if BLOCK_ROWS > 1 and BLOCK_ROWS < x.shape[0]:
         # One axis at a time: Triton 3.6 reduces wrongly unless the lanes along an axis are evenly spaced.
-        squares = tl.reshape(blocks, blocks.shape[0], blocks.shape[1], LINES, SPAN)
+        squares = tl.reshape(blocks, blocks.shape[0], blocks.shape[1], BLOCK_ROWS, SPAN)
         peak = rounding.amax(rounding.amax(squares, 2 if RUN > 1 else 3), 2)
     elif SPEC.span:
-        peak = _block_peaks(blocks, RUN) if RUN > 1 and LINES == 1 else rounding.amax(blocks, 2)
+        peak = _block_peaks(blocks, RUN) if RUN > 1 and BLOCK_ROWS == 1 else rounding.amax(blocks, 2)
     else:
         peak = tl.broadcast_to(measured, blocks.shape[:2])
     if SPEC.rule == "nvfp4":
@@ -233,14 +237,14 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
     if SPEC.headroom:
         encode *= 0.75
 
-    line = first_line + tl.arange(0, x.shape[0])
+    row = first_row + tl.arange(0, x.shape[0])
     position = first + tl.arange(0, x.shape[1])
     noise = None
     if SPEC.stochastic:
         noise = rounding.uniform_noise(
-            tl.load(seed_ptr), SPEC.stream, group * out.stacked_lines + line, position
+            tl.load(seed_ptr), SPEC.stream, group * out.stacked_rows + row, position
         )
-        noise = _to_blocks(noise, LINES, SPAN)
+        noise = _to_blocks(noise, BLOCK_ROWS, SPAN)
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
         snapped = rounding.snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
@@ -252,45 +256,45 @@ def _encode(x, out, seed_ptr, group, first_line, end_line, first, SPEC: tl.const
     if not SPEC.decoded:
         scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
         tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])
-    _store(_from_blocks(values, LINES, SPAN), out, group, line, end_line, first, SPEC)
+    _store(_from_blocks(values, BLOCK_ROWS, SPAN), out, group, row, end_row, first, SPEC)
 
 
 @triton.jit
-def _store(values, out, group, line, end_line, first, SPEC: tl.constexpr):
+def _store(values, out, group, row, end_row, first, SPEC: tl.constexpr):
     length = out.length
     if SPEC.bits == 4 and not SPEC.decoded:
         even, odd = _pairs(values)
         values, first, length = even | (odd << 4), first // 2, (length + 1) // 2
-    length = (length + 15) // 16 * 16  # lines are padded, so the mask leaves 16-byte stores whole
-    line_ptr = out.data + group * out.data_strides[0] + line.to(tl.int64)[:, None] * out.data_strides[1]
+    length = (length + 15) // 16 * 16  # rows are padded, so the mask leaves 16-byte stores whole
+    row_ptr = out.data + group * out.data_strides[0] + row.to(tl.int64)[:, None] * out.data_strides[1]
     if SPEC.conversion != "":
         values, first, length = _convert(values, SPEC), first // 4, length // 4
-        line_ptr = line_ptr.to(tl.pointer_type(tl.int32))
+        row_ptr = row_ptr.to(tl.pointer_type(tl.int32))
     position = (first + tl.arange(0, values.shape[1]))[None, :]
-    inside = (line < end_line)[:, None] & (position < length)
-    tl.store(line_ptr + position.to(tl.int64) * out.data_strides[2], values, inside)
+    inside = (row < end_row)[:, None] & (position < length)
+    tl.store(row_ptr + position.to(tl.int64) * out.data_strides[2], values, inside)
 
 
 @triton.jit
-def cast_lines(
-    x, out, seed_ptr, group, first_line, end_line, first,
+def cast_rows(
+    x, out, seed_ptr, group, first_row, end_row, first,
     SPEC: tl.constexpr, MEASURE: tl.constexpr = False, RUN: tl.constexpr = 1,
 ):  # fmt: skip
     """Cast or measure `x` along its last axis, unless SPEC is None."""
     if SPEC is not None:
         if MEASURE:
-            _measure(_transform(x, SPEC), out, group, first_line, end_line, SPEC, RUN)
+            _measure(_transform(x, SPEC), out, group, first_row, end_row, SPEC, RUN)
         else:
-            _encode(_transform(x, SPEC), out, seed_ptr, group, first_line, end_line, first, SPEC, RUN)
+            _encode(_transform(x, SPEC), out, seed_ptr, group, first_row, end_row, first, SPEC, RUN)
 
 
 @triton.jit
 def cast_columns(
-    x, out, seed_ptr, group, first_line, end_line, first,
+    x, out, seed_ptr, group, first_row, end_row, first,
     SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
 ):  # fmt: skip
-    cast_lines(
-        tl.trans(x), out, seed_ptr, group, first_line, end_line, first, SPEC, MEASURE, TILE.thread_columns
+    cast_rows(
+        tl.trans(x), out, seed_ptr, group, first_row, end_row, first, SPEC, MEASURE, TILE.thread_columns
     )
 
 
@@ -299,7 +303,7 @@ def cast_tiles(
     x_ptr, strides, listed_ptr, tiles_ptr, tokens_ptr, seed_ptr, rows_out, columns_out, height, width, band,
     few, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MEASURE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """`x` is [G, height, width], or grouped rows if there are `tiles`.
+    """Casts `x`, which is [G, height, width], or grouped rows if there are `tiles`.
 
     With `few`, only the groups of the `listed` tiles are cast; one listed twice gets the same bytes twice.
     Programs walk down a band that is `band` tiles wide, then down the next.
@@ -318,7 +322,7 @@ def cast_tiles(
         group, row, end = locate(tiles_ptr, position)
     if (column < width) & (end > 0):
         x = load_tile(x_ptr + group * strides[0], strides[1:], tokens_ptr, row, end, column, width, TILE)
-        cast_lines(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
+        cast_rows(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
         cast_columns(x, columns_out, seed_ptr, group, column, width, position, COLUMNS, TILE, MEASURE)
 
 

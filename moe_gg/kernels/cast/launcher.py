@@ -5,7 +5,7 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ _CONVERSION = (
 
 
 class Output(NamedTuple):
-    """One cast: what the kernel is compiled for, where it writes, and those buffers as a result."""
+    """Holds one cast's compile-time constants, its buffers, and those buffers as a `Quantized`."""
 
     spec: Spec | None = None
     destination: Destination | None = None
@@ -51,7 +51,7 @@ def cast_rows(
     seed: Tensor | None = None,
     decoded: bool = False,
 ) -> tuple[Quantized | None, Quantized | None]:
-    """Grouped rows, or with `gather` the rows `x[plan.tokens]`, cast along either axis from one read."""
+    """Casts grouped rows, or with `gather` the rows `x[plan.tokens]`, along either axis from one read."""
     require_seed(seed, rows, columns)
     tokens = plan.tokens if gather else None
     shape = (x if tokens is None else tokens).shape[0], x.shape[1]
@@ -65,7 +65,7 @@ def cast_rows(
 def cast_weight(
     w: Tensor, cast: Cast, *, plan: Plan | None = None, seed: Tensor | None = None, decoded: bool = False
 ) -> Quantized:
-    """[G, N, K] with any strides, cast along K. Given a plan, groups with no rows may be left out."""
+    """Casts w [G, N, K] with any strides along K. Given a plan, it may skip the groups that have no rows."""
     require_seed(seed, cast)
     out = _allocate_weight(w, cast, decoded, is_transposed(w))
     _run(w, _stack(w, plan), seed, *((Output(), out) if is_transposed(w) else (out, Output())))
@@ -74,7 +74,7 @@ def cast_weight(
 
 
 def cast_weight_both(w: Tensor, casts: tuple[Cast, Cast], decoded: bool) -> list[Quantized | None]:
-    """`cast_weight` of w and of `w.mT`, from one read. Neither cast may be stochastic."""
+    """Does `cast_weight` for w and for `w.mT` from one read. Neither cast may be stochastic."""
     along = _allocate_weight(w, casts[0], decoded, is_transposed(w))
     across = _allocate_weight(w.mT, casts[1], decoded, not is_transposed(w))
     _run(w, _stack(w, None), None, *((across, along) if is_transposed(w) else (along, across)))
@@ -88,7 +88,7 @@ def _allocate_weight(w: Tensor, cast: Cast, decoded: bool, transposed: bool) -> 
 
 
 def _stack(w: Tensor, plan: Plan | None) -> _Source:
-    """Weights are read as they lie in memory, so the lines of transposed ones are the kernel's columns."""
+    """Weights are read as they lie in memory, so the kernel casts transposed ones along its columns."""
     stored = w.mT if is_transposed(w) else w
     G, height, width = stored.shape
     return _Source((G, height, width), stored.stride(), plan)
@@ -97,7 +97,7 @@ def _stack(w: Tensor, plan: Plan | None) -> _Source:
 def allocate_grouped(
     like: Tensor, shape: tuple[int, int], plan: Plan, cast: Cast | None, axis: int, decoded: bool = False
 ) -> Output:
-    """Empty buffers for the cast of grouped rows along `axis`, -1 or 0."""
+    """Allocates the buffers for a cast of grouped rows along `axis`, -1 or 0."""
     if cast is None:
         return Output()
     G, ends = plan.groups.shape[0], plan.groups[:, 1]
@@ -108,7 +108,7 @@ def allocate_grouped(
 
 
 def zero_undefined(q: Quantized, plan: Plan) -> None:
-    """Zero what follows the last group, which casts need not write and products never read."""
+    """Zero what follows the last group, which casts need not write and GEMMs never read."""
     assert q.scale is not None
     start = plan.groups[-1, 1 if q.axis == -1 else 3]
     for part, covered in (as_bytes(q.data), q.format.packing), (as_bytes(q.scale), q.format.span):
@@ -142,10 +142,11 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
 
 
 def _allocate(
-    x: Tensor, cast: Cast, layout: str, lines: tuple[int, int, int], decoded: bool, shape: Any, ends: Any
-) -> Output:
-    """`lines` counts the groups, the lines (of each weight, in a stack) and the elements of a line."""
-    groups, count, length = lines
+    x: Tensor, cast: Cast, layout: str, counts: tuple[int, int, int], decoded: bool, shape: tuple[int, ...],
+    ends: Tensor | None,
+) -> Output:  # fmt: skip
+    """`counts` are the groups, the rows (of each weight, in a stack) and the elements of a row."""
+    groups, count, length = counts
     stream = fallback.COLUMNS_STREAM if layout == "columns" else fallback.ROWS_STREAM
     format, spec = cast.format, _spec(cast, stream, decoded, target_of(x.device).capability)
     stack = () if layout in ("rows", "columns") else (groups,)
@@ -196,7 +197,7 @@ def _allocate(
 
 
 def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
-    """The fastest on an H100, of tiles from 16x256 to 128x128 that hold whole blocks."""
+    """Returns the fastest tile on an H100, of those from 16x256 to 128x128 that hold whole blocks."""
     if any(spec and spec.block_rows == 128 for spec in (rows, columns)):
         return Tile(128, 128, 8, 8)
     if columns and columns.span == 128:
@@ -205,7 +206,7 @@ def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
 
 
 def _run(x: Tensor, source: _Source, seed: Tensor | None, *outputs: Output) -> None:
-    """A pass that measures the maxima of lines or groups, if a scale needs them, and then the cast."""
+    """Launches the cast, after a pass that measures each row's or group's maximum if a scale needs it."""
     (stack, height, width), strides, plan, tiles, tokens = source
     listed, few = None if plan is None else plan.tiles, False
     # Where rows are few, the plan's tiles name the groups worth casting, at most an eighth of them twice.

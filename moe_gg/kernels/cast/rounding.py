@@ -1,6 +1,6 @@
 """Scales, rounding and element codes inside kernels. Elementwise and reductions only, so Gluon can call it.
 
-Each function has its counterpart in `cast_fallbacks.py`, and gives the same bits.
+Each function has its counterpart in `fallback.py`, and gives the same bits.
 """
 
 from moe_gg.kernels.cast import fallback
@@ -23,7 +23,7 @@ def float_of(bits):
 
 @triton.jit
 def widen(x):
-    if INTERPRETED and x.dtype == tl.bfloat16:  # it misreads subnormals
+    if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter misreads subnormals
         return float_of(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     else:
         return x.to(tl.float32)
@@ -48,7 +48,7 @@ def larger(a, b):
 @triton.jit
 def amax(x, axis: tl.constexpr):
     """The largest magnitude along `axis`, or NaN if there is one."""
-    if INTERPRETED:  # its general reduction is a Python loop, and its maximum skips NaN
+    if INTERPRETED:  # the interpreter's general reduction is a Python loop, and its maximum skips NaN
         return float_of(tl.max(bits_of(x) & 0x7FFFFFFF, axis))
     else:
         return tl.reduce(tl.abs(x), axis, larger)
@@ -66,7 +66,7 @@ def reciprocal(x):
 
 @triton.jit
 def divide(a, b, inverse):
-    """a / b, likewise, given `inverse = 1 / b`."""
+    """a / b, correctly rounded where all are normal, given `inverse = 1 / b`."""
     if INTERPRETED:
         return tl.div_rn(a, b)
     else:
@@ -125,7 +125,7 @@ def snap(x, noise, LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, MANTISS
 
 @triton.jit
 def code_of(value, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr, BITS: tl.constexpr):
-    """The unsigned code of a value on the grid. Scaled so, the grid's subnormals are fp32's."""
+    """Returns the unsigned code of a value on the grid, by scaling the grid's subnormals onto fp32's."""
     aligned = bits_of(value * (SMALLEST_SCALE / SMALLEST_NORMAL))
     return ((aligned >> (23 - MANTISSA_BITS)) & (2 ** (BITS - 1) - 1)).to(tl.uint8)
 
@@ -143,7 +143,7 @@ def fp8_blocks(x, axis: tl.constexpr):
     """
     encode, decode = fp32_scales(amax(x, axis), 448.0, False)
     x *= tl.expand_dims(encode, axis)
-    if INTERPRETED:  # its conversion loses carries
+    if INTERPRETED:  # the interpreter's conversion loses carries
         codes = code_of(snap(x, None, 448.0, 2.0**-6, 3), 2.0**-6, 3, 8) | sign_of(x, 8)
         return codes.to(tl.float8e4nv, bitcast=True), decode
     else:
@@ -159,9 +159,9 @@ def mix(h):
 
 
 @triton.jit
-def uniform_noise(seed, STREAM: tl.constexpr, line, position):
-    """Whole numbers in [-2^15, 2^15), for one multiply-add each where Philox takes dozens."""
+def uniform_noise(seed, STREAM: tl.constexpr, row, position):
+    """Hashes to whole numbers in [-2^15, 2^15), with one multiply-add each where Philox takes dozens."""
     key = mix(mix(seed >> 32) ^ seed.to(tl.uint32) ^ STREAM)
-    slope = mix(line.to(tl.uint32) ^ key)
+    slope = mix(row.to(tl.uint32) ^ key)
     hashed = slope[:, None] * (mix(position.to(tl.uint32) ^ mix(key)) >> 1)[None, :] + mix(slope)[:, None]
     return float_of((hashed >> 16) + 0x4B000000) - (2.0**23 + 2.0**15)

@@ -14,19 +14,19 @@ _E2M1 = ELEMENTS["e2m1"]
 # Steps from the scale that takes a block's maximum to 6. Four or five above it, the maximum goes to 4.
 # On Gaussian weights no search gives 20.4 dB, these give 21.7, and all from -2 to 6 give 21.8.
 _NVFP4_STEPS = (-1, 0, 1, 4, 5)
-_NVFP4_TOP = 256.0  # that scale for a line's largest block, which leaves room for the steps above it
+_NVFP4_TOP = 256.0  # that scale for an output channel's largest block; it leaves room for the steps above
 
 
 def cast_searched(w: Tensor, format: Format) -> Quantized:
-    """[G, N, K] in NVFP4, with a global scale for each line, or in MXFP4. K is even."""
+    """Casts w [G, N, K] to MXFP4, or to NVFP4 with a global scale for each output channel. K is even."""
     K, factor = w.shape[-1], None
-    lines = F.pad(w.float().contiguous(), (0, -K % format.span))
+    rows = F.pad(w.float().contiguous(), (0, -K % format.span))
     if format.scale_rule == "nvfp4":
-        factor = (lines.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)).clamp(
+        factor = (rows.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)).clamp(
             min=fallback.SMALLEST_GLOBAL_SCALE
         )
-        lines = lines / factor[..., None]
-    blocks = lines.unflatten(-1, (-1, format.span))
+        rows = rows / factor[..., None]
+    blocks = rows.unflatten(-1, (-1, format.span))
     sizes = blocks.abs()
     peaks = sizes.amax(-1)
     candidates = _mxfp4_scales(peaks) if factor is None else _nvfp4_scales(peaks)
@@ -49,7 +49,7 @@ def _mxfp4_scales(peaks: Tensor) -> list[Tensor]:
 
 
 def _error(sizes: Tensor, scale: Tensor) -> Tensor:
-    """The norm of what each block loses. It rounds as `fallback.snap` does, in half the memory passes."""
+    """Returns the norm of each block's error. It rounds as `fallback.snap` does, in half the passes."""
     exact = sizes / scale[..., None]
     rounded = exact.clamp(max=_E2M1.largest)
     binade = fallback.power_of_two(rounded).clamp_(min=_E2M1.smallest_normal)

@@ -1,1 +1,1 @@
-"""What follows a product: the bias, the activation and its derivative, and casts of those."""
+"""What follows a GEMM: the bias, the activation and its derivative, and casts of those."""

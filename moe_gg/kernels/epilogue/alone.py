@@ -1,6 +1,4 @@
-"""The activation and its derivative as steps of their own, for products that have no such epilogue."""
-
-from typing import Any
+"""The activation and its derivative as steps of their own, for GEMMs that have no such epilogue."""
 
 from torch import Tensor
 
@@ -38,7 +36,7 @@ def _activate_backward(da_ptr, end_ptr, io, ACT: tl.constexpr, ROWS: tl.constexp
 
 
 def finish(y: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """The rest of an epilogue, for a contiguous product y that has its bias."""
+    """Runs the activation or its derivative on a GEMM's contiguous result y, which already has its bias."""
     activation, h = epilogue.activation, epilogue.h
     if activation is None:
         return Outputs(y)
@@ -49,7 +47,7 @@ def finish(y: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs
     if h is None:
         a = y.new_empty(y.shape[0], y.shape[1] // (1 + activation.gated))
         kernel, out = _activate, Outputs(y if epilogue.keep else None, a)
-        arguments: Any = plan.ends[-1], tiles.Buffers(a.shape[1], a=a, h=y)
+        arguments: tuple[object, ...] = plan.ends[-1], tiles.Buffers(a.shape[1], a=a, h=y)
     else:
         work = tiles.tile_work(y, y.shape[0], y.shape[1], plan, epilogue, _COLUMNS)
         kernel, out, arguments = _activate_backward, work.outputs, (y, plan.ends[-1], work.io)

@@ -3,25 +3,24 @@
 Their fallback is `finish_torch` followed by `cast_rows_torch`.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from moe_gg.kernels.cast.kernel import Tile, cast_columns, cast_lines, load_tile, locate
+from moe_gg.formats import FORMATS
+from moe_gg.kernels.cast.kernel import Tile, cast_columns, cast_rows, load_tile, locate
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.cast.rounding import rounded, widen
 from moe_gg.kernels.epilogue import tiles
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.plan import Plan
-from moe_gg.recipe import PRESETS
+from moe_gg.recipe import Cast
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
 
 _FORWARD_TILE = Tile(32, 128, 2, 16)
 _BACKWARD_TILE = Tile(128, 128, 8, 8)
-_FP8: Any = PRESETS["fp8"].wgrad
+_FP8, _FP8_SQUARES = Cast(FORMATS["fp8"]), Cast(FORMATS["fp8_128x128"])
 
 
 @triton.jit
@@ -41,11 +40,11 @@ def _activate_cast(h_ptr, end_ptr, out, width, ACT: tl.constexpr, SPEC: tl.const
     end = tl.load(end_ptr)
     gate, up = _load_h(h_ptr, row, end, column, width, ACT, TILE)
     a = rounded(tiles.activation_value(gate, up, ACT), h_ptr.dtype.element_ty)
-    cast_lines(a, out, None, 0, row, end, column, SPEC)
+    cast_rows(a, out, None, 0, row, end, column, SPEC)
 
 
 def activate(h: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """The rows of the activation of a contiguous h."""
+    """Computes the activation of a contiguous h, and casts it along its rows."""
     activation, casts, tile = epilogue.activation, epilogue.casts, _FORWARD_TILE
     assert activation is not None
     R, F = h.shape[0], h.shape[1] // (1 + activation.gated)
@@ -75,12 +74,12 @@ def _activate_backward_cast(
         cast_columns(rounded(a, dtype), a_columns, None, group, column, width, position, A_COLUMNS, TILE)
         for half in tl.static_range(1 + ACT.gated):
             dh, first = rounded(d_up if half else d_gate, dtype), half * width + column
-            cast_lines(dh, dh_rows, None, group, row, end, first, DH_ROWS)
+            cast_rows(dh, dh_rows, None, group, row, end, first, DH_ROWS)
             cast_columns(dh, dh_columns, None, group, first, (half + 1) * width, position, DH_COLUMNS, TILE)
 
 
 def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """From one read of contiguous da and h: dh if kept, its two casts, that of p * a, and the parts of dp."""
+    """Reads contiguous da and h once. Returns dh if kept, dh's two casts, p * a's cast and dp's parts."""
     (R, F), tile, (_, _, activation, keep, casts, h, p, _) = da.shape, _BACKWARD_TILE, epilogue
     assert activation is not None and h is not None
     io = tiles.Buffers(F, torch.empty_like(h) if keep else None, h=h)
@@ -92,8 +91,8 @@ def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target
     )
     grid = (plan.tiles.shape[0] * cdiv(F, tile.columns),)
     arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
-    square = casts.a == _FP8.right
-    usual = activation.gated and casts[:3] == (_FP8.right if square else _FP8.left, _FP8.left, _FP8.left)
+    square = casts.a == _FP8_SQUARES
+    usual = activation.gated and casts[:3] == (_FP8_SQUARES if square else _FP8, _FP8, _FP8)
     if target.gluon and usual and all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h)):
         from moe_gg.kernels.epilogue import sm90
 

@@ -33,7 +33,7 @@ def _slope(g: Tensor, activation: Activation) -> Tensor:
 
 
 def _gradient(da: Tensor, h: Tensor, activation: Activation) -> Tensor:
-    """dh, written out so that it traces inside a backward pass."""
+    """Computes dh by an explicit formula, so that it can be traced inside a backward pass."""
     limit = float("inf") if activation.limit is None else activation.limit
     gate, up = activation._split(h) if activation.gated else (h, h)
     d_gate = torch.where(gate > limit, 0, da * _slope(gate, activation))

@@ -1,4 +1,4 @@
-"""What a caller wants done with a product, and what it gets."""
+"""Describes the epilogue that a caller asks of a GEMM, and its outputs."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from moe_gg.recipe import Cast
 
 
 class Casts(NamedTuple):
-    """Casts of the results. A step that can make them on its way does; the others are the caller's."""
+    """The casts wanted of the results. A kernel makes those that it can fuse, and the caller the rest."""
 
     a: Cast | None = None  # along its rows in forward, and along its columns in backward
     dh_rows: Cast | None = None
@@ -19,14 +19,14 @@ class Casts(NamedTuple):
 
 
 class Update(NamedTuple):
-    """`u[rows of g] @ b[g].T`, which joins a product as further steps of its contraction, with no scale."""
+    """A LoRA's term `u[rows of g] @ b[g].T`, which a GEMM adds unscaled as extra steps of its main loop."""
 
     u: Tensor  # [R, r]
     b: Tensor  # [G, N, r]
 
 
 class Epilogue(NamedTuple):
-    """With an activation, the product is h; or, given `h`, it is the activation's gradient da."""
+    """Says what follows a GEMM. With an activation the GEMM computes h or, if `h` is given, da."""
 
     dtype: torch.dtype
     bias: Tensor | None = None  # [G, N]
@@ -45,19 +45,19 @@ class Epilogue(NamedTuple):
         return Epilogue(self.dtype, self.bias, update=self.update)
 
     def casts_by_tile(self, h_width: int) -> bool:
-        """Whether there are casts, they need nothing beyond a tile, and none holds gates and partners."""
+        """Whether there are casts, each needs only one tile, and no block mixes gate and up columns."""
         casts, activation = [cast for cast in self.casts[:3] if cast], self.activation
         if not casts or not activation or (activation.gated and (activation.interleaved or h_width % 256)):
             return False
         return all(cast.format.span in (32, 128) and not (cast.stochastic or cast.hadamard) for cast in casts)
 
     def tile_cast(self, h_width: int) -> Cast | None:
-        """In forward, the activation's cast, if the product's own tiles could make it."""
+        """Returns the cast of the activation in forward, if the GEMM's own tiles could make it."""
         return self.casts.a if self.h is None and self.casts_by_tile(h_width) else None
 
 
 class Outputs(NamedTuple):
-    y: Any  # the product, h or dh; None if it was not to be kept
+    y: Any  # the GEMM's result, h or dh; None if it was not to be kept
     a: Any = None  # the activation, in backward times p; it may have been cast
     dp: Any = None  # partial sums, by row
     dh_casts: tuple[Any, Any] | None = None  # along rows and along columns, if they were made

@@ -74,7 +74,7 @@ def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
 def activate_backward_cast(
     da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: gl.constexpr, SQUARE: gl.constexpr
 ):
-    """For a gated activation, in SQUARE blocks or by column. A step's results replace its shared inputs."""
+    """Takes a gated activation, cast in SQUARE blocks or by column. Results overwrite the shared inputs."""
     width, across = io.width, io.width // _SIDE
     position, block = gl.program_id(0) // across * _SIDE, gl.program_id(0) % across
     column = block * _SIDE

@@ -1,15 +1,15 @@
-"""What happens to a tile of a product before it reaches memory: bias, the activation, and its derivative.
+"""Finishes a GEMM's tile before it reaches memory: the bias, the activation, and its derivative.
 
 The portable kernels, the Gluon kernels and the stand-alone activation steps all call these functions, so they
 create no tensor from nothing: Gluon would need its layout. Each takes
 
-- `value`, fp32 [rows, columns], and `up`, its partner if `value` is a gate and None otherwise;
+- `value`, fp32 [rows, columns], and `up`: the up columns if `value` holds gate columns, and otherwise None;
 - `place`: the group, the row numbers, the group's end row, the column numbers, and the number of that
   block of columns;
 - `io`, a `Buffers`, and `ACT`, an `Activation` or None.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.language import INTERPRETED, narrow
 from moe_gg.kernels.permute import gather_rows
 from moe_gg.kernels.plan import Plan
-from moe_gg.runtime import tl, triton
+from moe_gg.runtime import TritonKernel, tl, triton
 from moe_gg.runtime.launch import cdiv
 
 
@@ -27,7 +27,7 @@ class Buffers(NamedTuple):
     """Contiguous tensors that an epilogue reads or writes; None for those it does not."""
 
     width: int  # N, or F where there is an activation
-    y: Tensor | None = None  # the product, h, or dh
+    y: Tensor | None = None  # the GEMM's result, h, or dh
     a: Tensor | None = None  # the activation; in backward, times p
     bias: Tensor | None = None
     h: Tensor | None = None
@@ -38,13 +38,13 @@ class Buffers(NamedTuple):
 class TileWork(NamedTuple):
     """An `Epilogue` as a kernel takes it."""
 
-    function: Any
+    function: TritonKernel
     io: Buffers
     activation: Activation | None = None
 
     @property
     def paired(self) -> bool:
-        """Whether the product's columns are gates and their partners."""
+        """Whether the GEMM's columns are pairs of gate and up."""
         return self.function is activate and self.activation is not None and self.activation.gated
 
     @property
@@ -53,7 +53,7 @@ class TileWork(NamedTuple):
 
 
 def tile_work(like: Tensor, M: int, N: int, plan: Plan, epilogue: Epilogue, columns: int) -> TileWork:
-    """Room for the results of an [M, N] product. The derivative is called on `columns` at a time."""
+    """Allocates the results of an [M, N] GEMM. The derivative is called on `columns` columns at a time."""
     dtype, bias, activation, keep, _, h, p, _ = epilogue
     if h is not None:
         io = Buffers(N, torch.empty_like(h), h.new_empty(M, N), h=h)
@@ -67,7 +67,7 @@ def tile_work(like: Tensor, M: int, N: int, plan: Plan, epilogue: Epilogue, colu
 
 
 def with_router_weights(io: Buffers, p: Tensor | None, plan: Plan, columns: int) -> Buffers:
-    """`io` with p by row, and room for one part of dp for every `columns` columns."""
+    """Adds to `io` the router's weights by row, and room for a part of dp for every `columns` columns."""
     if p is None or plan.slots is None:
         return io
     p_R1 = gather_rows(p.reshape(-1, 1), plan.slots, plan)
@@ -87,7 +87,7 @@ def _sigmoid(x, FACTOR: tl.constexpr):
 
 @triton.jit
 def _curve(g, ACT: tl.constexpr):
-    """The gate's function and its slope."""
+    """Returns the activation's function of g, and its slope."""
     clamped = g
     if ACT.limit is not None:
         clamped = tl.where(g > ACT.limit, ACT.limit, g)
@@ -149,7 +149,7 @@ def activation_gradients(da, gate, up, ACT: tl.constexpr):
 
 @triton.jit
 def gate_offsets(rows, columns, width, ACT: tl.constexpr):
-    """Where gates lie in a contiguous h, and how far on their partners are."""
+    """Returns the offsets of gate values in a contiguous h, and the distance to their up values."""
     if not ACT.gated:
         return rows.to(tl.int64) * width + columns, 0
     elif ACT.interleaved:
@@ -205,7 +205,7 @@ def activate(value, up, place, io, ACT: tl.constexpr):
 
 @triton.jit
 def load_h(place, io, ACT: tl.constexpr):
-    """Gates and their partners; ungated, h twice."""
+    """Loads h's gate and up values; if ungated, h twice."""
     rows, columns, mask = spread(place, io.width)
     offsets, gap = gate_offsets(rows, columns, io.width, ACT)
     gate = tl.load(io.h + offsets, mask, 0.0)
@@ -250,7 +250,7 @@ def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
 
 @triton.jit
 def activate_backward(value, loaded, place, io, ACT: tl.constexpr):
-    """`loaded` holds this place's gates, their partners and p, if the caller has fetched them ahead."""
+    """`loaded` holds this place's gate values, up values and p, if the caller has prefetched them."""
     gate, up, p = load_h(place, io, ACT) + (load_p(place[1], place[2], io),) if loaded is None else loaded
     a, d_gate, d_up = differentiate(value, gate.to(tl.float32), up.to(tl.float32), place, io, ACT, p)
     store_gradients(a, d_gate, d_up, place, io, ACT)

@@ -1,1 +1,1 @@
-"""Grouped products. `products.py` has the two ways in, and `select.py` says who computes them."""
+"""Grouped GEMMs. `grouped.py` has the entry points, `gemm` and `wgrad`, and `select.py` picks the kernel."""

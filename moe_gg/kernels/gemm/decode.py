@@ -1,4 +1,4 @@
-"""How the scaled products read an operand: its pointers and strides, and its tiles, decoded or not.
+"""How the scaled GEMMs read an operand: its pointers and strides, and its tiles, decoded or not.
 
 In here an operand is a matrix [outer, k] per group, where k is the contracted axis.
 """
@@ -29,7 +29,7 @@ class Coding:
     scale_k: int = 0
     # A scale multiplies each "element", all those of a "tile", each "step"'s sum, or the "end" result.
     scaled_at: str = "never"
-    factors: int = 0  # axes of the global scale: none, one for each group, or also one for each stored line
+    factors: int = 0  # axes of the global scale: 0 if none, 1 if by group, 2 if also by output channel
     aligned: bool = True  # whether tiles start at multiples of their extent along the outer axis
     mask_outer: bool = True  # whether a tile can cross the end of that axis
     mask_k: bool = True
@@ -49,7 +49,7 @@ class Pointers(NamedTuple):
     scale_k_stride: int
     factor: Tensor  # the global scale
     factor_stride: int
-    factor_line_stride: int
+    factor_channel_stride: int
 
 
 class Window(NamedTuple):
@@ -100,14 +100,14 @@ def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers
 
 
 def in_words(q: Quantized) -> bool:
-    """Whether its lines are bytes that make aligned words: only so does Triton move them at full width."""
+    """Whether q's rows are bytes that form aligned words, as Triton needs to load them at full width."""
     t = q.data if q.axis == -1 else q.data.mT
     *strides, last = t.stride()
     return t.itemsize == 1 and last == 1 and math.gcd(t.data_ptr(), t.shape[-1], *strides) % 4 == 0
 
 
 def in_pairs(source: Pointers, crosswise: bool) -> Pointers:
-    """fp8 that is `in_words`, as items of two elements. Like bytes of fp4, they decode to one register."""
+    """Views fp8 that is `in_words` as items of two elements. Each decodes to a register, as fp4 bytes do."""
     data = source.data.mT.view(torch.uint16).mT if crosswise else source.data.view(torch.uint16)
     group, outer, k = _strides(data, False)
     return source._replace(data=data, group_stride=group, outer_stride=outer, k_stride=k)
@@ -179,7 +179,7 @@ _TIMES_FP32 = tl.constexpr(
 
 @triton.jit
 def _scale_e2m1(raw, scales, DTYPE: tl.constexpr):
-    """Bytes [L, R] times a scale for each, as [L, 2R]."""
+    """Decodes bytes of E2M1 [L, R], each times its scale, to [L, 2R]."""
     code = raw.to(tl.uint32)
     if DTYPE == tl.bfloat16:
         if scales.dtype == tl.bfloat16:
@@ -197,7 +197,7 @@ def _scale_e2m1(raw, scales, DTYPE: tl.constexpr):
 
 @triton.jit
 def _scale_int4(raw, scales):
-    """The same for int4, in fp32. A code in the low bits of 2^23 spares a conversion."""
+    """Does `_scale_e2m1` for int4, in fp32. A code in the low bits of 2^23 spares a conversion."""
     code = raw.to(tl.uint32)
     even = ((code & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
     odd = ((code >> 4 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
@@ -221,7 +221,7 @@ _SCALED_E4M3_PAIR = tl.constexpr("""{
 
 @triton.jit
 def _scale_e4m3_pairs(raw, scales):
-    """The same for pairs of E4M3 and one fp32 scale. Each value is rounded to bf16."""
+    """Does `_scale_e2m1` for pairs of E4M3 under one fp32 scale. Each value is rounded to bf16."""
     code = raw.to(tl.uint32)
     if INTERPRETED:
         values = _widen_fp8(tl.join(code, code >> 8).to(tl.uint8), False, tl.float32) * scales[:, :, None]
@@ -241,23 +241,23 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
         base, strides = op.data + w.group * op.group_stride, (op.outer_stride, op.k_stride)
     SHARING: tl.constexpr = (C.scale_k if C.crosswise else C.scale_outer) if SCALES else 1
     PER: tl.constexpr = (C.scale_outer if C.crosswise else C.scale_k) if SCALES else C.packing
-    LINES: tl.constexpr = K if C.crosswise else OUTER
-    RUN: tl.constexpr = OUTER if C.crosswise else K
+    ROWS: tl.constexpr = K if C.crosswise else OUTER
+    COLUMNS: tl.constexpr = OUTER if C.crosswise else K
     if C.crosswise:
         box, strides = (w.k + k, w.k_end, w.outer, w.outer_end), (strides[1], strides[0])
     else:
         box = w.outer, w.outer_end, w.k + k, w.k_end
 
-    lines, inside = box[0] + tl.arange(0, LINES)[:, None], tl.full([1, 1], True, tl.int1)
-    offsets = (lines // SHARING).to(tl.int64) * strides[0]
+    rows, inside = box[0] + tl.arange(0, ROWS)[:, None], tl.full([1, 1], True, tl.int1)
+    offsets = (rows // SHARING).to(tl.int64) * strides[0]
     if C.mask_k if C.crosswise else C.mask_outer:
-        inside &= lines < box[1]
+        inside &= rows < box[1]
     WORDS: tl.constexpr = C.in_words and not SCALES
     PARTS: tl.constexpr = 32 // base.dtype.element_ty.primitive_bitwidth if WORDS else 1
     ITEM: tl.constexpr = PARTS * PER
     pointers = base + offsets
     if PER != 0:
-        items = box[2] // ITEM + tl.arange(0, (RUN + ITEM - 1) // ITEM)[None, :]
+        items = box[2] // ITEM + tl.arange(0, (COLUMNS + ITEM - 1) // ITEM)[None, :]
         if WORDS:
             pointers = pointers.to(tl.pointer_type(tl.uint32)) + items
         else:
@@ -288,23 +288,23 @@ def stored_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr)
 
 @triton.jit
 def stored_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr):
-    """That tile's block scales, as they are stored but with a row for each line."""
+    """Loads the block scales of `stored_tile`'s tile undecoded, repeated for each row that shares them."""
     return _stored(op, w, k, C, OUTER, K, True)
 
 
 @triton.jit
-def line_factors(op, group, first, end, LINES: tl.constexpr):
-    lines = first + tl.arange(0, LINES)
-    return tl.load(op.factor + group * op.factor_stride + lines * op.factor_line_stride, lines < end, 0.0)
+def channel_factors(op, group, first, end, ROWS: tl.constexpr):
+    rows = first + tl.arange(0, ROWS)
+    return tl.load(op.factor + group * op.factor_stride + rows * op.factor_channel_stride, rows < end, 0.0)
 
 
 @triton.jit
 def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
-    """That tile's values, [OUTER, K]. Scales that multiply sums are left out."""
+    """Loads a tile's values, [OUTER, K]. Scales that multiply sums are left out."""
     raw = stored_tile(op, w, k, C, OUTER, K)
     FACTORS: tl.constexpr = C.crosswise and C.factors == 2
     if FACTORS:
-        factors = line_factors(op, w.group, w.k + k, w.k_end, K)[:, None]
+        factors = channel_factors(op, w.group, w.k + k, w.k_end, K)[:, None]
     if C.element == "plain":
         values = raw.to(DTYPE)
     elif C.scaled_at == "tile":
@@ -331,7 +331,7 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
 
 @triton.jit
 def sum_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr):
-    """The fp32 scales of that tile's sums: [OUTER], or [1] where one block holds the whole tile."""
+    """Loads the fp32 scales of a tile's sums: [OUTER], or [1] where one block holds the whole tile."""
     scale = op.scale + w.group * op.scale_group_stride
     if C.scale_k != 0:
         scale += tl.cast((w.k + k) // C.scale_k, tl.int64) * op.scale_k_stride
@@ -340,6 +340,6 @@ def sum_scales(op, w, k, C: tl.constexpr, OUTER: tl.constexpr):
     elif C.aligned and C.scale_outer >= OUTER:
         return tl.load(scale + (w.outer // C.scale_outer).to(tl.int64) * op.scale_outer_stride)[None]
     else:
-        lines = w.outer + tl.arange(0, OUTER)
-        scale += (lines // C.scale_outer).to(tl.int64) * op.scale_outer_stride
-        return tl.load(scale, lines < w.outer_end, 0.0) if C.mask_outer else tl.load(scale)
+        rows = w.outer + tl.arange(0, OUTER)
+        scale += (rows // C.scale_outer).to(tl.int64) * op.scale_outer_stride
+        return tl.load(scale, rows < w.outer_end, 0.0) if C.mask_outer else tl.load(scale)

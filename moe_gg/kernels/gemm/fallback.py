@@ -1,8 +1,7 @@
-"""The two products in plain torch: its grouped product in bf16, and a registered loop for other dtypes."""
+"""`gemm` and `wgrad` in plain torch: `torch._grouped_mm` in bf16, and a registered loop for other dtypes."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from moe_gg.formats import Quantized, pieces, stored_values
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.gemm.operands import Operand, factor_of, line_factors
+from moe_gg.kernels.gemm.operands import Operand, channel_factors, factor_of
 from moe_gg.kernels.language import wide
 from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
 from moe_gg.runtime.op import Op
@@ -35,25 +34,22 @@ def _looped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 @_looped_mm.register_fake
 def _looped_mm_result(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return (
-        a.new_empty(a.shape[0], b.shape[2])
-        if b.ndim == 3
-        else a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
-    )
+    shape = (a.shape[0], b.shape[2]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[1])
+    return a.new_empty(shape)
 
 
-def _flops(a: torch.Size, b: torch.Size, *_: Any, **__: Any) -> int:
-    """Whichever axis is ragged, the work is that of a plain product; of a batch, if both have three axes."""
+def _flops(a: torch.Size, b: torch.Size, *_: object, **__: object) -> int:
+    """Counts a plain GEMM's FLOPs whichever axis is ragged, or a batched one's if both have three axes."""
     return 2 * a[-2] * a[-1] * b[-1] * (a[0] if len(a) == len(b) == 3 else 1)
 
 
-for _product in torch.ops.moe_gg.looped_mm, grouped_mm_op:
-    if _product not in flop_registry:  # torch counts nothing for its own, as yet
-        register_flop_formula(_product)(_flops)
+for _op in torch.ops.moe_gg.looped_mm, grouped_mm_op:
+    if _op not in flop_registry:  # torch counts nothing for its own, as yet
+        register_flop_formula(_op)(_flops)
 
 
 def _widening_mm(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
-    """`_rows_product` for a weight that is narrower than `a`, and is never whole in a's dtype."""
+    """Does `_grouped_rows` for a weight narrower than `a`, widening it a piece at a time to save memory."""
     out = a.new_empty(a.shape[0], w.shape[-2])
     for cut in pieces(w.shape, -2, 2):  # even, since the axis may be packed
         piece = w[..., cut, :] if isinstance(w, Tensor) else stored_values(w, cut)
@@ -77,7 +73,7 @@ def _is_native(a: Tensor, b: Tensor, ends: Tensor) -> bool:
 
 
 def dense(t: Tensor) -> Tensor:
-    """`t.contiguous()`, which Inductor would drop, and then give `grouped_mm` a layout that it refuses."""
+    """Does `t.contiguous()`. Inductor would drop that, and give `grouped_mm` a layout that it refuses."""
     if not torch.compiler.is_compiling():
         return t.contiguous()
     # Not `as_strided`, with which torch 2.11's Inductor forgets a slice's offset.
@@ -98,7 +94,7 @@ def _ends(plan: Plan) -> Tensor:
     return plan.ends.clone(memory_format=torch.contiguous_format)
 
 
-def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
+def _grouped_rows(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     """`a[rows of g] @ w[g].T`, less any global scale of w. Later rows hold anything."""
     if isinstance(w, Quantized) or w.dtype != a.dtype or w.ndim == 2:
         return (_WIDENING.registered if torch.compiler.is_compiling() else _widening_mm)(a, w, ends)
@@ -108,7 +104,7 @@ def _rows_product(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
     return grouped_mm(_aligned(a, -K % 8), _aligned(w, -K % 8, -N % 8).mT, ends)[:, :N]
 
 
-def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+def _grouped_wgrad(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     """`dy[rows of g].T @ x[rows of g]`. An empty group's result holds anything."""
     if not _is_native(dy, x, ends):
         return _looped_mm(dy.T, x, ends)
@@ -117,7 +113,7 @@ def _contraction_product(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
 
 
 def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
-    """bf16 where it holds both operands' elements and scales. Only int4 times its scale is then rounded."""
+    """Returns bf16 if it holds both operands' elements and scales. Only int4 times its scale then rounds."""
     dtypes = [out_dtype, *(t.values.scale.dtype if t.is_stored else t.data.dtype for t in operands)]  # type: ignore[union-attr]
     if torch.float64 in dtypes:
         return torch.float64
@@ -125,31 +121,33 @@ def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
 
 
 def _unscaled(w: Quantized) -> Quantized:
-    """A weight whose values are its stored ones: still transformed, and without `global_scale`."""
+    """Returns w with its stored values as its values: still transformed, and without `global_scale`."""
     shape = (*w.shape[:-1], w.length) if w.hadamard else w.shape
     return replace(w, global_scale=None, hadamard=None, shape=shape)
 
 
 def _by_row(values: Tensor, plan: Plan, num_rows: int) -> Tensor:
-    """Each row's group's values, from [G, n] or from [1, n] for all."""
+    """Gives each row the values of its group, from [G, n] or from one [1, n] for all groups."""
     return values.expand(plan.groups.shape[0], -1)[row_groups(plan, num_rows)[0]]
 
 
-def _decoded(a: Operand, w: Operand, plan: Plan, out_dtype: torch.dtype) -> tuple[Tensor, Any, Tensor | None]:
-    """The operands of `_rows_product`, and what is left to multiply its result by: [G, N] or [G, 1]."""
+def _decoded(
+    a: Operand, w: Operand, plan: Plan, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | Quantized, Tensor | None]:
+    """Returns the operands of `_grouped_rows`, and the factor left for its result: [G, N] or [G, 1]."""
     x, weight = a.data, w.values if w.is_stored else w.data
-    by_group, by_line = factor_of(a, w), line_factors(w)
+    by_group, by_channel = factor_of(a, w), channel_factors(w)
     factor = None if by_group is None else by_group[:, None]
     if not (a.is_stored or w.is_stored):
         return x, weight, factor
     dtype = _exact_dtype(out_dtype, a, w)
     x = stored_values(a.values) if isinstance(a.values, Quantized) else x
-    if by_line is not None and isinstance(weight, Quantized) and weight.axis != -1:
-        # Its lines are contracted, so their factors go to x.
+    if by_channel is not None and isinstance(weight, Quantized) and weight.axis != -1:
+        # The weight's output channels are contracted, so their factors go to x.
         dtype = torch.promote_types(dtype, torch.float32)
-        x = x.to(dtype) * _by_row(by_line, plan, x.shape[0])
-    elif by_line is not None:
-        factor = by_line if factor is None else factor * by_line
+        x = x.to(dtype) * _by_row(by_channel, plan, x.shape[0])
+    elif by_channel is not None:
+        factor = by_channel if factor is None else factor * by_channel
     if dtype == torch.bfloat16:
         weight = weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)
         weight = weight.expand(plan.groups.shape[0], -1, -1)
@@ -164,11 +162,11 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         # As one more column the bias is added before rounding, which keeps a ReLU's sign right.
         x, weight = F.pad(x, (0, 1), value=1), torch.cat([weight, bias[..., None].to(weight.dtype)], 2)
         bias = None
-    y = _rows_product(x, weight, ends)
+    y = _grouped_rows(x, weight, ends)
     if factor is not None:
         y = y * _by_row(factor, plan, y.shape[0])
     if epilogue.update is not None:
-        y = wide(y) + _rows_product(*epilogue.update, ends)
+        y = wide(y) + _grouped_rows(*epilogue.update, ends)
     if bias is not None:
         y = y + _by_row(bias, plan, y.shape[0])
     return Outputs(y.to(epilogue.dtype).contiguous())
@@ -180,9 +178,9 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype) -> Tensor:
         casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t, _ in (dy, x))
         left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
         plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
-    if left.is_cpu and dtype.itemsize > left.itemsize:  # a GPU's grouped product rounds its sums to bf16
+    if left.is_cpu and dtype.itemsize > left.itemsize:  # a GPU's grouped GEMM rounds its sums to bf16
         left, right = left.to(dtype), right.to(dtype)
-    dw = _contraction_product(left, right, _ends(plan))
+    dw = _grouped_wgrad(left, right, _ends(plan))
     if (factor := factor_of(dy, x)) is not None:
         dw = dw * factor[:, None, None]
     return torch.where((plan.ends > plan.groups[:, 0])[:, None, None], dw, 0).to(dtype)

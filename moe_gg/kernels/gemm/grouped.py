@@ -1,4 +1,4 @@
-"""The two ways into a grouped product. Rows that belong to no group are neither read nor written."""
+"""The entry points of the grouped GEMMs. Rows that belong to no group are neither read nor written."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What a product multiplies, and what the choice of its kernel may know of that."""
+"""A GEMM's operands, and the descriptions of them from which its kernel is chosen."""
 
 import enum
 import math
@@ -11,7 +11,7 @@ from moe_gg.formats import Format, Quantized, is_transposed
 
 
 class Operand(NamedTuple):
-    """A cast is either stored, with its scales, or decoded: plain values that a factor multiplies."""
+    """Holds a plain tensor or a cast. A cast is *stored*, with its scales, or *decoded* to plain values."""
 
     values: Tensor | Quantized
     tokens: Tensor | None = None  # if given, row i is `values[tokens[i]]`
@@ -30,21 +30,21 @@ class Operand(NamedTuple):
 
 
 def factor_of(*operands: Operand) -> Tensor | None:
-    """The product of their global scales, if either has one for each group."""
+    """Multiplies the operands' per-group global scales. Returns None if neither has any."""
     casts = [each.values for each in operands if isinstance(each.values, Quantized)]
     factors = [cast.global_scale for cast in casts if cast.global_scale is not None]
     factors = [factor for factor in factors if factor.ndim == 1]
     return factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
 
 
-def line_factors(w: Operand) -> Tensor | None:
-    """A weight's global scales, if it has one for each line."""
+def channel_factors(w: Operand) -> Tensor | None:
+    """Returns a weight's global scales, if it has one for each output channel."""
     factor = w.values.global_scale if isinstance(w.values, Quantized) else None
     return factor if factor is not None and factor.ndim == 2 else None
 
 
 class Kind(NamedTuple):
-    """An operand, less its sizes."""
+    """Describes an operand, apart from its sizes."""
 
     dtype: torch.dtype
     format: Format | None = None  # if it is stored
@@ -54,9 +54,9 @@ class Kind(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Rows times weights or, if `contraction`, two operands contracted over each group's rows."""
+    """Describes a GEMM: rows times weights or, if `wgrad`, two operands contracted over each group's rows."""
 
-    contraction: bool
+    wgrad: bool
     left: Kind
     right: Kind
     dtype: torch.dtype  # that sums are rounded to
@@ -70,19 +70,19 @@ def _fits_tma(t: Tensor) -> bool:
     return inner == 1 and (t.data_ptr() | math.gcd(*outer) * t.itemsize) % 16 == 0 and all((*outer, *t.shape))
 
 
-def describe(operand: Operand, contraction: bool, right: bool) -> Kind:
+def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
     q, t = operand.values, operand.data
     if not isinstance(q, Quantized) or q.scale is None:
-        lines = t.mT if is_transposed(t) else t
-        widths = lines.shape[-1], lines.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
-        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(lines))
-    parts = [t.mT, *[q.scale] * (q.format.span > q.format.block_rows)] if contraction else [t]
-    aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - contraction))
-    return Kind(t.dtype, q.format, not contraction and q.axis != -1, bool(q.hadamard), aligned)
+        stored = t.mT if is_transposed(t) else t
+        widths = stored.shape[-1], stored.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
+        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(stored))
+    parts = [t.mT, *[q.scale] * (q.format.span > q.format.block_rows)] if wgrad else [t]
+    aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
+    return Kind(t.dtype, q.format, not wgrad and q.axis != -1, bool(q.hadamard), aligned)
 
 
 class Route(enum.Enum):
-    """How a product's operands reach the tensor cores."""
+    """How a GEMM's operands reach the tensor cores."""
 
     FP8 = "fp8 tensor cores"
     BLOCK_SCALED = "block-scaled tensor cores"

@@ -1,4 +1,4 @@
-"""The two products of plain operands in portable Triton, for any GPU and strides."""
+"""`gemm` and `wgrad` for plain operands in portable Triton, for any GPU and strides."""
 
 from typing import NamedTuple
 
@@ -33,8 +33,8 @@ def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool
 
 
 @triton.jit
-def weight_lines(n, i, width, ACT: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The weight's lines that give columns `i` of tile n, and whether they exist."""
+def weight_channels(n, i, width, ACT: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Returns the weight's output channels that give columns `i` of tile n, and whether they exist."""
     HALF: tl.constexpr = BLOCK_N // 2
     if not PAIRED:
         return n * BLOCK_N + i, n * BLOCK_N + i < width
@@ -74,15 +74,15 @@ def _gemm_kernel(
         return
     rows = first + tl.arange(0, BLOCK_M)
     sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
-    lines, real = weight_lines(n, tl.arange(0, BLOCK_N)[None, :], io.width, ACT, PAIRED, BLOCK_N)
+    channels, real = weight_channels(n, tl.arange(0, BLOCK_N)[None, :], io.width, ACT, PAIRED, BLOCK_N)
     a_ptrs = a_ptr + sources[:, None].to(tl.int64) * a_strides[0]
-    w_ptrs = w_ptr + group.to(tl.int64) * w_strides[0] + lines.to(tl.int64) * w_strides[1]
+    w_ptrs = w_ptr + group.to(tl.int64) * w_strides[0] + channels.to(tl.int64) * w_strides[1]
     acc = contract(a_ptrs, w_ptrs, rows[:, None] < end, real, a_strides[1], w_strides[2], K, BLOCK_K)
     if scale_ptr is not None:
         acc *= tl.load(scale_ptr + group)
     if update is not None:
-        lines += group.to(tl.int64) * (2 * io.width if PAIRED else io.width)
-        acc = add_update(acc, update.u, rows[:, None], rows[:, None] < end, update.b, lines, real, RANK)
+        channels += group.to(tl.int64) * (2 * io.width if PAIRED else io.width)
+        acc = add_update(acc, update.u, rows[:, None], rows[:, None] < end, update.b, channels, real, RANK)
     finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
 
 

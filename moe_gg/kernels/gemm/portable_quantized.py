@@ -1,8 +1,8 @@
-"""Grouped products that read quantised operands as they are stored: ragged rows, and a ragged contraction."""
+"""`gemm` and `wgrad` in portable Triton, for quantised operands that are read as they are stored."""
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
-from moe_gg.kernels.gemm.portable import finish_tile, weight_lines
+from moe_gg.kernels.gemm.portable import finish_tile, weight_channels
 from moe_gg.kernels.language import add_update, narrow, store_or_add, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
@@ -21,7 +21,7 @@ from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
 
 _TILE, _STEP = tl.constexpr(TILE_ROWS), tl.constexpr(STEP)
-_FUSED_WARPS = 8  # between which a tile's sums and its part of h fit in registers
+_FUSED_WARPS = 8  # enough for a tile's sums and its part of h to fit in registers
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: boo
     if not target.capability:
         return Tiling(128, 128, 128, 4, 1, 2)
     if how is Route.FP8:
-        # On an H100 the small blocks, whose scaling overlaps each other's products, are 5 to 18% faster.
+        # On an H100 the small blocks, whose scaling overlaps each other's MMAs, are 5 to 18% faster.
         return Tiling(128, 128, 128, 8, 3) if target.capability // 10 == 10 else Tiling(64, 128, 128, 4, 3)
     if how is Route.BLOCK_SCALED:
         return Tiling(128, 128, 128, 8 if target.warp_mma else 4, 4)  # sums in registers need more warps
@@ -62,10 +62,10 @@ class _Method:
     """How a kernel multiplies: the route's name, and the dtype and precision of decoded operands."""
 
     route: str
-    dtype: Any
+    dtype: tl.dtype
     precision: str
     stages: int
-    drain: bool  # whether each step waits for its product
+    drain: bool  # whether each step waits for its MMA
 
 
 @triton.jit
@@ -84,10 +84,8 @@ def _contract(
         else:
             left, right = stored_tile(a, aw, k, A, M, K), stored_tile(b, bw, k, B, N, K)
         if HOW.route == "BLOCK_SCALED":
-            a_scales, b_scales = (
-                decode.stored_scales(a, aw, k, A, M, K),
-                decode.stored_scales(b, bw, k, B, N, K),
-            )
+            a_scales = decode.stored_scales(a, aw, k, A, M, K)
+            b_scales = decode.stored_scales(b, bw, k, B, N, K)
             acc = tl.dot_scaled(
                 left, a_scales, tl.constexpr(A.element), right.T, b_scales, tl.constexpr(B.element), acc
             )
@@ -103,7 +101,7 @@ def _contract(
         else:
             acc = tl.dot(left, right.T, acc, input_precision=HOW.precision)
             if HOW.drain:
-                # Hopper reads decoded values from their registers while the product is in flight, and the
+                # Hopper reads decoded values from their registers while the MMA is in flight, and the
                 # compiler lets the next step overwrite them. Any use of the sums makes it wait first.
                 acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
     if A_AT == "end":
@@ -113,11 +111,11 @@ def _contract(
     if A.factors == 1:
         acc *= tl.load(a.factor + aw.group * a.factor_stride)
     elif A.factors == 2 and not A.crosswise:
-        acc *= decode.line_factors(a, aw.group, aw.outer, aw.outer_end, M)[:, None]
+        acc *= decode.channel_factors(a, aw.group, aw.outer, aw.outer_end, M)[:, None]
     if B.factors == 1:
         acc *= tl.load(b.factor + bw.group * b.factor_stride)
     elif B.factors == 2 and not B.crosswise:
-        acc *= decode.line_factors(b, bw.group, bw.outer, bw.outer_end, N)[None, :]
+        acc *= decode.channel_factors(b, bw.group, bw.outer, bw.outer_end, N)[None, :]
     return acc
 
 
@@ -127,21 +125,21 @@ def _rows_tile(
     RANK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     rows, columns = xw.outer + tl.arange(0, M)[:, None], ww.outer + tl.arange(0, N)[None, :]
-    real_rows, real_lines = rows < xw.outer_end, columns < ww.outer_end
-    lines = ww.group * ww.outer_end + columns
+    real_rows, real_channels = rows < xw.outer_end, columns < ww.outer_end
+    channels = ww.group * ww.outer_end + columns
     if HOW.route == "DECODED":
         # Hopper takes only its left operand from registers, so decoded weights go on that side.
         acc = _contract(w, ww, x, xw, xw.k_end, W, X, HOW, N, M, K)
         if update is not None:
-            acc = add_update(acc, update.b, lines.T, real_lines.T, update.u, rows.T, real_rows.T, RANK)
+            acc = add_update(acc, update.b, channels.T, real_channels.T, update.u, rows.T, real_rows.T, RANK)
         acc = acc.T
     else:
         acc = _contract(x, xw, w, ww, xw.k_end, X, W, HOW, M, N, K)
         if update is not None:
-            acc = add_update(acc, update.u, rows, real_rows, update.b, lines, real_lines, RANK)
+            acc = add_update(acc, update.u, rows, real_rows, update.b, channels, real_channels, RANK)
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, real_lines).to(tl.float32)
-    inside = real_rows & real_lines
+        acc += tl.load(bias_ptr + ww.group * bias_stride + columns, real_channels).to(tl.float32)
+    inside = real_rows & real_channels
     tl.store(
         out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside
     )
@@ -169,9 +167,9 @@ def _scaled_gemm(
 
 
 @triton.jit
-def _window_of(group, lines, end, K: tl.constexpr):
-    """A window on any lines. Its start is a column, with what each line adds to its place in the tile."""
-    return Window(group, (lines - tl.arange(0, lines.shape[0]))[:, None], end, 0, K)
+def _window_of(group, channels, end, K: tl.constexpr):
+    """Makes a window on any rows. Its start is a column: each row's number less its place in the tile."""
+    return Window(group, (channels - tl.arange(0, channels.shape[0]))[:, None], end, 0, K)
 
 
 @triton.jit
@@ -191,15 +189,15 @@ def _fused_gemm(
     sources = tl.minimum(rows, end - 1)  # past the group's end its last row repeats
     if tokens_ptr is not None:
         sources = tl.load(tokens_ptr + sources)
-    lines, real = weight_lines(n, tl.arange(0, T.n), io.width, ACT, PAIRED, T.n)
-    xw, ww = _window_of(group, sources, 0, K), _window_of(group, lines, N, K)
+    channels, real = weight_channels(n, tl.arange(0, T.n), io.width, ACT, PAIRED, T.n)
+    xw, ww = _window_of(group, sources, 0, K), _window_of(group, channels, N, K)
     acc = _contract(x, xw, w, ww, K, X, W, HOW, _TILE, T.n, T.k)
-    lines, real = lines[None, :], real[None, :]
+    channels, real = channels[None, :], real[None, :]
     if BY_CHANNEL:
-        acc *= tl.load(w.factor + group * w.factor_stride + lines * w.factor_line_stride, real, 0.0)
+        acc *= tl.load(w.factor + group * w.factor_stride + channels * w.factor_channel_stride, real, 0.0)
     if update is not None:
         own = rows[:, None]
-        acc = add_update(acc, update.u, own, own < end, update.b, group * N + lines, real, RANK)
+        acc = add_update(acc, update.u, own, own < end, update.b, group * N + channels, real, RANK)
     finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
 
 
@@ -232,7 +230,7 @@ def _scaled_wgrad(
 
 
 class _Storage(NamedTuple):
-    """All that specialising a kernel takes from an operand."""
+    """Holds the properties of an operand that a kernel is specialised on."""
 
     format: Format | None  # None if the data is plain or decoded
     dtype: torch.dtype
@@ -260,13 +258,11 @@ def _specialise(
 ) -> tuple[Coding, Coding, _Method, Tiling]:
     """`words` says that the weight is `in_words`, and `rounding` that the result is bf16."""
     crosswise = not wgrad and right.axis != -1
-    A, B = (
-        decode.coding(left.format, False, left.factors),
-        decode.coding(right.format, crosswise, right.factors),
-    )
+    A = decode.coding(left.format, False, left.factors)
+    B = decode.coding(right.format, crosswise, right.factors)
     how = route(left.format, None if crosswise else right.format, target.capability)
     plain = {kind.dtype for kind in (left, right) if kind.format is None}
-    # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 product.
+    # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 dot.
     wide = bool(plain - {torch.bfloat16}) or not target.capability
     precision = "ieee" if torch.float32 in plain else "tf32"
     blocks_of_fp8 = (
@@ -298,10 +294,10 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     if W.scaled_at == "tile":
         pointers[1] = decode.in_pairs(pointers[1], W.crosswise)
     if a.tokens is not None or epilogue.activation is not None:
-        work, by_line = tile_work(a.data, M, N, plan, epilogue, T.n // 2), W.factors == 2
-        X, W = replace(X, mask_outer=False), replace(W, factors=0) if by_line else W
+        work, by_channel = tile_work(a.data, M, N, plan, epilogue, T.n // 2), W.factors == 2
+        X, W = replace(X, mask_outer=False), replace(W, factors=0) if by_channel else W
         operands = pointers[0], a.tokens, pointers[1], epilogue.update, plan.tiles, work.io, N, K
-        finishing = epilogue.rank, work.function, work.activation, work.paired, by_line
+        finishing = epilogue.rank, work.function, work.activation, work.paired, by_channel
         arguments, grid = (*operands, *finishing, X, W, how, T), (plan.tiles.shape[0] * cdiv(N, T.n),)
         launch(_fused_gemm, grid, a.data.device, *arguments, num_warps=_FUSED_WARPS, num_stages=T.stages)
         return work.outputs

@@ -1,12 +1,13 @@
-"""Who computes a product: the first kernel that supports it. What that cannot fuse runs before or after it.
+"""Picks the first kernel that supports a GEMM. What that kernel cannot fuse runs before or after it.
 
-The other choices that hang on this one are here too: whether casts are decoded, and when rows are gathered.
+The choices that depend on this one are here too: whether casts are decoded, and when rows are gathered.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -17,20 +18,20 @@ from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import Target
 
 # A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
-# share of the product. On an H100 they meet between 2048 and 4096.
+# share of the GEMM. On an H100 they meet between 2048 and 4096.
 COPY_FROM_WIDTH = 3072
-# In fp8, gathering slows the product by about a sixth, and saves a cast of K copies of each token. On an
+# In fp8, gathering slows the GEMM by about a sixth, and saves a cast of K copies of each token. On an
 # H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
 GATHER_CASTS_BELOW = 2048
 # Decoding a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
-# run. Decoding in the loop costs a share of the product. On an H100 they meet near 350 rows an expert.
+# run. Decoding in the loop costs a share of the GEMM. On an H100 they meet near 350 rows an expert.
 UNPACK_FROM_ROWS = 384
 _MOST_SCRATCH = 2**32  # bytes
 
 
 class Choice(NamedTuple):
     name: str  # what `explain` and the benchmark print
-    launchers: Any  # a module with `rows` and `contraction`
+    launchers: ModuleType  # with `gemm` and `wgrad`
     route: Route | None = None  # of stored operands
     gathers: bool = False  # whether it reads rows through an index
     fuses: bool = False  # whether it runs the activation or its derivative
@@ -45,11 +46,11 @@ def _route(problem: Problem, target: Target) -> Route:
 
 
 def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
-    """The formats of the three fp8 recipes: weights' blocks are square, if there are any."""
+    """Takes the formats of the three fp8 recipes, in which weights' blocks are square, if there are any."""
     left, right = problem.left.format, problem.right.format
     if not (left and right and _fits_sm90(problem, target) and _route(problem, target) is Route.FP8):
         return None
-    if problem.contraction:
+    if problem.wgrad:
         fits = min(left.block_rows, right.block_rows) == 1
     else:
         fits = left.block_rows == 1 and (right.block_rows == right.span or not right.span)
@@ -57,23 +58,23 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
         return None
     from moe_gg.kernels.gemm.sm90 import fp8
 
-    return Choice("Gluon kernels", fp8, Route.FP8, not problem.contraction, problem.cast == FORMATS["fp8"])
+    return Choice("Gluon kernels", fp8, Route.FP8, not problem.wgrad, problem.cast == FORMATS["fp8"])
 
 
 def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
-    """Where sums lie in tensor memory, as on sm_100, an epilogue has the registers to itself.
+    """Fuses only where sums lie in tensor memory, as on sm_100, which leaves the registers to the epilogue.
 
     A derivative that is to be cast stays with its casts: dh would otherwise be written and read again.
     """
     if not (problem.left.format or problem.right.format):
         return None
     how = _route(problem, target)
-    whole = how is Route.BLOCK_SCALED and not (target.warp_mma or problem.contraction)
+    whole = how is Route.BLOCK_SCALED and not (target.warp_mma or problem.wgrad)
     return Choice("Triton kernels", portable_quantized, how, whole, whole and not problem.casts_derivative)
 
 
 def _sm90_bf16(problem: Problem, target: Target) -> Choice | None:
-    same = problem.right.dtype if problem.contraction else problem.dtype
+    same = problem.right.dtype if problem.wgrad else problem.dtype
     if not (_fits_sm90(problem, target) and problem.left.dtype == same and same.itemsize == 2):
         return None
     from moe_gg.kernels.gemm.sm90 import bf16
@@ -82,12 +83,12 @@ def _sm90_bf16(problem: Problem, target: Target) -> Choice | None:
 
 
 def _portable(problem: Problem, target: Target) -> Choice:
-    """Triton pipelines an indexed load in the contraction's loop badly: a copy first is faster."""
-    return Choice("Triton kernels", portable, gathers=not problem.contraction, fuses=True)
+    """Does not gather in wgrad: Triton pipelines an indexed load in that loop badly, so a copy is faster."""
+    return Choice("Triton kernels", portable, gathers=not problem.wgrad, fuses=True)
 
 
 def _fits_sm90(problem: Problem, target: Target) -> bool:
-    stores = problem.contraction or problem.dtype.itemsize == 2
+    stores = problem.wgrad or problem.dtype.itemsize == 2
     return target.gluon and stores and problem.left.aligned and problem.right.aligned
 
 
@@ -101,36 +102,34 @@ def select(problem: Problem, target: Target) -> Choice:
     return next(filter(None, (kernel(problem, target) for kernel in _KERNELS)), _portable(problem, target))
 
 
-def decodes(product: Product, target: Target) -> bool:
+def decodes(gemm: Product, target: Target) -> bool:
     """Whether the casts write bf16, which holds MX and NVFP4 values exactly, for the bf16 kernels."""
-    left, right = product.left.format, product.right.format
+    left, right = gemm.left.format, gemm.right.format
     if torch.float32 in (left.scale_dtype, right.scale_dtype):
         return False
     return not (target.kernels and route(left, right, target.capability).native)
 
 
-def copies_first(product: Product | None, h_width: int) -> bool:
-    """Whether to copy the tokens into expert order. Casts gather as they read, and so do narrow products."""
-    return product is None and h_width >= COPY_FROM_WIDTH
+def copies_first(gemm: Product | None, h_width: int) -> bool:
+    """Whether to copy the tokens into expert order. Casts gather as they read, and so do narrow GEMMs."""
+    return gemm is None and h_width >= COPY_FROM_WIDTH
 
 
 def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Target) -> bool:
-    """Whether to decode a quantised weight before a product that no recipe casts."""
+    """Whether to decode a quantised weight before a GEMM that no recipe casts."""
     if not target.kernels or dtype != torch.bfloat16 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
         return False
     return num_rows >= UNPACK_FROM_ROWS * w.shape[0]
 
 
 def casts_tokens(
-    product: Product, x: Operand, w: Operand, h_width: int, dtype: torch.dtype, target: Target
+    gemm: Product, x: Operand, w: Operand, h_width: int, dtype: torch.dtype, target: Target
 ) -> bool:
-    """Whether to cast each token once and let the product gather them, and not each of its K rows."""
-    (T, D), format = x.values.shape, product.left.format
+    """Whether to cast each token once and let the GEMM gather them, and not each of its K rows."""
+    (T, D), format = x.values.shape, gemm.left.format
     # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
-    mx = (
-        format.scale_dtype == torch.float8_e8m0fnu and format.block_rows == 1 and product.left == Cast(format)
-    )
-    fits = not decodes(product, target) if mx else target.gluon and product == PRESETS["fp8"].forward
+    mx = format.scale_dtype == torch.float8_e8m0fnu and format.block_rows == 1 and gemm.left == Cast(format)
+    fits = not decodes(gemm, target) if mx else target.gluon and gemm == PRESETS["fp8"].forward
     if not fits or h_width >= GATHER_CASTS_BELOW:
         return False
     cast = Kind(format.dtype, format, aligned=D % 16 == 0)

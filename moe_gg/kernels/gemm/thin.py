@@ -1,4 +1,4 @@
-"""The products of a low-rank update, in which one side is as narrow as the rank. Memory bounds them all.
+"""The GEMMs of a LoRA, in which one side is as narrow as the rank. All are bound by memory bandwidth.
 
 Ranks are padded with zeros to a multiple of 16, the tensor cores' shortest side.
 """
@@ -27,7 +27,7 @@ def padded_rank(rank: int) -> int:
 
 
 def pack(factor: Tensor, rank_axis: int, dtype: torch.dtype) -> Tensor:
-    """A factor as the products read it: contiguous, in their dtype, and with its rank padded."""
+    """Copies a LoRA factor as the GEMMs read it: contiguous, in their dtype, and with its rank padded."""
     shape = [padded_rank(n) if axis == rank_axis else n for axis, n in enumerate(factor.shape)]
     return copy(factor, factor.new_empty(shape, dtype=dtype))
 
@@ -83,20 +83,20 @@ def _gradient(
 ):  # fmt: skip
     group, block = tl.program_id(0) // tl.cdiv(L, COLUMNS), tl.program_id(0) % tl.cdiv(L, COLUMNS)
     first, end = tl.load(groups_ptr + 4 * group), tl.load(groups_ptr + 4 * group + 1)
-    lines, ranks = block * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1) * RANKS + tl.arange(0, RANKS)
-    x_ptrs, u_ptrs = x_ptr + lines[None, :].to(tl.int64) * x_strides[1], u_ptr + ranks[None, :]
+    columns, ranks = block * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1) * RANKS + tl.arange(0, RANKS)
+    x_ptrs, u_ptrs = x_ptr + columns[None, :].to(tl.int64) * x_strides[1], u_ptr + ranks[None, :]
     acc = tl.zeros([COLUMNS, RANKS], tl.float32)
     for start in range(first, end, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
         sources = rows if tokens_ptr is None else tl.load(tokens_ptr + rows, rows < end, 0)
-        x_at, inside = x_ptrs + sources.to(tl.int64) * x_strides[0], (rows < end) & (lines[None, :] < L)
+        x_at, inside = x_ptrs + sources.to(tl.int64) * x_strides[0], (rows < end) & (columns[None, :] < L)
         # For `warp_mma`, Triton stages a tile that is transposed after its load in registers, which spill.
         x = tl.load(x_at.T, inside.T, 0.0) if TURNED else tl.load(x_at, inside, 0.0)
         u = tl.load(u_ptrs + rows.to(tl.int64) * u_stride, (rows < end) & (ranks[None, :] < u_stride), 0.0)
         acc = dot(x if TURNED else x.T, u, acc)
     out_ptr += group.to(tl.int64) * out_strides[0]
-    out_ptrs = out_ptr + lines[:, None].to(tl.int64) * out_strides[1] + ranks[None, :] * out_strides[2]
-    tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), (lines[:, None] < L) & (ranks[None, :] < R))
+    out_ptrs = out_ptr + columns[:, None].to(tl.int64) * out_strides[1] + ranks[None, :] * out_strides[2]
+    tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), (columns[:, None] < L) & (ranks[None, :] < R))
 
 
 def gradient(x: Operand, u: Tensor, like: Tensor, plan: Plan, target: Target) -> Tensor:

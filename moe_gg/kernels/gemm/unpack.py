@@ -1,14 +1,13 @@
-"""A stack of quantised weights, rewritten for one product: decoded, or with its square blocks transposed."""
+"""A stack of quantised weights, rewritten for one GEMM: decoded, or with its square blocks transposed."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_gg.formats import Quantized, as_bytes, round_up
 from moe_gg.kernels.gemm import decode
-from moe_gg.kernels.gemm.decode import Window, decoded_tile, line_factors
+from moe_gg.kernels.gemm.decode import Window, channel_factors, decoded_tile
 from moe_gg.kernels.language import narrow
 from moe_gg.kernels.layout import copy
 from moe_gg.kernels.plan import Plan
@@ -29,22 +28,22 @@ def _unpack(
     group = (tl.program_id(0) // (DOWN * ACROSS)).to(tl.int64)
     if tl.load(groups_ptr + 4 * group) == tl.load(groups_ptr + 4 * group + 1):
         return
-    line, k = tl.program_id(0) // ACROSS % DOWN * ROWS, tl.program_id(0) % ACROSS * COLUMNS
-    values = decoded_tile(w, Window(group, line, N, 0, K), k, C, ROWS, COLUMNS, EXACT)
+    row, k = tl.program_id(0) // ACROSS % DOWN * ROWS, tl.program_id(0) % ACROSS * COLUMNS
+    values = decoded_tile(w, Window(group, row, N, 0, K), k, C, ROWS, COLUMNS, EXACT)
     if C.factors > 0:
-        values = values.to(tl.float32) * line_factors(w, group, line, N, ROWS)[:, None]
-    lines, columns = line + tl.arange(0, ROWS)[:, None], k + tl.arange(0, COLUMNS)[None, :]
-    out_ptr += (group * N + lines) * K + columns
-    tl.store(out_ptr, narrow(values, out_ptr.dtype.element_ty), (lines < N) & (columns < K))
+        values = values.to(tl.float32) * channel_factors(w, group, row, N, ROWS)[:, None]
+    rows, columns = row + tl.arange(0, ROWS)[:, None], k + tl.arange(0, COLUMNS)[None, :]
+    out_ptr += (group * N + rows) * K + columns
+    tl.store(out_ptr, narrow(values, out_ptr.dtype.element_ty), (rows < N) & (columns < K))
 
 
 def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tensor:
-    """Its values, each rounded once. Those of a group with no rows are left unwritten."""
+    """Decodes w, rounding each value once. The weights of a group with no rows are left unwritten."""
     q = w if w.axis == -1 else w.mT
     (G, N, K), factors = q.shape, 0 if q.global_scale is None else q.global_scale.ndim
     words = q.format.packing == 2 and decode.in_words(q)
-    edges: dict[str, Any] = {"mask_outer": N % _ROWS != 0, "mask_k": K % _COLUMNS != 0, "in_words": words}
-    coding = replace(decode.coding(q.format, False, factors), scaled_at="element", **edges)
+    coding = replace(decode.coding(q.format, False, factors), scaled_at="element", in_words=words)
+    coding = replace(coding, mask_outer=N % _ROWS != 0, mask_k=K % _COLUMNS != 0)
     exact = tl.bfloat16 if target.capability and q.format.element == "e2m1" else tl.float32
     out, grid = q.data.new_empty(G, N, K, dtype=dtype), (G * cdiv(N, _ROWS) * cdiv(K, _COLUMNS),)
     source = decode.pointers(q, columns=False, has_fp8=target.capability >= 89)
@@ -56,8 +55,9 @@ def unpack_torch(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -
     return w.dequantize(dtype)
 
 
-def transpose_blocks(w: Any) -> Quantized:
-    """The `.mT` of a stack in square fp8 blocks, laid out as a cast along its last axis. No value changes."""
+def transpose_blocks(w: Quantized) -> Quantized:
+    """Lays out the `.mT` of a stack in square fp8 blocks as a cast along its last axis. No value changes."""
+    assert w.scale is not None
     (G, N, K), data = w.shape, as_bytes(w.data)
     data = copy(data, data.new_empty(G, N, round_up(K, 16)))[..., :K].view(w.data.dtype)
     return replace(w, data=data, scale=copy(w.scale, w.scale.new_empty(w.scale.shape)), axis=-1)

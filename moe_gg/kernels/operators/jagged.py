@@ -87,12 +87,12 @@ def _blocks(width: int) -> dict[str, int]:
 
 
 def _assert_offsets(offsets: Tensor, rows: int) -> None:
-    """What the forward kernel asserts, where it does not run."""
+    """Asserts what the forward kernel does, for the paths that do not launch it."""
     rising = (offsets[1:] >= offsets[:-1]).all()
     assert_async((offsets[0] == 0) & rising & (offsets[-1] <= rows), _BAD_OFFSETS)
 
 
-def jagged_product(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
+def jagged_forward(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
     heads, width = head_shape(v, a, offsets)
     out = v.new_empty(len(v), width)
     if out.numel():
@@ -122,8 +122,8 @@ def jagged_backward(
     return dv, da
 
 
-def jagged_product_torch(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
-    """Autograd gives its backward. Positions past a segment's end read an appended row of zeros."""
+def jagged_forward_torch(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
+    """Autograd differentiates this fallback. Positions past a segment's end read an appended row of zeros."""
     heads, width = head_shape(v, a, offsets)
     segments, rows, length = offsets.shape[0] - 1, a.shape[0], v.shape[1]
     _assert_offsets(offsets, rows)

@@ -1,4 +1,4 @@
-"""Products of matrices that each have their own shape and address, in one launch."""
+"""GEMMs of matrices that each have their own shape and address, in one launch."""
 
 from array import array
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def _below(limit, SIZE: tl.constexpr, MULTIPLE: tl.constexpr):
 def _load_tile(
     matrix, first, rows, start, depth, UNIT: tl.constexpr, VECTOR: tl.constexpr, SHAPE: tl.constexpr
 ):
-    """A tile of a [rows, depth] matrix. Along axis UNIT it is contiguous, in whole runs of VECTOR."""
+    """A tile of a [rows, depth] matrix. Along axis UNIT it is contiguous, in whole vectors of VECTOR."""
     ptr, stride_r, stride_k = matrix
     if UNIT == 0:
         stride_r, stride_k = 1, _aligned(stride_k, VECTOR)
@@ -51,7 +51,7 @@ def _static_kernel(
     X_UNIT: tl.constexpr, W_UNIT: tl.constexpr, VECTOR: tl.constexpr,
     BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """The table has each product's first tile, and then ten values a product, as the launcher lists them."""
+    """The table has each GEMM's first tile, and then ten values a GEMM, as the launcher lists them."""
     low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2
@@ -78,7 +78,7 @@ def _static_kernel(
 def _layout(
     sizes: Sequence[Sequence[int]], columns: Sequence[Sequence[int]], vector: int
 ) -> tuple[int, bool]:
-    """The axis along which all the matrices are contiguous, or -1; whether each line is whole vectors."""
+    """Returns the axis along which all matrices are contiguous, or -1, and whether in whole vectors."""
     addresses, *strides = columns
     for axis in 1, 0:
         if strides[axis].count(1) == len(addresses):
@@ -86,8 +86,8 @@ def _layout(
     return -1, False
 
 
-def static_products(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
-    """[x @ w.T, ...]. The host's time per product is the cost here, so each tensor is asked little."""
+def static_gemms(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
+    """Returns [x @ w.T, ...]. Host time dominates here, so the loop reads few attributes of each tensor."""
     ys, entries = [], []
     for x, w in zip(xs, ws, strict=True):
         (m, k), n = x.shape, w.shape[0]
@@ -116,5 +116,5 @@ def static_products(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
     return ys
 
 
-def static_products_torch(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
+def static_gemms_torch(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
     return [x @ w.T for x, w in zip(xs, ws, strict=True)]

@@ -1,4 +1,4 @@
-"""The router's dense products: `a @ b` as `dtype`, whatever autocast says.
+"""The router's dense GEMMs: `a @ b` as `dtype`, whatever autocast says.
 
 cuBLAS chooses its order of summation by the number of tokens, so the logits never come from it.
 """
@@ -51,7 +51,7 @@ def _multiply_if(needed: bool, a: Tensor, b: Tensor, out: Tensor, tiles: Tiles) 
 
 
 def choose_tiles(num_experts: int, wide: bool) -> tuple[Tiles, Tiles | None]:
-    """For few tokens, and for many if that differs. `wide` says that operands are multiplied as fp32.
+    """Returns tiles for few tokens, and for many if they differ. `wide` means that operands are fp32.
 
     Both take the same instruction, which adds 16 terms at a time in order, so no tile changes a bit. That
     needs 64 rows for every 4 warps. fp32 sums depend on the depth too, and keep to one tile.
@@ -61,7 +61,7 @@ def choose_tiles(num_experts: int, wide: bool) -> tuple[Tiles, Tiles | None]:
 
 
 def router_logits(x_TD: Tensor, w_ED: Tensor) -> Tensor:
-    """[T, E]. A token's have the same bits in any batch."""
+    """Returns the logits [T, E]. A token's logits have the same bits in any batch."""
     (T, _), E, target = x_TD.shape, w_ED.shape[0], target_of(x_TD.device)
     if w_ED.itemsize not in (2, 4) or T == 0:
         return router_logits_torch(x_TD, w_ED)
@@ -80,7 +80,7 @@ def router_logits_torch(x_TD: Tensor, w_ED: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """For the gradients. A small product has a kernel of its own, which unlike torch's can go on a tape."""
+    """Serves the gradients. Small GEMMs use our kernel, which unlike torch's fits the launch cache."""
     (M, K), N = a.shape, b.shape[1]
     if a.dtype != b.dtype or a.itemsize != 2 or M * N * K == 0:
         return matmul_torch(a, b, dtype)

@@ -150,11 +150,8 @@ def add_losses_torch(
 ) -> Tensor:
     documents, mask, scale, (balance, sequence, z), score = losses
     sequences = (1, dlogits.shape[0]) if isinstance(documents, Tensor) else documents
-    logits, ids, E = (
-        routing.logits.unflatten(0, sequences),
-        routing.ids.unflatten(0, sequences),
-        dlogits.shape[1],
-    )
+    logits, ids = routing.logits.unflatten(0, sequences), routing.ids.unflatten(0, sequences)
+    E = dlogits.shape[1]
     real = (logits.new_ones(sequences, dtype=torch.bool) if mask is None else mask.view(sequences))[..., None]
     ids = ids.where(real, -1)
     counts, tokens = slot_counts(ids.flatten(1), E)[:, None], real.sum(1, keepdim=True)

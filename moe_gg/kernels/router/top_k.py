@@ -165,13 +165,13 @@ def slot_counts(ids: Tensor, num_experts: int) -> Tensor:
 
 
 def load_of(ids: Tensor, weights: Tensor, num_experts: int) -> Tensor:
-    """Slots per expert [E]. A token that has overflowed chose nothing: its NaN logits name the lowest ids."""
+    """Counts slots per expert [E]. A token with NaN weights counts for none: its ids are just the lowest."""
     return slot_counts(ids.masked_fill(weights.isnan(), -1).flatten(), num_experts)
 
 
 @torch.library.custom_op("moe_gg::count_in_backward", mutates_args=("total",))
 def count_in_backward(total: Tensor, amount: Tensor, gradient: Tensor) -> None:
-    """`total += amount`. Unless it seems to need a gradient, a compiler may read `total` in forward."""
+    """Does `total += amount`. The unused `gradient` keeps a compiler from reading `total` in forward."""
     total.add_(amount)
 
 

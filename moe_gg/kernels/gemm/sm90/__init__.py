@@ -1,1 +1,1 @@
-"""Warp-specialised products for Hopper, in Gluon. Only `select` imports them, and only where they can run."""
+"""Warp-specialised GEMMs for Hopper, in Gluon. Only `select` imports them, and only where they can run."""

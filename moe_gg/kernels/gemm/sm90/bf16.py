@@ -1,4 +1,4 @@
-"""The two products for 16-bit operands on Hopper, with the interface of `gemm/portable.py`.
+"""`gemm` and `wgrad` for 16-bit operands on Hopper, with the interface of `gemm/portable.py`.
 
 A persistent block works on 128x256 tiles, with its warps in three roles. Loaders fill a ring of stages by TMA
 or, to gather rows, by cp.async. Two warp groups multiply, 64 rows each, and leave the result in shared
@@ -22,13 +22,13 @@ from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
 from moe_gg.kernels.gemm.sm90.schedule import (
-    contraction_schedule,
     first_tokens,
     follow,
+    gemm_schedule,
     mailbox,
     receive,
-    rows_schedule,
     run_scheduler,
+    wgrad_schedule,
 )
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.target import Target
@@ -40,7 +40,7 @@ _HIDES_BACKWARD = 5120
 
 @gluon.jit
 def _box(b, job, k, column):
-    """Where a step finds its part of b: grouped rows, transposed weights, or weights."""
+    """Returns the TMA coordinates of a step's part of b: grouped rows, transposed weights, or weights."""
     if len(b.block_type.shape) == 4:
         return pipeline.ragged(k, job.stop, column)
     elif b.block_type.shape[1] == _K:
@@ -51,9 +51,9 @@ def _box(b, job, k, column):
 
 @gluon.jit
 def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APART: gl.constexpr):
-    """Past a group's end real rows repeat, since masks would triple the instructions.
+    """Runs the loader warps. Past a group's end real rows repeat, as masks would triple the instructions.
 
-    Their products are dropped, or meet the zeros that TMA gives the other operand.
+    The results of those rows are dropped, or the rows meet the zeros that TMA gives the other operand.
     """
     RAGGED: gl.constexpr = len(b.block_type.shape) == 4
     KERNEL: gl.constexpr = "_wgrad_kernel" if RAGGED else "_gemm_kernel"
@@ -91,7 +91,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
 
 @gluon.jit
 def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.constexpr):
-    """A warp group's 64 rows of a tile, by instructions N wide. A stage with _K rows is transposed.
+    """Sums a warp group's 64 rows of a tile, by instructions N wide. A stage with _K rows is transposed.
 
     Each step is awaited, to free its stage at once. The other group keeps the tensor cores busy meanwhile.
     As in Triton's own pipelines, what cp.async has written needs no proxy fence once it has landed.
@@ -135,7 +135,7 @@ def _multiply(
     ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
     N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr,
 ):  # fmt: skip
-    """For a GRADIENT, `staging` is the warp group's outbox."""
+    """Runs a multiplying warp group. In wgrad, which has a GRADIENT, `staging` is the group's outbox."""
     link, stage, phase, count, turn = multicast.meet(pair), 0, 0, 0, 0
     if GROUP == SECOND:
         pipeline.pass_turn(GROUP)
@@ -176,7 +176,7 @@ def _gemm_kernel(
     w, a, source, schedule, scale, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
     ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, pair,
 ):  # fmt: skip
-    """An update, u times u_b, takes MORE steps."""
+    """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
     GATHERED: gl.constexpr = a is None
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
@@ -223,7 +223,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     x, weight, (_, N, K) = a.data, w.data, w.data.shape
     work = tile_work(x, a.height, N, plan, epilogue, HALF.value)
     warps = 4 if epilogue.h is not None and K < _HIDES_BACKWARD else 2
-    schedule, tiles = rows_schedule(plan, N, K, a.tokens)
+    schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
@@ -236,7 +236,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
     swapped = x.tokens is not None
     a, b = (x, dy) if swapped else (dy, x)
-    schedule, tiles = contraction_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
+    schedule, tiles = wgrad_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
     boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
     results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)

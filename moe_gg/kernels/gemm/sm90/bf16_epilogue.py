@@ -10,13 +10,13 @@ from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, sync_threads, view
 
 @gluon.constexpr_function
 def _layout(run, warps):
-    """Eight lanes to a row: whole cache lines, and the fewest shuffles for a row's sum."""
+    """Gives a row eight lanes, for whole cache lines and the fewest shuffles in a row's sum."""
     return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
-    """A chunk's gates, their partners and p. Values are paired in int32s, to halve the registers."""
+    """Loads a chunk's gate values, up values and p. Values are paired in int32s, to halve the registers."""
     rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, _layout(4, gl.num_warps())))[:, None]
     columns = (
         block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
@@ -33,10 +33,8 @@ def _unpack(pairs, like, dtype: gl.constexpr):
     if dtype == gl.bfloat16:
         low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
     else:
-        low, high = (
-            pairs.to(gl.int16).to(dtype, bitcast=True),
-            (pairs >> 16).to(gl.int16).to(dtype, bitcast=True),
-        )
+        low = pairs.to(gl.int16).to(dtype, bitcast=True)
+        high = (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
     return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
 
 
@@ -82,8 +80,8 @@ def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexp
                 loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
                 EPILOGUE(value, loaded, place, io, ACT)
             elif PAIRED:
-                partners = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
-                EPILOGUE(value, partners, place, io, ACT)
+                up_values = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)
+                EPILOGUE(value, up_values, place, io, ACT)
             else:
                 EPILOGUE(value, None, place, io, ACT)
         sync_threads()

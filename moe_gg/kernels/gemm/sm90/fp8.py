@@ -1,32 +1,31 @@
-"""Grouped fp8 products with fp32 scales on Hopper: ragged rows, with or without the activation, and wgrad.
+"""`gemm`, with or without the activation, and `wgrad` for fp8 operands with fp32 scales on Hopper.
 
 Two warps load and two warp groups multiply (`fp8_loop.py`), each half of a 128x256 tile. Two accumulators
 leave no registers for finishers, so each group runs its own epilogue, and has one warp that sends the
 result on (`fp8_epilogue.py`, `outbox.py`). The first of those also keeps the schedule.
 """
 
-from typing import Any
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from moe_gg.formats import Quantized
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
 from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, send_rows
-from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, line_scales, load
+from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, load, row_scales_at
 from moe_gg.kernels.gemm.sm90.gather import source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_8BIT, STAGES, VECTOR
 from moe_gg.kernels.gemm.sm90.schedule import (
-    contraction_schedule,
     follow,
+    gemm_schedule,
     mailbox,
     receive,
-    rows_schedule,
     run_scheduler,
+    wgrad_schedule,
 )
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.target import Target
@@ -35,7 +34,7 @@ from moe_gg.runtime.target import Target
 @gluon.jit
 def _column_scales(scales, job, WHICH: gl.constexpr, width, PAIRED: gl.constexpr):
     columns = pipeline.half_columns(job.n, width, PAIRED)[WHICH] + gl.arange(0, HALF, gl.SliceLayout(0, MMA))
-    return gl.load(line_scales(scales, job.group, columns, width), job.stop > job.start, 0.0)[None, :]
+    return gl.load(row_scales_at(scales, job.group, columns, width), job.stop > job.start, 0.0)[None, :]
 
 
 @gluon.jit
@@ -113,13 +112,13 @@ def _run(
 
 @gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride", "pair"])
 def _fp8_gemm_kernel(
-    b, a, source, y, out, schedule, a_scale, a_line_stride, a_block_stride, b_scales, out_scale,
+    b, a, source, y, out, schedule, a_scale, a_row_stride, a_block_stride, b_scales, out_scale,
     out_block_stride, u, u_b, MORE: gl.constexpr, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
     ACT: gl.constexpr, pair,
 ):  # fmt: skip
-    """An update, u times u_b, takes MORE steps."""
+    """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
     _run(
-        a, source, b, y, out, schedule, Scales(a_scale, 0, a_line_stride, a_block_stride), b_scales, u, u_b,
+        a, source, b, y, out, schedule, Scales(a_scale, 0, a_row_stride, a_block_stride), b_scales, u, u_b,
         Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT, None,
     )  # fmt: skip
 
@@ -133,14 +132,15 @@ def _fp8_wgrad_kernel(
 
 
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """An activation comes in the `fp8` format. Gathered rows have w's element type."""
-    x: Any = a.values
-    weight: Any = w.values
+    """An activation is returned in the `fp8` format. Gathered rows must have w's element type."""
+    x, weight = a.values, w.values
+    assert isinstance(x, Quantized) and isinstance(weight, Quantized)
+    assert x.scale is not None and weight.scale is not None
     (dtype, bias, activation, keep, casts, *_), M, (_, N, K) = epilogue, a.height, weight.shape
     width, blockwise = N // 2 if activation and activation.gated else N, bool(x.format.span)
-    out: Any = allocate_grouped(x.data, (M, width), plan, casts.a, -1).result
+    out = allocate_grouped(x.data, (M, width), plan, casts.a, -1).result
     y = x.data.new_empty(M, N, dtype=dtype) if keep or out is None else None
-    schedule, tiles = rows_schedule(plan, N, K, a.tokens)
+    schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     boxes = pipeline.describe(x.data, 128, 128) if a.tokens is None else None
     operands = pipeline.describe(weight.data, 128, 128), boxes, source_of(x.data, a.tokens)
     results = (
@@ -150,7 +150,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     scales = (
         *(x.scale, x.scale.stride(0), x.scale.stride(1) if blockwise else 0),
         Scales(weight.scale, *weight.scale.stride()),
-        *((out.scale, out.scale.stride(1)) if out else (x.scale, 0)),
+        *((out.scale, out.scale.stride(1)) if out and out.scale is not None else (x.scale, 0)),
     )
     bias = None if bias is None else bias.contiguous()
     finishing = bias, width, "tile" if blockwise else "end", outbox.DTYPES[dtype], activation
@@ -161,10 +161,11 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     """Square blocks take the tile's long side, where they spare the loop a scale for each column."""
-    casts: Any = dy.values, x.values
-    swapped = casts[0].format.block_rows > 1
-    a, b = casts[::-1] if swapped else casts
-    schedule, tiles = contraction_schedule(plan, a.shape[1], b.shape[1], None)
+    assert isinstance(dy.values, Quantized) and isinstance(x.values, Quantized)
+    swapped = dy.values.format.block_rows > 1
+    a, b = (x.values, dy.values) if swapped else (dy.values, x.values)
+    assert a.scale is not None and b.scale is not None
+    schedule, tiles = wgrad_schedule(plan, a.shape[1], b.shape[1], None)
     if not b.format.span:
         kind, scales = "end", [Scales(t, t.stride(0), t.stride(1), 0) for t in (a.scale, b.scale)]
     elif b.format.block_rows > 1:

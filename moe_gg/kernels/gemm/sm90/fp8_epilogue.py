@@ -1,4 +1,4 @@
-"""The epilogue of the fp8 products of rows, and the work of the warps that send its results on."""
+"""The epilogue of the fp8 `gemm`, and the work of the warps that send its results to memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +12,7 @@ from moe_gg.kernels.gemm.sm90.pipeline import HALF
 
 @gluon.jit
 def send_rows(job, count, outbox, results, GROUP: gl.constexpr, PAIRED: gl.constexpr):
-    """The pieces that `finish` hands over."""
+    """Sends to memory, by TMA, the pieces that `finish` hands over."""
     y, out, width = results
     row = job.row + 64 * GROUP
     if row < job.end:
@@ -26,7 +26,7 @@ def send_rows(job, count, outbox, results, GROUP: gl.constexpr, PAIRED: gl.const
 
 @gluon.jit
 def _cast_activation(scales, gate, up, row, end, column, width, ACT: gl.constexpr):
-    """The activation, rounded as the unfused steps would round it, in the `fp8` format. Stores its scales."""
+    """Casts the activation to `fp8`, rounded as the unfused steps would round it, and stores its scales."""
     a = rounded(activation_value(gate.to(gl.float32), up.to(gl.float32), ACT), gate.dtype)
     codes, scale = fp8_blocks(a, 1)
     rows = row + gl.arange(0, 64, scale.type.layout)

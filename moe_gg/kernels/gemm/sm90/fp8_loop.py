@@ -1,4 +1,4 @@
-"""The main loop of the fp8 products: loading stages with their scales, and contracting them.
+"""The main loop of the fp8 GEMMs: loading stages with their scales, and contracting them.
 
 The tensor cores' fp8 accumulator keeps about 14 bits, so after every 128 elements it is scaled into an fp32
 one. The two warp groups take turns: while one does that, the other has the tensor cores.
@@ -25,18 +25,18 @@ _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [2], [0]))
 
 
 class Scales(NamedTuple):
-    """fp32 scales by group, line (or block of 128 lines) and block of the contraction."""
+    """fp32 scales by group, row (or block of 128 rows) and block of the contraction."""
 
     data: Tensor
     group_stride: int
-    line_stride: int
+    row_stride: int
     block_stride: int
 
 
 @gluon.jit
-def line_scales(scales, group, lines, end):
+def row_scales_at(scales, group, rows, end):
     first = scales.data + group.to(gl.int64) * scales.group_stride
-    return first + gl.minimum(lines, end - 1) * scales.line_stride
+    return first + gl.minimum(rows, end - 1) * scales.row_stride
 
 
 @gluon.jit
@@ -53,12 +53,12 @@ def load(
         left, right = pipeline.half_columns(job.n, width, PAIRED)
         if a is None:
             tokens = first_tokens(mail, turn).load(copy_layout(0, b.dtype, 2))
-            a_ptrs = a_scales.data + first_tokens(mail, turn).load(_LANES).to(gl.int64) * a_scales.line_stride
+            a_ptrs = a_scales.data + first_tokens(mail, turn).load(_LANES).to(gl.int64) * a_scales.row_stride
         elif B_SCALES != "column":
-            a_ptrs = line_scales(a_scales, job.group, job.row + gl.arange(0, ROWS, _LANES), job.end)
+            a_ptrs = row_scales_at(a_scales, job.group, job.row + gl.arange(0, ROWS, _LANES), job.end)
         if B_SCALES == "tile":
             blocks = gl.where(gl.arange(0, 2, _LANES) == 0, left, right) // HALF
-            b_ptrs = line_scales(b_scales, job.group, blocks, gl.cdiv(2 * width if PAIRED else width, HALF))
+            b_ptrs = row_scales_at(b_scales, job.group, blocks, gl.cdiv(2 * width if PAIRED else width, HALF))
             if WGRAD:
                 skipped = (job.start // K).to(gl.int64)
                 a_ptrs += skipped * a_scales.block_stride
@@ -66,8 +66,8 @@ def load(
         for k in range(job.start, job.stop, K):
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
-            LINES: gl.constexpr = 2 * HALF if a is None else 2 * HALF + ROWS
-            mbarrier.expect(landed, LINES * (K + 4 if B_SCALES == "column" else K))
+            STAGE_ROWS: gl.constexpr = 2 * HALF if a is None else 2 * HALF + ROWS
+            mbarrier.expect(landed, STAGE_ROWS * (K + 4 if B_SCALES == "column" else K))
             stack = () if WGRAD else (job.group,)
             shared = 1 if WGRAD else job.shared
             multicast.load_halves(ring, link, shared, stage, b, stack + (left, k), stack + (right, k), KERNEL)
@@ -95,7 +95,7 @@ def load(
 
 @gluon.jit
 def _settled(acc):
-    """Keeps the compiler from moving these sums past the next product, at the cost of a third accumulator."""
+    """Keeps the compiler from moving these sums past the next MMA, at the cost of a third accumulator."""
     return hopper.warpgroup_mma_wait(0, (hopper.warpgroup_mma_init(acc),))
 
 
@@ -104,7 +104,7 @@ def _add_quarter(
     acc, part, ring, scale_stages, link, stage, column_scales, GROUP: gl.constexpr, WHICH: gl.constexpr,
     B_SCALES: gl.constexpr,
 ):  # fmt: skip
-    """Add one stage's product to the warp group's first or second 64x128 quarter of the tile."""
+    """Add one stage's sums to the warp group's first or second 64x128 quarter of the tile."""
     DOWN: gl.constexpr = WHICH if B_SCALES == "column" else GROUP
     ACROSS: gl.constexpr = GROUP if B_SCALES == "column" else WHICH
     a, b = ring.a.index(stage).slice(64 * DOWN, 64), ring.b.index(2 * stage + ACROSS).permute((1, 0))
@@ -124,9 +124,9 @@ def _add_quarter(
 
 @gluon.jit
 def contract(ring, scale_stages, link, stage, phase, steps, GROUP: gl.constexpr, B_SCALES: gl.constexpr):
-    """A warp group's two quarters: side by side, or one above the other so as to share their column scales.
+    """Sums a warp group's two quarters of a tile: side by side, or stacked to share their column scales.
 
-    Those would otherwise be about a third of what the loop reads from shared memory.
+    Those scales would otherwise be about a third of what the loop reads from shared memory.
     """
     first, second = gl.zeros([64, HALF], gl.float32, MMA), gl.zeros([64, HALF], gl.float32, MMA)
     part = gl.zeros([64, HALF], gl.float32, MMA)

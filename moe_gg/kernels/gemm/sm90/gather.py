@@ -28,14 +28,14 @@ def source_of(t: Tensor, tokens: Tensor | None) -> Source | None:
 
 @gluon.constexpr_function
 def copy_layout(axis, dtype, warps):
-    """Of the rows (0) or the columns (1) of a copy. Eight lanes cover a cache line."""
+    """Returns the layout of a copy's rows (axis 0) or columns (axis 1). Eight lanes cover a cache line."""
     tile = gl.BlockedLayout([1, 16] if dtype.primitive_bitwidth == 8 else [1, 8], [4, 8], [warps, 1], [1, 0])
     return gl.SliceLayout(1 - axis, tile)
 
 
 @gluon.jit
 def gather(source, tokens, column, smem):
-    """A loader is short of issue slots, so its offsets are 32-bit, in runs of 16 elements."""
+    """Copies the tokens' rows. A loader is short of issue slots, so offsets are 32-bit, in units of 16."""
     column = column >> 6 << 6  # no change, but it tells Triton that the copies are aligned
     columns = column + gl.arange(0, smem.shape[1], copy_layout(1, smem.dtype, gl.num_warps()))[None, :]
     pointers = source.data + columns + (tokens * (source.stride // 16))[:, None].to(gl.int64) * 16

@@ -19,25 +19,30 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_gg.kernels.gemm.sm90 import pipeline
 from moe_gg.kernels.gemm.sm90.pipeline import STAGES, advance, barriers, load_box, threads
-from moe_gg.runtime import triton_private
+from moe_gg.runtime import TritonKernel, triton_private
 from moe_gg.runtime.launch import cdiv, compile_kernel, launch
 from moe_gg.runtime.target import Target
 
 _FULL, _FREE, _LETTERS = gl.constexpr(0), gl.constexpr(32), gl.constexpr(64)  # bytes from `pair`
 
 
+class TileCount(NamedTuple):
+    most: int
+    in_pairs: bool  # whether neighbouring blocks can share an operand
+
+
 class Ring(NamedTuple):
     """The stages of the two operands, those of `b` in halves, and their barriers."""
 
-    a: Any
-    b: Any
-    full: Any
-    free: Any
+    a: gl.shared_memory_descriptor
+    b: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
 
 
 @gluon.jit
 def ring_barriers(pair, ARRIVALS: gl.constexpr):
-    """`full`, `free` and, to be kept alive, those of `post`. Of one size, they lie side by side."""
+    """Makes the barriers `full`, `free` and `post`'s, which must be kept alive. They lie side by side."""
     gl.static_assert(STAGES <= 4)
     full, free = barriers(4, ARRIVALS), barriers(4, 2 if pair is None else 16)
     spare = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
@@ -106,7 +111,7 @@ def release(ring, link, stage):
 
 @gluon.jit
 def pass_by(ring, link, stage, phase, steps, GROUP: gl.constexpr, TURNS: gl.constexpr):
-    """For a warp group with no rows in this tile: release its stages and pass its TURNS at each."""
+    """Lets a warp group with no rows in this tile release each stage, and pass its TURNS turns at each."""
     for _ in range(steps):
         wait_full(ring, link, stage, phase)
         release(ring, link, stage)
@@ -119,7 +124,7 @@ def pass_by(ring, link, stage, phase, steps, GROUP: gl.constexpr, TURNS: gl.cons
 
 @gluon.jit
 def outlast(ring, link, stage, phase):
-    """For the loader, at its end: a block must not exit while the other still arrives at its barriers."""
+    """Holds the loader at its end: a block must not exit while the other still arrives at its barriers."""
     for _ in gl.static_range(STAGES if len(link) else 0):
         mbarrier.wait(ring.free.index(stage), phase)
         stage, phase = advance(stage, phase)
@@ -127,7 +132,7 @@ def outlast(ring, link, stage, phase):
 
 @gluon.jit
 def post(link, turn, value):
-    """Send the other block a letter. Two barriers take turns, each with its letter 16 bytes on."""
+    """Sends the other block a 32-bit value. Two barriers take turns, each with its value 16 bytes on."""
     code: gl.constexpr = """setp.lt.and.u32 one, $4, 32, one;
         @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], 4;
         @one st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [$2 + 16], $3, [$2];"""
@@ -137,7 +142,7 @@ def post(link, turn, value):
 
 @gluon.jit
 def collect(link, turn):
-    """What the other block posts in this turn. Both must post, and collect before they post again."""
+    """Returns what the other block posts in this turn. Both must post, and collect before posting again."""
     code: gl.constexpr = """again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;
         ld.volatile.shared.u32 $0, [$1 + 16];"""
     return _ptx(code, (link[1] + _LETTERS + turn % 2 * 8, turn // 2 % 2))
@@ -159,7 +164,7 @@ def load_halves(ring, link, shared, stage, b, first, second, KERNEL: gl.constexp
     if len(link) > 0 and shared != 0:
         RANK: gl.constexpr = len(first)
         BYTES: gl.constexpr = b.block_type.nbytes
-        STEP: gl.constexpr = 1024 // b.dtype.primitive_bitwidth  # TMA moves lines of 128 bytes
+        STEP: gl.constexpr = 1024 // b.dtype.primitive_bitwidth  # TMA moves rows of 128 bytes
         PIECES: gl.constexpr = b.block_type.shape[RANK - 1] // STEP
         half = gl.program_id(0) % 2
         for piece in gl.static_range(PIECES):
@@ -174,9 +179,10 @@ def load_halves(ring, link, shared, stage, b, first, second, KERNEL: gl.constexp
 
 
 def launch_persistent(
-    kernel: Any, tiles: Any, target: Target, arguments: tuple[Any, ...], **options: Any
-) -> None:
-    """Run a persistent kernel over a `TileCount`, adding its last argument, `pair`."""
+    kernel: TritonKernel, tiles: TileCount, target: Target,
+    arguments: tuple[Any, ...], **options: int,
+) -> None:  # fmt: skip
+    """Runs a persistent kernel over the tiles, adding its last argument, `pair`."""
     device, blocks, pair = arguments[0].base.device, min(target.sms, tiles.most), None
     if tiles.in_pairs:
         pair = triton_private.pair_up(compile_kernel(kernel, device, *arguments, 0, **options))

@@ -1,10 +1,9 @@
 """Results that leave by TMA: a warp group puts them into its outbox in pieces, and one warp sends them on.
 
-Issuing a tile's stores takes about as long as a step of its product, which is why the groups hand that over.
+Issuing a tile's stores takes about as long as a step of its main loop, so the groups hand that over.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from moe_gg.kernels.gemm.sm90 import pipeline
 from moe_gg.kernels.gemm.sm90.pipeline import HALF, SMEM_16BIT
+from moe_gg.runtime import Descriptor
 
 _BUFFERS = gl.constexpr(4)  # of 8 KiB
 DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
@@ -24,13 +24,13 @@ DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32:
 class Gradient:
     """How the tiles of a weight's gradient reach memory."""
 
-    dtype: Any
+    dtype: gl.dtype
     transposed: bool
     adds: bool  # to what is there. Each element gets one sum, so the bits repeat.
     stacked: bool = False  # whether a warp group's two quarters lie one above the other, or side by side
 
 
-def describe_gradient(dw: Tensor, transposed: bool) -> Any:
+def describe_gradient(dw: Tensor, transposed: bool) -> Descriptor:
     columns = 128 // dw.itemsize
     return pipeline.describe(dw, *((columns, 64) if transposed else (64, columns)))
 

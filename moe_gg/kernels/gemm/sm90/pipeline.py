@@ -1,7 +1,7 @@
 """What the Hopper kernels share: shared-memory layouts, barriers and TMA descriptors."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moe_gg.kernels.epilogue.tiles import gate_offsets
 from moe_gg.kernels.plan import TILE_ROWS
+from moe_gg.runtime import Descriptor
 from moe_gg.runtime.triton_private import changed_descriptor, gluon_names
 
 ROWS = gl.constexpr(TILE_ROWS)
@@ -60,7 +61,7 @@ def _turn(action, group):
 
 @gluon.jit
 def take_turn(GROUP: gl.constexpr):
-    """The two warp groups issue their products in turn, so that one's pauses fall in the other's work.
+    """The two warp groups issue their MMAs in turn, so that one's pauses fall in the other's work.
 
     SECOND passes the first turn, and FIRST takes the last. Triton's own named barriers have lower numbers.
     """
@@ -85,7 +86,7 @@ def halves(value):
 
 @gluon.jit
 def half_columns(n, width, APART: gl.constexpr):
-    """Where the two halves of column tile n start: side by side, or as gates and their partners."""
+    """Returns where the two halves of column tile n start: side by side, or APART as gate and up."""
     if APART:
         return n * HALF, width + n * HALF
     else:
@@ -94,7 +95,7 @@ def half_columns(n, width, APART: gl.constexpr):
 
 @gluon.jit
 def add_bias(value, bias, group, n, width, SECOND: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
-    """To one half of a tile, before it is rounded, which keeps a ReLU's sign right."""
+    """Adds the bias to one half of a tile before it is rounded, which keeps a ReLU's sign right."""
     if bias is not None:
         columns = (n if PAIRED else 2 * n + SECOND) * HALF + gl.arange(
             0, HALF, gl.SliceLayout(0, value.type.layout)
@@ -109,23 +110,23 @@ def add_bias(value, bias, group, n, width, SECOND: gl.constexpr, PAIRED: gl.cons
 
 
 @functools.cache
-def _blank(dtype: torch.dtype, box: tuple[int, ...], swizzled: bool) -> Any:
+def _blank(dtype: torch.dtype, box: tuple[int, ...], swizzled: bool) -> Descriptor:
     layout = gl.NVMMASharedLayout(min(box[-1] * dtype.itemsize, 128) * swizzled, 8 * dtype.itemsize, len(box))
     return TensorDescriptor.from_tensor(torch.empty(box, dtype=dtype, device="cpu"), list(box), layout)
 
 
-def _descriptor(t: Tensor, shape: Any, strides: Any, box: tuple[int, ...], swizzled: bool = True) -> Any:
-    return changed_descriptor(
-        _blank(t.dtype, box, swizzled), base=t, shape=list(shape), strides=list(strides)
-    )
+def _descriptor(
+    t: Tensor, shape: Sequence[int], strides: Sequence[int], box: tuple[int, ...], swizzled: bool = True
+) -> Descriptor:
+    return changed_descriptor(_blank(t.dtype, box, swizzled), base=t, shape=[*shape], strides=[*strides])
 
 
-def describe(t: Tensor, *box: int, swizzled: bool = True) -> Any:
-    """For boxes over the last two axes of t. Past its edges loads give zeros and stores vanish."""
+def describe(t: Tensor, *box: int, swizzled: bool = True) -> Descriptor:
+    """Describes boxes over the last two axes of t. Past its edges loads give zeros and stores vanish."""
     return _descriptor(t, t.shape, t.stride(), (1,) * (t.ndim - 2) + box, swizzled)
 
 
-def describe_ragged(t: Tensor, *box: int) -> Any:
+def describe_ragged(t: Tensor, *box: int) -> Descriptor:
     """Like `describe` for a matrix, but `ragged` can put the edge after any row.
 
     The rows are declared 2^30 long, and two more axes slide the matrix along them: a step on the second is

@@ -1,9 +1,9 @@
-"""Which tile a persistent block does next. One role decides, ahead of time, and tells the others by mailbox.
+"""Decides which tile a persistent block does next. One role decides ahead, and tells the others by mailbox.
 
-The loaders cannot: their reads would queue behind their own gathers, and leave the ring empty at each tile.
+The loaders cannot decide: their reads would queue behind their gathers, and empty the ring at each tile.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_gg.kernels.gemm.sm90 import multicast
+from moe_gg.kernels.gemm.sm90.multicast import TileCount
 from moe_gg.kernels.gemm.sm90.pipeline import ROWS, VECTOR, barriers, by_thread, sync_threads, threads
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime.launch import cdiv
@@ -21,7 +22,7 @@ _HIDES_TICKET = gl.constexpr(512)  # a tile that contracts no more than this wou
 
 
 class Schedule(NamedTuple):
-    """Tiles follow the plan's rows, with contractions of one `length`; or each group has `height` rows."""
+    """In `gemm`, tiles follow the plan's rows and contract `length`. In `wgrad`, dw has `height` rows."""
 
     groups: Tensor
     tiles: Tensor
@@ -33,32 +34,27 @@ class Schedule(NamedTuple):
 
 
 class Job(NamedTuple):
-    group: Any  # negative after the last tile
-    row: Any
-    end: Any  # of the group's rows
-    n: Any  # the tile's number across
-    start: Any  # of the contraction
-    stop: Any
-    shared: Any  # whether the other block of a pair has the same group and n
-    last_token: Any  # of a gathered contraction
+    group: gl.tensor  # negative after the last tile
+    row: gl.tensor
+    end: gl.tensor  # of the group's rows
+    n: gl.tensor  # the tile's number across
+    start: gl.tensor  # of the contraction
+    stop: gl.tensor
+    shared: gl.tensor  # whether the other block of a pair has the same group and n
+    last_token: gl.tensor  # of a gathered wgrad
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
 
 
-class TileCount(NamedTuple):
-    most: int
-    in_pairs: bool  # whether neighbouring blocks can share an operand
-
-
-def rows_schedule(plan: Plan, width: int, length: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
+def gemm_schedule(plan: Plan, width: int, length: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
     across = cdiv(width, 256)
     schedule = Schedule(plan.groups, plan.tiles, plan.groups.shape[0], across, length, None, tokens)
     return schedule, TileCount(plan.tiles.shape[0] * across, True)
 
 
-def contraction_schedule(plan: Plan, height: int, width: int, tokens: Any) -> tuple[Schedule, TileCount]:
-    """A pair's contractions must be equally long, so no pair may straddle two groups."""
+def wgrad_schedule(plan: Plan, height: int, width: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
+    """Both blocks of a pair must contract equally many rows, so no pair may straddle two groups."""
     G, down, across = plan.groups.shape[0], cdiv(height, TILE_ROWS), cdiv(width, 256)
     schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens)
     return schedule, TileCount(G * down * across, down % 2 == 0)
@@ -90,7 +86,7 @@ def _in_bands(tile, row_tiles, column_tiles):
 
 @gluon.jit
 def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
-    """A job's first six fields. With PADDED, a group's contraction runs over its whole row tiles."""
+    """Returns a job's first six fields. With PADDED, a wgrad contracts its group's whole row tiles."""
     across = schedule.column_tiles
     if schedule.height is None:
         group = gl.load(schedule.tiles + 4 * (tile // across))
@@ -108,9 +104,9 @@ def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
 
 @gluon.jit
 def _draw(schedule, link, draws):
-    """Each tile, or pair of tiles, draws a ticket for its block's next, from a spare field of the plan.
+    """Draws a ticket for a block's (or pair's) next tile, from a counter in a spare field of the plan.
 
-    Contractions differ in cost, and blocks that find their SM held by another kernel start only at the end.
+    Tickets even the load: tiles differ in cost, and a block whose SM another kernel holds starts last.
     """
     zeros = 0 * threads()
     draws &= (threads() == 0) & (gl.program_id(0) % 2 == 0 if len(link) else True)
@@ -119,7 +115,7 @@ def _draw(schedule, link, draws):
 
 @gluon.jit
 def _redeem(schedule, link, ticket, count, turn):
-    """The tile that a ticket stands for. The last one resets the counter."""
+    """Returns the tile that a ticket stands for. The last ticket resets the counter."""
     if len(link):
         ticket = 2 * (ticket + multicast.collect(link, turn)) + gl.program_id(0) % 2
     gl.store(schedule.tiles + 3, 0, ticket == count - 1)
@@ -128,7 +124,7 @@ def _redeem(schedule, link, ticket, count, turn):
 
 @gluon.jit
 def mailbox(READERS: gl.constexpr, GATHERED: gl.constexpr):
-    """Jobs, their barriers, and the first tokens that each gathers."""
+    """Allocates shared memory for the jobs, their barriers, and the first tokens that each job gathers."""
     jobs = gl.allocate_shared_memory(gl.int32, [_SLOTS * _FIELDS, 1], VECTOR)
     tokens = gl.allocate_shared_memory(gl.int32, [2 * _SLOTS, ROWS if GATHERED else 1], VECTOR)
     return jobs, barriers(_SLOTS, 1), barriers(_SLOTS, READERS), tokens
@@ -136,7 +132,7 @@ def mailbox(READERS: gl.constexpr, GATHERED: gl.constexpr):
 
 @gluon.jit
 def first_tokens(mail, turn):
-    """These have twice the slots, so that they stay while the loader is at their job."""
+    """Returns a job's first tokens. They have twice the slots, to outlast the loader's work on the job."""
     return mail[3].index(turn % (2 * _SLOTS))
 
 
@@ -189,7 +185,7 @@ def follow(mail, pair, WORK: gl.constexpr, arguments):
 
 @gluon.jit
 def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr, arguments):
-    """`follow`, for the role that also posts the jobs. The blocks of a pair take neighbouring tiles."""
+    """Does `follow` in the role that also posts the jobs. The blocks of a pair take neighbouring tiles."""
     link = multicast.meet(pair)
     count, first_group = _survey(schedule)
     tile, turn, state, group = gl.program_id(0), 0, 0, 0

@@ -1,9 +1,7 @@
-"""A low-rank update as the last steps of a tile, through the same ring of stages as the main product.
+"""A low-rank update as the last steps of a tile, through the same ring of stages as the main GEMM.
 
 Its operands are 16-bit whatever the ring holds, and a step takes only as much of a stage as the rank needs.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,10 +11,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moe_gg.kernels.epilogue.request import Update
 from moe_gg.kernels.gemm.sm90 import multicast, pipeline
 from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, STAGES
+from moe_gg.runtime import Descriptor
 from moe_gg.runtime.launch import cdiv, power_of_two
 
 
-def describe(update: Update | None) -> tuple[Any, Any, int]:
+def describe(update: Update | None) -> tuple[Descriptor | None, Descriptor | None, int]:
     """A kernel's arguments: the descriptors of u and b, and the number of steps."""
     if update is None:
         return None, None, 0
@@ -26,16 +25,18 @@ def describe(update: Update | None) -> tuple[Any, Any, int]:
 
 
 @gluon.jit
-def _part(stages, stage, u, LINES: gl.constexpr, STAGE_LINES: gl.constexpr, part):
-    """LINES lines of a stage that has room for STAGE_LINES of 64 elements, as a matrix like u's box."""
+def _part(stages, stage, u, ROWS_TAKEN: gl.constexpr, STAGE_ROWS: gl.constexpr, part):
+    """Views ROWS_TAKEN rows of a stage that holds STAGE_ROWS rows of 64 elements as a matrix like u's box."""
     STEP: gl.constexpr = u.block_type.shape[1]
-    EACH: gl.constexpr = STAGE_LINES * 64 // (LINES * STEP)
-    return pipeline.view(stages, u.dtype, [STAGES * EACH, LINES, STEP], u.layout).index(stage * EACH + part)
+    EACH: gl.constexpr = STAGE_ROWS * 64 // (ROWS_TAKEN * STEP)
+    return pipeline.view(stages, u.dtype, [STAGES * EACH, ROWS_TAKEN, STEP], u.layout).index(
+        stage * EACH + part
+    )
 
 
 @gluon.jit
 def load(ring, stage, phase, u, b, job, left, right, STEPS: gl.constexpr, COPIERS: gl.constexpr):
-    """If the main product's stages also wait for COPIERS, so do these."""
+    """Loads the update's stages. With COPIERS they also wait for cp.async, as the main loop's stages do."""
     STEP: gl.constexpr = u.block_type.shape[1]
     for k in range(0, STEPS * STEP, STEP):
         landed = ring.full.index(stage)
@@ -52,13 +53,13 @@ def load(ring, stage, phase, u, b, job, left, right, STEPS: gl.constexpr, COPIER
 
 @gluon.constexpr_function
 def _for_16_bits(layout):
-    """The same registers, but a layout also says how long its instruction's contraction is."""
+    """Returns the same register layout for a 16-bit MMA: a layout also names its instruction's depth."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, layout.instr_shape[1], 16])
 
 
 @gluon.jit
 def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.constexpr):
-    """To a warp group's 64 rows, whose `sums` are a tuple of the whole tile or of its halves."""
+    """Adds the update to a warp group's 64 rows. `sums` is a tuple of the whole tile or of its halves."""
     COLUMNS: gl.constexpr = 2 * HALF // len(sums)
     LAYOUT: gl.constexpr = sums[0].type.layout
     for _ in gl.static_range(STEPS):

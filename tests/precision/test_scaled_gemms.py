@@ -1,4 +1,4 @@
-"""Products of quantised operands, against fp64 products of the same operands decoded."""
+"""GEMMs of quantised operands, against fp64 GEMMs of the same operands decoded."""
 
 from dataclasses import replace
 
@@ -235,14 +235,14 @@ def test_range_and_non_finite_values(format, backend, device):
     sizes = torch.tensor([4, 4], device=device)
     x, w = torch.randn(8, 64, device=device).bfloat16(), make_weights(16, 64, device, 2)
 
-    def product(x, w):
+    def gemm(x, w):
         return scaled_grouped_gemm(cast(x, format, sizes=sizes), cast(w, format), backend=backend)
 
-    base = product(x, w)
-    assert torch.equal(product(x * 2.0**-70, w * 2.0**40), base * 2.0**-30)
+    base = gemm(x, w)
+    assert torch.equal(gemm(x * 2.0**-70, w * 2.0**40), base * 2.0**-30)
     for bad in torch.nan, torch.inf:
         x[1, 5] = bad
-        got = product(x, w)
+        got = gemm(x, w)
         assert not got[1].isfinite().any()
         assert torch.equal(got[4:], base[4:])
 
@@ -273,8 +273,8 @@ def test_registered_op(sizes, device):
     x = make_rows(32, device).nan_to_num()
     x_q, columns = cast(x, "nvfp4", sizes=sizes), cast(x, "fp8", axis=0, sizes=sizes)
     w_q = cast(make_weights(16, 32, device), "mxfp4")
-    assert opcheck(lambda: scaled_grouped_gemm(x_q, w_q, backend="triton")) == {"scaled_product"}
-    assert opcheck(lambda: scaled_grouped_wgrad(x, columns, backend="triton")) == {"scaled_product"}
+    assert opcheck(lambda: scaled_grouped_gemm(x_q, w_q, backend="triton")) == {"scaled_gemm"}
+    assert opcheck(lambda: scaled_grouped_wgrad(x, columns, backend="triton")) == {"scaled_gemm"}
 
 
 @pytest.mark.slow_except("triton-fp8")

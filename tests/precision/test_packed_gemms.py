@@ -1,4 +1,4 @@
-"""Products with weights as checkpoints store them, decoded in the loop or first, under a LoRA."""
+"""GEMMs with weights as checkpoints store them, decoded in the loop or first, under a LoRA."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from moe_gg.runtime.target import target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 BF16 = torch.bfloat16
-KINDS = ["mxfp4", "nvfp4", "nvfp4_by_line", "fp8_128x128", "fp8_rowwise", "int4_32_bf16", "int4_128_fp32"]
+KINDS = ["mxfp4", "nvfp4", "nvfp4_by_channel", "fp8_128x128", "fp8_rowwise", "int4_32_bf16", "int4_128_fp32"]
 
 
 def packed(w, kind):
@@ -27,14 +27,14 @@ def packed(w, kind):
         scale = (0.5 + torch.rand(G, N, -(-K // format.span), device=w.device)) * w.float().std() / 4
         data = torch.randint(256, (G, N, K // 2), dtype=torch.uint8, device=w.device)
         return Quantized(data, scale.to(format.scale_dtype), None, format, (G, N, K))
-    q = moe_gg.quantize(w, kind.removesuffix("_by_line"))
-    if kind.endswith("by_line"):
+    q = moe_gg.quantize(w, kind.removesuffix("_by_channel"))
+    if kind.endswith("by_channel"):
         return replace(q, global_scale=q.global_scale[:, None] * (0.5 + torch.rand(G, N, device=w.device)))
     return q
 
 
-@pytest.mark.gpu_except("torch", "loop", "nvfp4_by_line")
-@pytest.mark.slow_except("torch", "triton-nvfp4_by_line-loop")
+@pytest.mark.gpu_except("torch", "loop", "nvfp4_by_channel")
+@pytest.mark.slow_except("torch", "triton-nvfp4_by_channel-loop")
 @pytest.mark.parametrize("when", ["loop", "first"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_output_and_gradients(device, backend, kind, when, monkeypatch):
@@ -69,7 +69,7 @@ def test_unpacking_rounds_each_value_once(device, kind):
 @pytest.mark.gpu_except("torch", "fp8")
 @pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_tensorwise", "nvfp4"])
-@pytest.mark.parametrize("kind", ["fp8_128x128", "nvfp4_by_line", "int4_32_bf16"])
+@pytest.mark.parametrize("kind", ["fp8_128x128", "nvfp4_by_channel", "int4_32_bf16"])
 def test_under_a_recipe_with_an_idle_expert(device, backend, kind, recipe):
     inputs = with_factors(experts_inputs(device, BF16, D=128, F=128, E=3, ids=[[0, 2]] * 40), 8)
     frozen = {name: packed(inputs.pop(name), kind) for name in ("w_up", "w_down")}
