@@ -13,7 +13,7 @@ from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.trainer import Trainer, check_finite
-from moe_gg.integrations.parity.bounds import MARGIN, expected_noise
+from moe_gg.integrations.parity.bounds import MARGIN, Deviation, expected_noise
 from moe_gg.integrations.parity.experts import on_reference
 from moe_gg.integrations.parity.parity import Reference
 from moe_gg.layers.explain import explain
@@ -25,7 +25,7 @@ _STEPS = 20
 @dataclass(frozen=True)
 class Parity:
     losses: list[tuple[float, float]]  # A step's loss with the layer and with the reference.
-    gradient_errors: dict[str, float]
+    gradients: dict[str, Deviation]
     noise: float
 
     @property
@@ -44,8 +44,8 @@ class Parity:
 
     @property
     def passed(self) -> bool:
-        errors = self.gradient_errors.values()
-        return self.loss_error <= self.loss_bound and all(error <= self.gradient_bound for error in errors)
+        shares = (each.share(self.gradient_bound) for each in self.gradients.values())
+        return self.loss_error <= self.loss_bound and all(share <= 1 for share in shares)
 
 
 def check(config: Config, corpus: Corpus, device: torch.device, backend: str) -> Parity:
@@ -59,9 +59,9 @@ def check(config: Config, corpus: Corpus, device: torch.device, backend: str) ->
         check_finite(reference_loss, step)  # Where the reference diverges, the layer is not to blame.
     windows = corpus.batch(settings.seed, settings.steps, settings.batch_size // settings.micro_batches)
     windows = windows.to(device)
-    errors, _ = Reference(ours.model, lambda model: model(windows) / windows[:, 1:].numel()).whole(None)
+    gradients, _ = Reference(ours.model, lambda model: model(windows) / windows[:, 1:].numel()).whole(None)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return Parity(losses, errors, expected_noise(config.precision, dtype).gradient)
+    return Parity(losses, gradients, expected_noise(config.precision, dtype).gradient)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,14 +90,14 @@ def run(args: argparse.Namespace) -> int:
     print(f"\n{'step':>5} {'moe_gg':>9} {'reference':>9}")
     for step, (ours, looped) in enumerate(result.losses, 1):
         print(f"{step:5} {ours:9.5f} {looped:9.5f}")
-    difference = _marked(result.loss_error, result.loss_bound)
+    difference = f"{result.loss_error:.2e}{_mark(result.loss_error / result.loss_bound)}"
     print(f"mean relative difference (at most {result.loss_bound:.2g}): {difference}")
-    print(f"\n{'gradient':38} relative error (at most {result.gradient_bound:.2g})")
-    for name, error in result.gradient_errors.items():
-        print(f"{name:38} {_marked(error, result.gradient_bound)}")
+    print(f"\n{'gradient':38} slope  relative error (at most {result.gradient_bound:.2g})")
+    for name, each in result.gradients.items():
+        print(f"{name:38} {each.slope:5.2f}  {each.error:.2e}{_mark(each.share(result.gradient_bound))}")
     print("\nparity holds" if result.passed else "\nparity FAILED")
     return 0 if result.passed else 1
 
 
-def _marked(error: float, bound: float) -> str:
-    return f"{error:.2e}" + ("" if error <= bound else "  MISS")
+def _mark(share: float) -> str:
+    return "" if share <= 1 else "  MISS"

@@ -5,6 +5,7 @@ import torch
 
 from moe_gg.cli import main
 from moe_gg.cli.check import cases
+from moe_gg.recipe import PRESETS
 
 
 def check(capsys, *arguments):
@@ -25,6 +26,19 @@ def test_every_case_passes_in_two_processes(capsys):
 
 def test_no_jobs_is_bad_input(capsys):
     assert main(["check", "--jobs", "0"]) == 2 and "--jobs must be at least 1" in capsys.readouterr().err
+
+
+@pytest.mark.slow_except("mxfp4-0.5", "nvfp4-0.5")
+@pytest.mark.parametrize("factor", [0, -1, 0.5])
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_a_scaled_gradient_of_one_expert_is_a_miss(recipe, factor, capsys, monkeypatch):
+    def scaled(w_up, right=cases.moe_experts, **given):
+        w_up.register_hook(lambda gradient: torch.cat([factor * gradient[:1], gradient[1:]]))
+        return right(w_up=w_up, **given)
+
+    monkeypatch.setattr(cases, "moe_experts", scaled)
+    status, printed = check(capsys, "--only", recipe, "--jobs", "1")
+    assert status == 1 and "in the gradient of w_up" in printed, printed
 
 
 def one_token_is_a_tenth_off(out, w_up):
@@ -48,7 +62,7 @@ def a_kernel_does_not_compile(out, w_up):
     ("fault", "report"),
     [
         (one_token_is_a_tenth_off, "MISS  0.10"),
-        (one_value_is_nan, "MISS  inf"),
+        (one_value_is_nan, "MISS  nan"),
         (an_idle_expert_gets_a_gradient, "in the gradient of w_up"),
         (a_kernel_does_not_compile, "MISS  RuntimeError: no such instruction"),
     ],

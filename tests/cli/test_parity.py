@@ -33,7 +33,7 @@ def test_each_recipe_trains_like_the_reference(name, backend, device):
     assert result.losses[-1][0] < 0.95 * result.losses[0][0]
     assert result.gradient_bound < 0.9, "zeros must miss it"
     if name != "bf16":
-        assert result.gradient_errors["blocks.0.moe.experts.down_proj"] > 0.15 * result.noise, (
+        assert result.gradients["blocks.0.moe.experts.down_proj"].error > 0.15 * result.noise, (
             "nothing was cast"
         )
 
@@ -60,6 +60,7 @@ FAULTS = {
     "swapped experts": lambda w: w.roll(1, 0),
     "no weight gradient": lambda w: w.detach() + 0 * w,
     "twice the weight gradient": lambda w: 2 * w - w.detach(),
+    "half the weight gradient": lambda w: (w + w.detach()) / 2,
     "not a number": lambda w: w * torch.nan,
 }
 

@@ -46,7 +46,7 @@ def test_each_recipe_holds_and_its_errors_are_those_against_the_stock_model(reci
     assert report.errors.keys() == dict(model.named_parameters()).keys()
     for layer in report.layers:
         (bound,) = set(layer.gradient_bounds.values())
-        assert len(layer.gradients) == 4 and not layer.widened and bound < 0.9, "zeros must miss it"
+        assert len(layer.gradients) == 4 and bound < 0.9, "zeros must miss it"
         assert recipe == "bf16" or min(layer.gradients.values()) > 0.1 * bound
     if recipe == "fp8":
         with moe_gg.record_routing(stock) as routing:
@@ -77,9 +77,13 @@ def test_every_adapter_is_compared_with_an_uncast_reference(family):
 
 
 @pytest.mark.slow
-def test_a_hash_router_needs_no_steering_and_a_tight_clamp_widens_the_bounds():
-    layers = parity(swapped("deepseek_v4", "fp8"), loss_of).layers
-    assert [layer.holds and layer.output > 0.01 for layer in layers] == [True, True] and layers[0].widened
+def test_a_hash_router_needs_no_steering_and_a_layer_that_a_tight_clamp_spoils_can_be_skipped():
+    report = parity(swapped("deepseek_v4", "fp8"), loss_of)
+    missed = [layer.name for layer in report.layers if not layer.holds]
+    assert all(0.01 < layer.output < layer.output_bound for layer in report.layers), report
+    assert f"keep in bf16: {report.layers[0].name}" in str(report)
+    assert parity(swapped("deepseek_v4", "bf16"), loss_of).holds
+    assert len(moe_gg.swap(tiny_models.build("deepseek_v4"), "fp8", skip=missed[:1]).layers) == 1
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """What `moe-gg check` computes, and how far from the reference each result may lie."""
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_gg import reference
+from moe_gg.integrations.parity.bounds import Deviation, deviation
 from moe_gg.kernels.gemm.select import UNPACK_FROM_ROWS
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import MoE
@@ -18,7 +18,7 @@ from moe_gg.recipe import PRESETS
 Tensors = dict[str, Tensor]
 
 _EXPERTS, _TOP_K, _RANK = 4, 2, 8
-# Rows for each expert, around the 128 of a tile. The sums are equal, so the third call plays a tape.
+# Rows for each expert, around the 128 of a tile. The sums are equal, so the third call uses the launch cache.
 _ROWS = ((127, 0, 129, 128), (0, 384, 0, 0), (33, 257, 94, 0))
 # About 1.3 times the fallbacks' worst error over 10 seeds.
 _BOUNDS = {
@@ -33,7 +33,7 @@ _BOUNDS = {
 
 
 class Case(NamedTuple):
-    """Widths are few, since each compiles kernels of its own."""
+    """One layer to check. The cases share few widths, since each width compiles kernels of its own."""
 
     recipe: str = "bf16"
     dim: int = 384
@@ -60,10 +60,10 @@ CASES = {
 }
 
 
-def worst_error(case: Case, device: torch.device, backend: str, seed: int = 0) -> tuple[float, str]:
-    """The largest relative error of the output and the gradients, and which of them has it."""
+def worst_result(case: Case, device: torch.device, backend: str, seed: int = 0) -> tuple[Deviation, str]:
+    """Returns the deviation and the name of the output or gradient that is worst against its bounds."""
     torch.manual_seed(seed)  # for stochastic rounding
-    generator, errors = torch.Generator().manual_seed(seed), []
+    generator, found = torch.Generator().manual_seed(seed), []
     for rows in case.rows:
         inputs = _inputs(case, sum(rows) // _TOP_K, generator)
         d_out = torch.randn(inputs["x"].shape, generator=generator).bfloat16()
@@ -75,8 +75,8 @@ def worst_error(case: Case, device: torch.device, backend: str, seed: int = 0) -
             ours, looped = _experts(case, inputs, ids, device, backend)
         got = _results(ours, {name: t.to(device) for name, t in inputs.items()}, d_out)
         want = _results(looped, {name: t.double() for name, t in inputs.items()}, d_out)
-        errors += [(_error(got[name], want[name], name), name) for name in want]
-    return max(errors)
+        found += [(each, name) for name in want for each in _deviations(got[name], want[name], name)]
+    return max(found, key=lambda each: each[0].share(case.bound))
 
 
 def _inputs(case: Case, tokens: int, generator: torch.Generator) -> Tensors:
@@ -120,7 +120,7 @@ def _experts(
     }
     values = {name: q.dequantize().cpu().double() for name, q in packed.items()}
 
-    def bound(function: Callable[..., Tensor], **fixed: Any) -> _Function:
+    def bound(function: Callable[..., Tensor], **fixed: object) -> _Function:
         def call(t: Tensors) -> Tensor:
             loras = {n: LoRA(t[f"{n}.a"], t[f"{n}.b"], 0.5) for n in ("lora_up", "lora_down") if case.lora}
             return function(**{name: t[name] for name in t if "." not in name}, **loras, **fixed)
@@ -139,8 +139,12 @@ def _results(function: _Function, inputs: Tensors, d_out: Tensor) -> Tensors:
     return {name: t.detach().cpu().double() for name, t in {"the output": out, **named}.items()}
 
 
-def _error(got: Tensor, want: Tensor, name: str) -> float:
-    """Of the worst token or expert, which the whole would hide. An idle expert's gradient must be zero."""
-    parts = 1 if name.endswith("expert_weights") else len(want)  # a token's two numbers can cancel
-    error, size = ((t.reshape(parts, -1)).norm(dim=1) for t in (got - want, want))
-    return torch.where(error == 0, 0, error / size).nan_to_num(math.inf, math.inf).max().item()
+def _deviations(got: Tensor, want: Tensor, name: str) -> list[Deviation]:
+    """Compares each expert or token apart, since the whole would hide a fault in one."""
+    if name.endswith("expert_weights"):  # a token's two numbers can cancel
+        return [deviation(got, want)]
+    parts = [deviation(*pair) for pair in zip(got, want, strict=True)]
+    if want.dim() == 3:
+        return parts
+    slope = deviation(got, want).slope  # four-bit noise alone can move a single token's slope by a quarter
+    return [each._replace(slope=slope) for each in parts]

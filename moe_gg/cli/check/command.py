@@ -14,13 +14,14 @@ import torch
 
 from moe_gg import __version__
 from moe_gg.cli.arguments import Gather
-from moe_gg.cli.check.cases import CASES, worst_error
+from moe_gg.cli.check.cases import CASES, worst_result
 from moe_gg.cli.train.config import add_device_arguments, device_from
+from moe_gg.integrations.parity.bounds import Deviation
 from moe_gg.layers.explain import explain
 from moe_gg.runtime import triton_private
 
 _JOBS = 4  # Nearly all the time goes on compiling, and each process holds a CUDA context.
-_Result = Callable[[], tuple[float, str]]
+_Result = Callable[[], tuple[Deviation, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
     jobs = args.jobs or (min(_JOBS, os.cpu_count() or 1) if device.type == "cuda" else 1)
     paths = [explain(r, args.backend, device) for r in dict.fromkeys(CASES[name].recipe for name in names)]
     print(_versions(), *paths, sep="\n")
-    print("\nThe worst token's or expert's relative error, against the reference in fp64:")
-    work = [functools.partial(worst_error, CASES[name], device, args.backend) for name in names]
+    print("\nThe worst token's or expert's relative error and slope, against the reference in fp64:")
+    work = [functools.partial(worst_result, CASES[name], device, args.backend) for name in names]
     with _started(work, min(jobs, len(names))) as results:
         cases = zip(names, results, strict=True)
         missed = [name for name, result in cases if not _passes(name, result, args.traceback)]
@@ -64,7 +65,7 @@ def _versions() -> str:
 
 @contextlib.contextmanager
 def _started(work: Sequence[_Result], jobs: int) -> Iterator[Sequence[_Result]]:
-    """For each piece of work, a function that gives its result."""
+    """Starts the work, and yields a function for each piece that returns its result."""
     if jobs == 1:
         yield work
         return
@@ -78,12 +79,14 @@ def _started(work: Sequence[_Result], jobs: int) -> Iterator[Sequence[_Result]]:
 def _passes(name: str, result: _Result, traceback: bool) -> bool:
     print(f"  {name:<20}", end="", flush=True)
     try:
-        error, tensor = result()
+        found, tensor = result()
     except Exception as failure:  # A kernel that does not compile is a miss, and the others may still run.
         if traceback:
             raise
         print(f"MISS  {type(failure).__name__}:", *str(failure).strip().splitlines()[-1:], flush=True)
         return False
     bound = CASES[name].bound
-    print(f"{'ok' if error <= bound else 'MISS':<6}{error:.4f} of {bound:<6} in {tensor}", flush=True)
-    return error <= bound
+    passes = found.share(bound) <= 1
+    figures = f"{found.error:.4f} of {bound:<6} slope {found.slope:.3f}"
+    print(f"{'ok' if passes else 'MISS':<6}{figures} in {tensor}", flush=True)
+    return passes

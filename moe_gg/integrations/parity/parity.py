@@ -2,17 +2,15 @@
 
 import contextlib
 import inspect
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations.parity import noisy
-from moe_gg.integrations.parity.bounds import MARGIN, expected_noise
+from moe_gg.integrations.parity.bounds import MARGIN, Deviation, deviation, expected_noise
 from moe_gg.integrations.parity.experts import (
     ExpertsModule,
     attributes,
@@ -29,20 +27,7 @@ from moe_gg.layers.router.module import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import in_backward, is_under_fsdp
 
-# Even where one random number makes up an error, 1.5 times the largest of 16 draws covers it 99 times in 100.
-_MOST_DRAWS = 16
-
-
-def _error(got: Tensor | None, want: Tensor | None) -> float:
-    """A gradient that is missing counts as zero."""
-    if got is None or want is None:
-        given = want if got is None else got
-        return 0.0 if given is None or not given.any() else 1.0 if got is None else math.inf
-    size = 2**22 if got.is_cuda else 2**16  # no whole fp64 copy is made, and on a CPU a piece fits its cache
-    pieces = zip(got.detach().flatten().split(size), want.detach().flatten().split(size), strict=True)
-    norms = [torch.stack([(a.double() - b).norm(), b.double().norm()]) for a, b in pieces]
-    difference, whole = torch.stack(norms).norm(dim=0).tolist()
-    return difference / whole if whole else 0.0 if difference == 0 else math.inf
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 @contextlib.contextmanager
@@ -71,15 +56,15 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 @dataclass
 class _Call:
-    """What the reference gave one experts module."""
+    """The arguments and the output gradient that one experts module got in the reference's pass."""
 
-    args: list[Any]
-    kwargs: dict[str, Any]
+    args: list[object]
+    kwargs: dict[str, object]
     autocast: torch.dtype | None
     output_gradient: Tensor | None = None
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     if not isinstance(value, Tensor):
         return value
     return value.detach().clone().requires_grad_(value.is_floating_point())
@@ -88,8 +73,8 @@ def _copied(value: Any) -> Any:
 class Reference:
     """One pass of the model on the looped reference, with which any number of recipes can be compared."""
 
-    def __init__(self, model: nn.Module, loss_of: Callable[[Any], Tensor]) -> None:
-        self.model, self.loss_of = model, loss_of
+    def __init__(self, model: _Model, loss_of: Callable[[_Model], Tensor]) -> None:
+        self.model, self._loss = model, lambda: loss_of(model)
         self.blocks, self.experts = find_blocks(model), find_experts(model)
         if any(map(is_under_fsdp, model.modules())) or any(
             hasattr(each, "placements") or hasattr(each, "ds_shape") for each in model.parameters()
@@ -109,7 +94,9 @@ class Reference:
                 "loss_of ran none of the model's experts; it must call the model that it is given"
             )
 
-    def _note(self, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    def _note(
+        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: Tensor
+    ) -> Tensor:
         experts = next(each for each in self.experts if each.outer is module)
         if not in_backward():
             if experts in self._calls:
@@ -133,7 +120,7 @@ class Reference:
 
     def _run(self) -> float:
         with steered(self.blocks, self._steer):
-            loss = self.loss_of(self.model)
+            loss = self._loss()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else kind_of(loss)
                 raise TypeError(f"loss_of must return the loss, a tensor of one number; got {found}")
@@ -142,17 +129,17 @@ class Reference:
             loss.backward()
         return loss.item()
 
-    def whole(self, recipe: Recipe | None) -> tuple[dict[str, float], float]:
-        """Each gradient's error, and the loss."""
+    def whole(self, recipe: Recipe | None) -> tuple[dict[str, Deviation], float]:
+        """Runs the whole model, and returns each gradient's deviation and the loss."""
         with _leaving_no_trace(self.model), with_recipe(self.experts, recipe):
             loss = self._run()
             pairs = {name: (each.grad, self._gradients[name]) for name, each in self.model.named_parameters()}
             return {
-                name: _error(a, b) for name, (a, b) in pairs.items() if a is not None or b is not None
+                name: deviation(a, b) for name, (a, b) in pairs.items() if a is not None or b is not None
             }, loss
 
     def _alone(self, experts: ExpertsModule, call: _Call) -> tuple[Tensor, dict[str, Tensor | None]]:
-        """Its output and gradients."""
+        """Runs one experts module alone, and returns its output and gradients."""
         names = inspect.signature(type(experts.owner).forward).parameters
         given = dict(zip([*names][1:], call.args, strict=False)) | call.kwargs
         inputs = {f"input {name}": each for name, each in given.items() if isinstance(each, Tensor)}
@@ -170,42 +157,29 @@ class Reference:
     def _layer(self, experts: ExpertsModule, call: _Call) -> LayerParity:
         with on_reference(experts.outer):
             want, wanted = self._alone(experts, call)
-
-        def errors() -> tuple[float, dict[str, float]]:
-            output, gradients = self._alone(experts, call)
-            return _error(output, want), {name: _error(gradients[name], wanted[name]) for name in wanted}
-
+        got, gradients = self._alone(experts, call)
+        found = {name: deviation(gradients[name], wanted[name]) for name in wanted}
         dtypes = [
             want.dtype,
             *(each.dtype for each in experts.owner.parameters() if each.is_floating_point()),
         ]
         noise = expected_noise(experts.recipe, call.autocast or max(dtypes, key=lambda t: torch.finfo(t).eps))
-        output, gradients = errors()
-        bounds = dict.fromkeys(gradients, MARGIN * noise.gradient)
-        layer = LayerParity(
-            experts.name, experts.recipe.name, output, MARGIN * noise.output, gradients, bounds
+        bounds = {"output": MARGIN * noise.output} | dict.fromkeys(found, MARGIN * noise.gradient)
+        return LayerParity(
+            experts.name, experts.recipe.name, {"output": deviation(got, want)} | found, bounds
         )
-        # Real data can be far from Gaussian: a token 10,000 times the others' size magnifies their noise.
-        with on_reference(experts.outer, noisy):
-            for draws in range(1, _MOST_DRAWS + 1):
-                if layer.holds:
-                    break
-                layer = layer.allowing(*errors())
-                if not layer.share <= _MOST_DRAWS / draws:  # further draws will not close such a gap
-                    break
-        return layer
 
     def compare(self, recipe: Recipe | None) -> ParityReport:
-        errors, loss = self.whole(recipe)
+        whole, loss = self.whole(recipe)
         with _leaving_no_trace(self.model), with_recipe(self.experts, recipe):
             layers = tuple(
                 self._layer(each, self._calls[each]) for each in self.experts if each in self._calls
             )
-        return ParityReport(layers, errors, loss, self.loss)
+        return ParityReport(layers, {name: each.error for name, each in whole.items()}, loss, self.loss)
 
 
 def parity(
-    model: nn.Module, loss_of: Callable[[Any], Tensor], recipe: str | PathLike[str] | Recipe | None = None
+    model: _Model, loss_of: Callable[[_Model], Tensor], recipe: str | PathLike[str] | Recipe | None = None
 ) -> ParityReport:
     """Compare the loss and every gradient with the looped reference's, at the same weights and routing.
 
