@@ -10,12 +10,15 @@ import torch
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 import moe_gg
+from moe_gg.cli.arguments import Parser
+from moe_gg.cli.text_files import read_file
+from moe_gg.cli.tokens import check_vocabulary, tokenize
 
 PACKED = ["nvfp4", "mxfp4", "fp8_128x128"]
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Fine-tune a transformers MoE model on a text file.")
+    parser = Parser(description="Fine-tune a transformers MoE model on a text file.")
     parser.add_argument("model", help="a model's name or folder")
     parser.add_argument("--data", type=Path, required=True, help="a UTF-8 text file")
     parser.add_argument("--held-out", type=Path, help="another, whose loss is shown before and after")
@@ -33,11 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def read_sequences(path: Path, model: str, length: int) -> list[dict[str, torch.Tensor]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"cannot read {path} as UTF-8 text: {error}") from None
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"])
+    tokens = tokenize(read_file(path), model)
     if len(tokens) < length:
         raise ValueError(f"{path} has {len(tokens)} tokens, fewer than --length {length}")
     return [{"input_ids": ids, "labels": ids} for ids in tokens.unfold(0, length, length)]
@@ -67,22 +66,25 @@ def main() -> None:
         parser.error(f"--experts {args.experts} freezes the experts: give --lora RANK too")
     if args.output.is_file() or any(args.output.glob("*")):
         parser.error(f"--output {args.output} is not empty")
-    try:
-        sequences = read_sequences(args.data, args.model, args.length)
-        held_out = args.held_out and read_sequences(args.held_out, args.model, args.length)
-    except ValueError as error:
-        parser.error(str(error))
 
     # Trained weights stay in fp32, because bf16 would round small updates away. Frozen ones need not.
     on_gpu = torch.cuda.is_available()
-    model = moe_gg.from_pretrained(
-        args.model,
-        experts=args.experts if args.lora else "bf16",
-        dtype=torch.bfloat16 if on_gpu and args.lora else torch.float32,
-        device_map="cuda" if on_gpu else "cpu",
-        use_kernels=False,
-    )
-    report = moe_gg.swap(model, args.recipe)
+    try:
+        recipe = moe_gg.Recipe.load(args.recipe)
+        sequences = read_sequences(args.data, args.model, args.length)
+        held_out = read_sequences(args.held_out, args.model, args.length) if args.held_out else []
+        model = moe_gg.from_pretrained(
+            args.model,
+            experts=args.experts if args.lora else "bf16",
+            dtype=torch.bfloat16 if on_gpu and args.lora else torch.float32,
+            device_map="cuda" if on_gpu else "cpu",
+            use_kernels=False,
+        )
+        tokens = torch.cat([each["input_ids"] for each in sequences + held_out])
+        check_vocabulary(tokens, model.get_input_embeddings(), args.model)
+    except (ValueError, OSError) as error:
+        parser.error(" ".join(str(error).splitlines()))
+    report = moe_gg.swap(model, recipe)
     print(report)
     if args.lora:
         model = with_lora(model, [layer.name for layer in report.layers], args.lora)

@@ -4,14 +4,15 @@ import argparse
 import importlib.util
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_gg.cli.arguments import check_seed, check_writable
 from moe_gg.cli.text_files import read_text
+from moe_gg.cli.tokens import check_vocabulary, tokenize
 from moe_gg.cli.train.config import device_from
 from moe_gg.integrations.checkpoints.loading import from_pretrained
 from moe_gg.integrations.packed.packing import Wanted
@@ -29,7 +30,7 @@ _BYTES_A_TOKEN = 64  # more than any tokenizer averages
 
 
 class Prediction(NamedTuple):
-    """A forward pass with free routing."""
+    """The results of a forward pass in which the routers choose freely."""
 
     loss: float
     log_probs: Tensor  # [length, vocabulary]
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @torch.no_grad()
-def predict(model: Any, tokens: Tensor) -> Prediction:
+def predict(model: nn.Module, tokens: Tensor) -> Prediction:
     with record_routing(model) as routing:
         log_probs = model(tokens, use_cache=False).logits[0].float().log_softmax(-1)
     return Prediction(F.nll_loss(log_probs[:-1], tokens[0, 1:]).item(), log_probs, routing.expert_ids)
@@ -68,7 +69,7 @@ def drift(ours: Prediction, reference: Prediction) -> Drift:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Before the minutes that loading takes."""
+    """Refuses bad arguments before loading, which takes minutes."""
     if args.config is not None or args.steps is not None:
         raise ValueError("--model trains nothing, so it takes neither a config file nor --steps")
     if args.tokens is not None and args.tokens < 2:
@@ -83,16 +84,14 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _tokens(args: argparse.Namespace) -> Tensor:
-    from transformers import AutoTokenizer
-
     count = args.tokens or _TOKENS
     text = read_text(args.data)[: count * _BYTES_A_TOKEN].decode(errors="ignore")
-    ids = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"][:count]
+    ids = tokenize(text, args.model)[:count]
     if len(ids) < 2:
         raise ValueError(
             f"--data has {len(ids)} tokens for the tokenizer of {args.model}, and a loss needs 2"
         )
-    return torch.tensor([ids])
+    return ids[None]
 
 
 def run(args: argparse.Namespace, names: list[str]) -> int:
@@ -101,6 +100,7 @@ def run(args: argparse.Namespace, names: list[str]) -> int:
     dtype = args.dtype or ("bf16" if device.type == "cuda" else "fp32")
     tokens = _tokens(args).to(device)
     model = from_pretrained(args.model, backend=args.backend, dtype=_DTYPES[dtype]).to(device).eval()
+    check_vocabulary(tokens, model.get_input_embeddings(), args.model)
     print(f"{args.model} in {dtype} on {device}, {tokens.numel()} tokens")
     with on_reference(model):
         stock = predict(model, tokens)

@@ -1,6 +1,7 @@
 """The text that `--data` names. Whatever is left out of a folder is reported."""
 
 import os
+import re
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ from moe_gg.cli.train.run_folder import holds_run
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _NAMES_SHOWN = 5
+# The start of a JSON list of objects, or of one object on each line.
+_RECORDS = re.compile(r'\s*(\[\s*\{\s*"|\{\s*".*\}\s*\n\s*\{\s*")')
 
 
 def _library() -> Iterator[Path]:
@@ -19,13 +22,22 @@ def _library() -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if name.endswith(".py") and name[0] != ".")
 
 
-def _read(file: Path) -> bytes:
+def read_file(file: Path) -> str:
+    """Returns a file's text, and refuses a file that only wraps the text or stands in for it."""
     if file.is_char_device():
         raise ValueError(f"{file} is a device, not a text file")
     try:
-        return file.read_text(encoding="utf-8-sig").encode()
+        text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error.reason} at byte {error.start}") from error
+        raise ValueError(f"cannot read {file} as UTF-8 text: {error.reason} at byte {error.start}") from error
+    if text.startswith("version https://git-lfs"):
+        raise ValueError(f"{file} is a git-lfs pointer, not the text itself. Run `git lfs pull`")
+    if file.suffix.lower() in (".jsonl", ".ndjson") or _RECORDS.match(text):
+        raise ValueError(
+            f"{file} holds JSON records, whose braces and keys would be taken for text. "
+            "Write their texts to a plain file, and give that"
+        )
+    return text
 
 
 class _Search:
@@ -64,7 +76,7 @@ class _Search:
 
 
 def read_text(paths: Sequence[Path], out: Path | None = None) -> bytes:
-    """The files named and those below the folders named, or else the source of Python's standard library."""
+    """Joins the named files and those in the named folders. The default is Python's standard library."""
     if not paths:
         return b"\n".join(file.read_bytes() for file in _library())
     search = _Search(out)
@@ -73,4 +85,4 @@ def read_text(paths: Sequence[Path], out: Path | None = None) -> bytes:
         more = f" and {len(entries) - _NAMES_SHOWN} more" if len(entries) > _NAMES_SHOWN else ""
         names = ", ".join(repr(str(entry)) for entry in entries[:_NAMES_SHOWN])
         ranks.say(f"left out of --data ({reason}): {names}{more}")
-    return b"\n".join(map(_read, files))
+    return "\n".join(map(read_file, files)).encode()

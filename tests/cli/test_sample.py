@@ -62,3 +62,8 @@ def test_bad_input_is_refused_in_one_line(tmp_path, capsys):
         assert main(["sample", *map(str, words)]) == 2
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line and "--out" not in line
+
+
+def test_a_checkpoint_may_be_copied_under_another_name(tmp_path, capsys):
+    best = shutil.copytree(STORED / "step-2", tmp_path / "best")
+    assert printed(capsys, best, "--length", 20) == printed(capsys, STORED, "--length", 20)

@@ -55,3 +55,23 @@ def test_a_run_on_the_current_folder_does_not_read_its_own_output(tmp_path, monk
         assert main(["train", config, "--data", ".", "--steps", steps]) == 0
     (folder,) = Path("runs").iterdir()
     assert len(results(folder)["losses"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat.JSONL", '{"text": "one record"}'),
+        ("chat.txt", '\ufeff{"text": "a"}\r\n\r\n{"text": "b"}\r\n'),
+        ("chat.json", '[\n  {\n    "text": "a"\n  }\n]'),
+    ],
+)
+def test_json_records_are_not_taken_for_text(data, name, text):
+    (data / name).write_bytes(text.encode())
+    for path in data, data / name:
+        with pytest.raises(ValueError, match=f"{name} holds JSON records"):
+            read_text([path])
+
+
+def test_a_projects_own_json_is_text(data):
+    (data / "package.json").write_text('{\n  "name": "a"\n}')
+    assert b'"name": "a"' in read_text([data])

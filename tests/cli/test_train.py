@@ -145,7 +145,7 @@ def test_unreadable_data_is_named(tmp_path, refusal):
     assert "missing.txt" in refusal("--data", str(tmp_path / "missing.txt"))
     assert "is a device" in refusal("--data", "/dev/null")
     (tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16")
-    assert "wide.txt is not UTF-8" in refusal("--data", str(tmp_path / "wide.txt"))
+    assert "wide.txt as UTF-8" in refusal("--data", str(tmp_path / "wide.txt"))
 
 
 def test_files_saved_on_windows_read_the_same(tmp_path):

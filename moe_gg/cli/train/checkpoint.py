@@ -7,7 +7,6 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
@@ -19,6 +18,7 @@ RECORD = "run.json"
 PARTIAL = "partial-checkpoint"
 TO_RESUME = "restore it, move it away, or choose another --out"
 _FORMAT = 1
+_NUMBERED = re.compile(r"step-\d+")
 _INDEX_CHECKSUM = "index (CRC-32)"
 
 
@@ -27,7 +27,7 @@ def _step(path: Path) -> int:
 
 
 def latest(folder: Path) -> Path | None:
-    numbered = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    numbered = (path for path in folder.glob("step-*") if _NUMBERED.fullmatch(path.name))
     return max(numbered, key=_step, default=None)
 
 
@@ -59,7 +59,7 @@ def _saving(path: Path) -> contextlib.AbstractContextManager[None]:
     return _explained("save", path, "earlier checkpoints are kept")
 
 
-def save(folder: Path, state: dict[str, Any], record: Record) -> Path:
+def save(folder: Path, state: dict[str, object], record: Record) -> Path:
     """Every rank writes its shards of `state`."""
     partial, path = folder / PARTIAL, folder / f"step-{len(record['losses'])}"
     with _saving(path):
@@ -80,7 +80,7 @@ def read_record(path: Path) -> Record:
         if (found := content.get("format")) != _FORMAT:
             raise ValueError(f"it has format {found}, but this release reads format {_FORMAT}")
         record = as_record(content, RECORD)
-        if (steps := len(record["losses"])) != _step(path):
+        if _NUMBERED.fullmatch(path.name) and (steps := len(record["losses"])) != _step(path):
             raise ValueError(f"it was saved as step-{steps}")
         # The first release wrote no checksum of the index.
         if content.get(_INDEX_CHECKSUM) not in (None, zlib.crc32((path / INDEX).read_bytes())):
@@ -96,7 +96,7 @@ def verify(path: Path) -> Reader:
     return reader
 
 
-def load(path: Path, state: dict[str, Any]) -> None:
+def load(path: Path, state: dict[str, object]) -> None:
     """Fills `state` in place, however many ranks wrote the checkpoint."""
     reader = verify(path)
     with _loading(path):

@@ -79,11 +79,16 @@ def layout_of(config: Mapping[str, Any]) -> Layout:
     """Only what decides the weights' values is read. The tensors themselves show which are quantised."""
     if not isinstance(config, Mapping):
         raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
-    if config.get("load_with") == _LOADER:
-        return _own(config)
-    config = {**config, **(config.get("quantization") or {})}  # as modelopt nests it in hf_quant_config.json
-    method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-    return _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
+    try:
+        if config.get("load_with") == _LOADER:
+            return _own(config)
+        config = {**config, **(config.get("quantization") or {})}  # as in modelopt's hf_quant_config.json
+        method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+        return _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            f"quantization_config has an entry of the wrong type ({error}). Mend config.json"
+        ) from error
 
 
 def _setting(config: Mapping[str, Any], key: str, *known: Any) -> Any:
@@ -155,7 +160,15 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Layout:
 
 
 def _own(config: Mapping[str, Any]) -> Layout:
-    return replace(_OWN, formats={name: Format.from_spec(s) for name, s in config.get("formats", {}).items()})
+    formats = {}
+    for name, spec in config.get("formats", {}).items():
+        try:
+            formats[name] = Format.from_spec(str(spec))
+        except ValueError as error:
+            raise ValueError(
+                f"config.json gives {name} the unknown format {spec!r}. Save the model again"
+            ) from error
+    return replace(_OWN, formats=formats)
 
 
 _READERS = {

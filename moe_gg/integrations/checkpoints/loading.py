@@ -48,26 +48,32 @@ def from_pretrained(
         from transformers import AutoModelForCausalLM
     except ImportError as error:
         raise ImportError("from_pretrained needs transformers: pip install 'moe-gg[transformers]'") from error
+    from moe_gg.integrations.checkpoints.damage import naming_damaged_files
     from moe_gg.integrations.checkpoints.quantizer import Request
 
     with_info, new_head = (
         kwargs.pop(name, False) for name in ("output_loading_info", "ignore_mismatched_sizes")
     )
-    config, kwargs = _config(path, kwargs)
-    layout = _take_layout(path, config, kwargs)
+    config, kwargs = read_config(path, kwargs)
+    hub = {name: kwargs[name] for name in _HUB if name in kwargs}
+    with naming_damaged_files(path, **hub):
+        layout = _take_layout(path, config, hub)
     if layout or wanted.format:
         if given := [name for name in _NOT_WITH_PACKING if kwargs.get(name) is not None]:
             raise ValueError(f"{given[0]}= cannot be used while experts are packed or decoded. Leave it out")
         kwargs["quantization_config"] = Request(layout, wanted, skip)
     kwargs.setdefault("use_kernels", False)  # a hub kernel on the block would bypass the experts
     load = (auto_class or AutoModelForCausalLM).from_pretrained
-    model, info = load(path, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    with naming_damaged_files(path, **hub):
+        model, info = load(
+            path, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
     _check_complete(model, info, new_head)
     swap(model, recipe, skip=skip, backend=backend)
     return (model, info) if with_info else model
 
 
-def _config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A config of our own, with the arguments that are its entries, and those that remain for the model."""
     from transformers import AutoConfig, PreTrainedConfig
 
@@ -75,18 +81,23 @@ def _config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dic
         return copy.deepcopy(given), kwargs
     kept = {name: kwargs.pop(name) for name in _FOR_THE_MODEL if name in kwargs}
     shared = {name: kwargs[name] for name in (*_HUB, "trust_remote_code", "code_revision") if name in kwargs}
-    config, unused = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **kwargs)
+    try:
+        config, unused = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **kwargs)
+    except (OSError, ImportError):
+        raise
+    except Exception as error:  # A wrong entry can raise anything.
+        cause = " ".join(str(error).split())
+        raise ValueError(f"cannot use the config.json of {given or path}: {cause}") from error
     return config, {name: value for name, value in unused.items() if name in kwargs} | shared | kept
 
 
-def _take_layout(path: str | PathLike[str], config: Any, kwargs: dict[str, Any]) -> Layout | None:
+def _take_layout(path: str | PathLike[str], config: Any, hub: dict[str, Any]) -> Layout | None:
     """The config loses its `quantization_config`, so that transformers does not act on it."""
     from transformers.utils import cached_file
 
     entries = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     if stored := entries[0] or entries[1]:
         return layout_of(stored.to_dict() if hasattr(stored, "to_dict") else stored)
-    hub = {name: kwargs[name] for name in _HUB if name in kwargs}
     beside = cached_file(  # where modelopt's earlier releases put it
         path,
         "hf_quant_config.json",
@@ -94,7 +105,7 @@ def _take_layout(path: str | PathLike[str], config: Any, kwargs: dict[str, Any])
         _raise_exceptions_for_connection_errors=False,
         **hub,
     )
-    return None if beside is None else layout_of(json.loads(Path(beside).read_bytes()))
+    return None if beside is None else layout_of(json.loads(Path(beside).read_text("utf-8-sig")))
 
 
 def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
