@@ -16,6 +16,10 @@ from support import relative_error
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moe_gg
+from moe_gg.kernels.gemm import thin
+from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.plan import plan_groups
+from moe_gg.runtime.target import target_of
 
 pytestmark = pytest.mark.gpu
 both = pytest.mark.parametrize("recipe", ["bf16", "fp8"])
@@ -187,4 +191,19 @@ def test_rows_past_2_to_the_31_elements(recipe):
     want = step(experts, x.detach()[-500:].requires_grad_(), lambda x: experts(x, ids[-500:], p[-500:]))
     assert_identical([t[-500:] for t in got], want)
     del got, x
+    torch.cuda.empty_cache()
+
+
+def test_the_gradient_of_a_lora_factor_whose_ranks_lie_past_2_to_the_31_elements():
+    """The factor is stored with its rank outermost, and its gradient takes the same strides."""
+    rank, width, options = 256, 2**22 + 2**16, {"device": "cuda", "dtype": torch.bfloat16}
+    like = torch.empty(rank, 2, width, **options).permute(1, 2, 0)
+    x, u = torch.randn(8, width, **options), torch.randn(8, rank, **options)
+    plan = plan_groups(torch.tensor([3, 8], device="cuda"), 8)
+    got = thin.gradient(Operand(x), u, like, plan, target_of(x.device))
+    assert got.stride() == like.stride() and (rank - 1) * got.stride(2) > 2**31
+    for group, rows in enumerate([slice(3), slice(3, 8)]):
+        for r in 0, rank - 1:
+            assert relative_error(got[group, :, r], u[rows, r].float() @ x[rows].float()) < 0.005
+    del got, like
     torch.cuda.empty_cache()

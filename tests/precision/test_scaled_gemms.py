@@ -11,7 +11,7 @@ from moe_gg import Format, quantize, reference, scaled_grouped_gemm, scaled_grou
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.epilogue.request import Epilogue
 from moe_gg.kernels.gemm import grouped
-from moe_gg.kernels.gemm.operands import Operand, Route, route
+from moe_gg.kernels.gemm.operands import Operand, Route, describe, route
 from moe_gg.kernels.plan import plan_groups_torch
 from moe_gg.runtime.target import target_of
 
@@ -208,6 +208,24 @@ def test_offsets_past_int32(device):
     x_q = cast(x, "mxfp8")
     far = space.as_strided((3, 32), (2**30, 1)).copy_(x_q.data.view(torch.uint8))
     check_gemm(replace(x_q, data=far.view(x_q.data.dtype)), w_q, "triton", device, [1, 1, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", ["scale", "global_scale"])
+def test_scales_whose_offsets_pass_int32(part, device):
+    """The last output channel's scale lies more than 2^31 elements after the first's."""
+    x_q, w_q = (cast(torch.randn(*shape, 128, device=device), "fp8_rowwise") for shape in ([3], [1, 16]))
+    near = w_q.scale if part == "scale" else 1 + torch.rand(1, 16, device=device)
+    far = near.new_empty_strided(near.shape, (1, 2**31 // 14, 1)[: near.ndim]).copy_(near)
+    check_gemm(x_q, replace(w_q, **{part: far}), "triton", device, [3])
+
+
+def test_fp8_with_a_global_scale(sizes, backend, device):
+    """Hopper's fp8 kernels apply no global scale, so they must not be chosen."""
+    w_q = cast(make_weights(16, 128, device), "fp8_128x128")
+    scaled = replace(w_q, global_scale=2 + torch.rand(4, device=device))
+    assert [describe(Operand(q), False, True).aligned for q in (w_q, scaled)] == [True, False]
+    check_gemm(cast(make_rows(128, device), "fp8", sizes=sizes), scaled, backend, device)
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_rowwise", "fp8_tensorwise"])

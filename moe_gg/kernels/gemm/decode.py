@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
+from moe_gg.kernels.gemm.operands import fits_int32
 from moe_gg.kernels.language import INTERPRETED, narrow
 from moe_gg.runtime import tl, triton
 
@@ -92,6 +93,7 @@ def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers
             scale = scale.view(torch.uint8)
     factors = data, 0, 0
     if factor is not None:
+        factor = factor if fits_int32(factor) else factor.contiguous()
         by_group = factor.stride(0) if factor.shape[0] > 1 else 0
         factors = factor, by_group, factor.stride(1) if factor.ndim == 2 else 0
     return Pointers(

@@ -50,7 +50,7 @@ class Kind(NamedTuple):
     format: Format | None = None  # if it is stored
     crosswise: bool = False  # whether its blocks lie across the contraction
     transformed: bool = False
-    aligned: bool = True  # whether TMA and 16-byte copies can move it
+    aligned: bool = True  # whether Hopper's kernels take it: by TMA and 16-byte copies, with no global scale
 
 
 class Problem(NamedTuple):
@@ -70,6 +70,11 @@ def _fits_tma(t: Tensor) -> bool:
     return inner == 1 and (t.data_ptr() | math.gcd(*outer) * t.itemsize) % 16 == 0 and all((*outer, *t.shape))
 
 
+def fits_int32(t: Tensor) -> bool:
+    """Whether every index of t times its stride fits 32 bits, in which some main loops address scales."""
+    return all(n * stride < 2**31 for n, stride in zip(t.shape, t.stride(), strict=True))
+
+
 def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
     q, t = operand.values, operand.data
     if not isinstance(q, Quantized) or q.scale is None:
@@ -78,6 +83,7 @@ def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
         return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(stored))
     parts = [t.mT, *[q.scale] * (q.format.span > q.format.block_rows)] if wgrad else [t]
     aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
+    aligned = aligned and q.global_scale is None and fits_int32(q.scale)
     return Kind(t.dtype, q.format, not wgrad and q.axis != -1, bool(q.hadamard), aligned)
 
 

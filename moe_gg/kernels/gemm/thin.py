@@ -95,7 +95,8 @@ def _gradient(
         u = tl.load(u_ptrs + rows.to(tl.int64) * u_stride, (rows < end) & (ranks[None, :] < u_stride), 0.0)
         acc = dot(x if TURNED else x.T, u, acc)
     out_ptr += group.to(tl.int64) * out_strides[0]
-    out_ptrs = out_ptr + columns[:, None].to(tl.int64) * out_strides[1] + ranks[None, :] * out_strides[2]
+    out_ptrs = out_ptr + columns[:, None].to(tl.int64) * out_strides[1]
+    out_ptrs += ranks[None, :].to(tl.int64) * out_strides[2]
     tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), (columns[:, None] < L) & (ranks[None, :] < R))
 
 
