@@ -21,7 +21,7 @@ _COMMANDS = {
 
 
 def _cause(error: Exception) -> str | None:
-    """What to tell the user, or None for a fault of our own, which keeps its traceback."""
+    """Returns the message for bad input, or None for a fault of our own, which keeps its traceback."""
     # On a CPU, torch reports a failed allocation as a plain RuntimeError.
     allocation = re.search("can't allocate memory.*|Storage size calculation overflowed.*", str(error))
     if allocation or isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -23,7 +23,9 @@ class Parser(argparse.ArgumentParser):
 class Gather(argparse.Action):
     """A list that replaces its default, and grows each time that its flag is repeated."""
 
-    def __call__(self, parser: Any, args: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+    def __call__(
+        self, parser: object, args: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
         earlier = getattr(args, self.dest)
         setattr(args, self.dest, values if earlier is self.default else earlier + values)
 

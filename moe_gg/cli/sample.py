@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(folder: Path, device: torch.device, backend: str) -> tuple[ByteModel, Config]:
-    """The model of the last checkpoint, with the run's recipe. It only reads, so the run may be going on."""
+    """Loads the last checkpoint with the run's recipe. Nothing is written, so the run may be going on."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; give the one that moe-gg train wrote, such as runs/NAME")
     path = folder.resolve() if (folder / checkpoint.RECORD).is_file() else checkpoint.latest(folder)
@@ -48,7 +48,7 @@ def load(folder: Path, device: torch.device, backend: str) -> tuple[ByteModel, C
 
 @torch.no_grad()
 def continuation(model: ByteModel, prompt: bytes, window: int, temperature: float) -> Iterator[int]:
-    """Bytes without end, each drawn given the last `window`: the model was trained on no more."""
+    """Yields bytes without end. Each is drawn given the last `window`, the length of a training sequence."""
     text = list(prompt)
     while True:
         context = torch.tensor([text[-window:]], device=model.head.weight.device)
@@ -61,7 +61,7 @@ def continuation(model: ByteModel, prompt: bytes, window: int, temperature: floa
 
 
 def _printable(text: str) -> str:
-    """A model early in its training also draws the bytes that command a terminal."""
+    """Replaces control characters, with which a barely trained model would command the terminal."""
     return "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in text)
 
 

@@ -17,7 +17,7 @@ class Shape(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of the six products of a SwiGLU layer's forward and backward."""
+        """The FLOPs of the six GEMMs in a SwiGLU layer's forward and backward."""
         return 18 * self.rows * self.dim * self.hidden_dim
 
     def __str__(self) -> str:

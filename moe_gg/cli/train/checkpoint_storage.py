@@ -6,10 +6,11 @@ import pickle
 import re
 import zipfile
 from pathlib import Path, PurePath
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from moe_gg.runtime.torch_private import INDEX_PARTS
 
@@ -25,15 +26,15 @@ _PARTS_OF_AN_INDEX = {
 }
 
 
-def _member(kind: Any, name: str) -> enum.Enum:
-    """In place of `getattr`, by which the first releases of Python 3.11 pickle the member of an enum."""
+def _member(kind: object, name: str) -> enum.Enum:
+    """Stands in for `getattr`, by which the first releases of Python 3.11 pickle the member of an enum."""
     if not isinstance(kind, enum.EnumType):
         raise pickle.UnpicklingError(f"it reads the attribute {name}, which is no part of an index")
     return kind[name]
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module.partition(".")[0] == "pathlib":  # Where it was written, on whichever system.
             return PurePath
         if (module, name) == ("builtins", "getattr"):
@@ -59,7 +60,7 @@ class Reader(dcp.FileSystemReader):
             except Exception as error:  # A damaged pickle can raise anything.
                 raise ValueError(f"{INDEX} cannot be read ({error})") from error
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         return self._index
 
     def verify(self, share: slice) -> None:
@@ -76,9 +77,9 @@ class Reader(dcp.FileSystemReader):
 
 
 class Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         try:
-            return super().write_data(*args, **kwargs)
+            return super().write_data(plan, planner)
         except RuntimeError as error:
             # `torch.save` hides the system's reason behind its own failure to close the archive.
             raise error.__context__ or error from None

@@ -3,7 +3,6 @@
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -12,6 +11,7 @@ from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train import checkpoint, ranks
 from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
 from moe_gg.cli.train.corpus import Corpus
+from moe_gg.cli.train.record import Evaluation
 from moe_gg.cli.train.run_folder import RunFolder, holds_run, locked
 from moe_gg.cli.train.settings import digest, settings_of
 from moe_gg.cli.train.trainer import WARM_STEPS, Trainer, check_finite, graph_obstacle
@@ -110,7 +110,7 @@ def _train(trainer: Trainer, folder: RunFolder) -> None:
                     folder.save(trainer.state())
 
 
-def _evaluate(trainer: Trainer, step: int, rate: float | None) -> dict[str, Any]:
+def _evaluate(trainer: Trainer, step: int, rate: float | None) -> Evaluation:
     stats = routing_stats(trainer.model, reset=True).values()
     loads = ranks.summed(torch.stack([layer.load for layer in stats]).to(trainer.device)).tolist()
     loss = trainer.held_out_loss()
@@ -118,7 +118,7 @@ def _evaluate(trainer: Trainer, step: int, rate: float | None) -> dict[str, Any]
     return {"step": step, "held_out_loss": loss, "tokens_per_second": rate, "expert_load": loads}
 
 
-def _summary(evaluation: dict[str, Any]) -> str:
+def _summary(evaluation: Evaluation) -> str:
     rate = evaluation["tokens_per_second"]
     shares = [count * len(load) / max(sum(load), 1) for load in evaluation["expert_load"] for count in load]
     return (

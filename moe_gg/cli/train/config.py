@@ -5,7 +5,7 @@ import math
 import typing
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,7 +20,7 @@ _MOST = {"layers": 2**10} | dict.fromkeys(
 )
 
 
-def _check_ranges(config: Any, table: str, may_be_zero: tuple[str, ...]) -> None:
+def _check_ranges(config: object, table: str, may_be_zero: tuple[str, ...]) -> None:
     for key, value in vars(config).items():
         if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and key in may_be_zero)):
             wanted = "zero or positive" if key in may_be_zero else "positive"
@@ -92,7 +92,7 @@ class Config:
             return Config.from_tables(tables)
 
     @staticmethod
-    def from_tables(tables: dict[str, Any]) -> "Config":
+    def from_tables(tables: dict[str, object]) -> "Config":
         return _override(Config(), tables, "")
 
     def check_router_learns(self) -> None:
@@ -107,9 +107,12 @@ class Config:
         return replace(self, model=replace(self.model, routing=routing))
 
 
-def flattened(table: dict[str, Any]) -> dict[str, Any]:
-    """Nested tables as one, with dotted keys."""
-    flat: dict[str, Any] = {}
+_Table = TypeVar("_Table", bound=Config | ModelConfig | TrainConfig | RoutingConfig)
+
+
+def flattened(table: dict[str, object]) -> dict[str, object]:
+    """Merges nested tables into one, with dotted keys."""
+    flat: dict[str, object] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": item for inner, item in flattened(value).items()}
@@ -118,8 +121,8 @@ def flattened(table: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _override(defaults: Any, table: dict[str, Any], prefix: str) -> Any:
-    """The dataclass `defaults` with a TOML table's values, each checked against its field's type."""
+def _override(defaults: _Table, table: dict[str, Any], prefix: str) -> _Table:
+    """Returns `defaults` with a TOML table's values, each checked against its field's type."""
     kinds = typing.get_type_hints(type(defaults))
     changes: dict[str, Any] = {}
     for key, value in table.items():
@@ -141,8 +144,8 @@ def _override(defaults: Any, table: dict[str, Any], prefix: str) -> Any:
     return replace(defaults, **changes)
 
 
-def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
-    """The types that a field accepts, first the one it stores, and how to name them."""
+def _accepted(kind: object) -> tuple[tuple[type, ...], str]:
+    """Returns the types that a field accepts, the stored one first, and their name for a message."""
     if is_dataclass(kind):
         return (dict,), "a table"
     if kind in (float, float | None):
@@ -157,7 +160,7 @@ def _accepted(kind: Any) -> tuple[tuple[type, ...], str]:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, **of_recipe: Any) -> None:
-    """The arguments that `train` and `parity` share."""
+    """Adds the arguments that `train` and `parity` share."""
     parser.add_argument("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
     parser.add_argument(
         "--recipe", help="a preset name or TOML file, in place of the config's [precision]", **of_recipe
@@ -180,7 +183,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_recipe_file(config: Config, path: str, flags: dict[str, Any]) -> Config:
-    """`config` with the file's `[precision]` and `bf16_layers`. The file may ask for no other change."""
+    """Applies a file's `[precision]` and `bf16_layers`, and refuses any other change that it asks for."""
     with toml_tables(path) as tables:
         if "precision" not in tables:
             raise ValueError(f"there is no [precision] table, only {list(tables)}")

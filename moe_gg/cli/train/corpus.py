@@ -30,5 +30,5 @@ class Corpus:
         return torch.from_numpy(self._windows[chosen])
 
     def held_out(self, limit: int) -> Tensor:
-        """The same windows whatever the seed, drawn from all parts of the text."""
+        """Returns held-out windows from all parts of the text, the same for every seed."""
         return torch.from_numpy(self._windows[self._held_out[:limit]])

@@ -12,7 +12,7 @@ _BYTES = 256
 
 
 def _rotate(x: Tensor) -> Tensor:
-    """Rotary positions for [..., S, head width]."""
+    """Applies rotary position embeddings to [..., S, head width]."""
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     frequencies = torch.logspace(0, -4, pairs.shape[-1], device=x.device)
     angles = torch.arange(x.shape[-2], device=x.device)[:, None] * frequencies
@@ -60,8 +60,8 @@ class ByteModel(nn.Module):
         return [module for module in self.modules() if isinstance(module, MoE)]
 
     def logits(self, bytes_BS: Tensor) -> Tensor:
-        """Of the byte after each: fp32 [B, S, 256]."""
-        # A product stands in for the look-up, whose gradient on CUDA differs from run to run.
+        """Returns the logits of the next byte at each position: fp32 [B, S, 256]."""
+        # A GEMM stands in for the look-up, whose gradient on CUDA differs from run to run.
         one_hot = bytes_BS[..., None] == torch.arange(_BYTES, device=bytes_BS.device)
         # Few CPUs multiply bf16 at speed, so there the model stays in fp32.
         with torch.autocast("cuda", torch.bfloat16, enabled=bytes_BS.is_cuda):

@@ -5,7 +5,6 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -22,7 +21,7 @@ def _read_results(folder: Path) -> Record:
 
 
 def holds_run(folder: Path) -> bool:
-    """Whether some run has left its output here."""
+    """Returns whether some run has left its output in the folder."""
     if any(folder.glob(f"step-*/{checkpoint.RECORD}")) or any(folder.glob(f"{checkpoint.PARTIAL}/*.distcp")):
         return True
     try:
@@ -100,8 +99,8 @@ class RunFolder:
         """Notes kernels that did some of the training."""
         self.record["paths"] = list(dict.fromkeys([*self.record["paths"], *paths]))
 
-    def save(self, state: dict[str, Any]) -> None:
-        """The checkpoint before goes only once this one is in place."""
+    def save(self, state: dict[str, object]) -> None:
+        """Saves a checkpoint, and only then deletes the one before."""
         before, self.checkpoint = self.checkpoint, checkpoint.save(self.path, state, self.record)
         with ranks.together():
             if before and ranks.rank() == 0:

@@ -38,7 +38,7 @@ def _listed_or_changed(values: Settings, defaults: Settings, listed: list[str]) 
 
 
 def settings_of(config: Config, data_checksum: int) -> Settings:
-    """What a resumed run must share with its checkpoint, as JSON gives it back."""
+    """Returns the settings that a resumed run must share with its checkpoint, in JSON's types."""
     options, defaults = _options(config), _options(Config())
     routing = _listed_or_changed(options["model.routing"], defaults["model.routing"], _HASHED_ROUTING)
     options = _listed_or_changed(options, defaults, _HASHED) | {"model.routing": routing}
@@ -46,7 +46,7 @@ def settings_of(config: Config, data_checksum: int) -> Settings:
 
 
 def config_of(settings: Settings) -> Config:
-    """The config that they were recorded from, but for the options that a resumed run may change."""
+    """Rebuilds a config from its settings. Options that a resumed run may change get their defaults."""
     tables: dict[str, Any] = {}
     try:
         for key, value in flattened(settings).items():
@@ -72,7 +72,7 @@ def digest(settings: Settings) -> str:
 
 
 def differences(ours: Settings, theirs: Settings) -> list[str]:
-    """The keys that differ. An option that either lacks is at its default."""
+    """Returns the keys whose values differ. A missing option counts as its default."""
     defaults = flattened(_options(Config()))
     ours, theirs = (defaults | flattened(_identity(each)) for each in (ours, theirs))
     keys = dict.fromkeys(["precision", *ours, *theirs])

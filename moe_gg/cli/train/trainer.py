@@ -29,11 +29,11 @@ def check_finite(loss: float, step: int) -> None:
 
 
 def graph_obstacle(device: torch.device, backend: str) -> str | None:
-    """Where `train.cuda_graph` has no effect, if this is such a place."""
+    """Returns a phrase that says why `train.cuda_graph` has no effect here, or None if it has one."""
     if device.type != "cuda":
         return "on a CPU"
     if (name := resolve_backend(backend, torch.empty(0, device=device))) != "triton":
-        return f"on the {name} backend, whose products may read the group sizes on the host"
+        return f"on the {name} backend, whose GEMMs may read the group sizes on the host"
     return None
 
 
@@ -98,7 +98,7 @@ class Trainer:
         return ranks.summed(self._loss.clone())
 
     def _set_learning_rate(self, step: int) -> None:
-        """A linear warm-up, a plateau, and a linear decay towards zero."""
+        """The rate warms up linearly, holds, and decays linearly towards zero."""
         settings = self.settings
         rising = (step + 1) / max(settings.warmup_steps, 1)
         falling = (settings.steps - step) / (_DECAY_FRACTION * settings.steps)
@@ -132,7 +132,7 @@ class Trainer:
         self.model.train()
         return ranks.summed(total).item() / (len(windows) * settings.sequence_length)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         """The live weights, buffers and optimizer moments by name: loading into them restores the run."""
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
