@@ -13,7 +13,7 @@ FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 
 @dataclass(frozen=True)
 class Activation:
-    """`function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`; ungated, the first factor alone.
+    """Computes `function(min(gate, limit)) * (clamp(up, -limit, limit) + offset)`; ungated, the first factor.
 
     `silu` is `g * sigmoid(alpha * g)`. The gate is the first half of the columns, or the even columns
     if `interleaved`.

@@ -83,7 +83,7 @@ _INT4_RULES = {
 
 
 def choose(what: str, value: object, choices: Collection[_Choice]) -> _Choice:
-    """The member of `choices` that `value` names, ignoring letter case."""
+    """Returns the member of `choices` that `value` names, ignoring letter case."""
     wanted = value.lower() if isinstance(value, str) else value
     for choice in choices:
         if choice == wanted:
@@ -219,20 +219,20 @@ def hadamard_matrix(size: int, seed: int, device: torch.device) -> Tensor:
 
 
 def row_groups(ends: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's group, and whether it has one; rows past the last group count as the last group's."""
+    """Returns each row's group, and whether it has one. Rows past the last group count as that group's."""
     row = torch.arange(num_rows, device=ends.device, dtype=ends.dtype)
     return torch.searchsorted(ends.contiguous(), row, right=True).clamp(max=ends.shape[0] - 1), row < ends[-1]
 
 
 def padded_starts(ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each group starts among the rows, and in the padded layout of columns."""
+    """Returns where each group starts among the rows, and in the padded layout of columns."""
     sizes = torch.diff(ends, prepend=ends.new_zeros(1)).long()
     padded = (sizes + GROUP_ALIGNMENT - 1) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
     return ends - sizes, padded.cumsum(0) - padded
 
 
 def _elements(data: Tensor, element: str) -> Tensor:
-    """Stored elements as fp32, unpacked along the last axis."""
+    """Decodes stored elements to fp32, unpacking the last axis."""
     if data.dtype != torch.uint8:
         return data.float()
     codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).int()
@@ -327,7 +327,7 @@ class Quantized:
         return replace(self, data=self.data.mT, scale=scale, shape=shape, axis=axis)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values in their original shape, with any transform undone. Rows of no group are zero."""
+        """Returns the values in their original shape, with any transform undone. Rows of no group are 0."""
         if self.ends is not None or self.hadamard or torch.compiler.is_compiling():  # a compiler fuses
             return self._rearranged(stored_values(self)).to(dtype)
         out = self.data.new_empty(self.shape if self.axis == -1 else self.mT.shape, dtype=dtype)
@@ -337,7 +337,7 @@ class Quantized:
         return out
 
     def _rearranged(self, values: Tensor, rows: slice | None = None) -> Tensor:
-        """The stored values of `rows` without their transform and padding, times `global_scale`."""
+        """Undoes the transform and padding of the stored values of `rows`, and applies `global_scale`."""
         if self.hadamard:
             vectors = values if self.axis == -1 else values.mT
             matrix = hadamard_matrix(self.hadamard, self.hadamard_seed, self.device)
@@ -368,7 +368,7 @@ torch.serialization.add_safe_globals([Quantized, Format])  # plain data, which `
 
 
 def stored_values(q: Quantized, rows: slice | None = None) -> Tensor:
-    """`element * scale` in fp32, in the stored layout: padded, transformed, and without `global_scale`.
+    """Returns `element * scale` in fp32, in the stored layout: padded, transformed, with no `global_scale`.
 
     `rows` picks a slice of the last axis but one. Where that axis is packed, it starts at a whole byte.
     """

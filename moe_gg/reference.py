@@ -103,7 +103,7 @@ def grouped_experts(
     lora_down: _LoRA | None = None,
     activation: str | _Function = "swiglu",
 ) -> Tensor:
-    """Each group of rows through its own expert."""
+    """Sends each group of rows through its own expert."""
     h = grouped_gemm(x, w_up, sizes=sizes, ends=ends, bias=b_up, lora=lora_up)
     return grouped_gemm(_function(activation)(h), w_down, sizes=sizes, ends=ends, bias=b_down, lora=lora_down)
 
@@ -121,7 +121,7 @@ def moe_experts(
     lora_down: _LoRA | None = None,
     activation: str | _Function = "swiglu",
 ) -> Tensor:
-    """Each token's weighted sum over its experts. A slot whose id names no expert is skipped."""
+    """Sums each token's experts with the given weights. A slot whose id names no expert is skipped."""
     function, count, top_k = _function(activation), len(w_up), expert_ids.shape[-1]
     x_TD = x.reshape(-1, x.shape[-1])
     ids_TK, p_TK = expert_ids.reshape(-1, top_k), expert_weights.reshape(-1, top_k)

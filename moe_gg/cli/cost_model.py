@@ -75,7 +75,7 @@ def _stored_bytes(format: Format | None) -> float:
 
 
 def _sizes(rows: float, k: int, n: int, groups: int, active: float) -> dict[str, float]:
-    """Elements of a linear map's tensors: [rows, k] by [groups, n, k], of which `active` have rows."""
+    """Counts the elements of a linear map, [rows, k] by [groups, n, k], where `active` groups have rows."""
     return {"x": rows * k, "w": active * n * k, "dy": rows * n, "dw": groups * n * k}
 
 
@@ -131,7 +131,7 @@ def tokens_per_expert(shape: Shape | Dense, ranks: int = 1) -> float:
 
 
 def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> Times:
-    """Forward plus backward on one GPU; `per_expert` scales the shape to so many tokens an expert."""
+    """Predicts forward plus backward on one GPU. `per_expert` rescales to that many tokens an expert."""
     per_expert = per_expert or tokens_per_expert(shape, setup.ranks)
     if isinstance(shape, Dense):
         return _linear(setup, recipe, per_expert, shape.dim, shape.out_dim, 1)
@@ -152,7 +152,7 @@ def speed_up(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: flo
 
 
 def break_even(curve: Callable[[int], float]) -> int | None:
-    """The fewest tokens per expert from which the speed-up stays above 1, or None if it ends below."""
+    """Finds the fewest tokens per expert from which the speed-up stays above 1; None if it ends below."""
     high = MOST_TOKENS
     if curve(high) <= 1:
         return None

@@ -15,7 +15,7 @@ _ELEMENTS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float
 
 
 def to_torchao(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> MXTensor | NVFP4Tensor:
-    """An MX or NVFP4 tensor as torchao's, which then reports `dtype` as its own."""
+    """Converts an MX or NVFP4 tensor to torchao's, which then reports `dtype` as its own."""
     if q.format.scale_dtype == torch.float32 or q.scale is None:
         raise ValueError(f"only MX and NVFP4 formats have a torchao tensor; got {q.format}")
     if q.hadamard:
@@ -46,7 +46,7 @@ def to_torchao(q: Quantized, dtype: torch.dtype = torch.bfloat16) -> MXTensor | 
 
 
 def from_torchao(t: MXTensor | NVFP4Tensor) -> Quantized:
-    """torchao's matrix or stack of weights, with plain or swizzled scales, as a quantised tensor.
+    """Converts torchao's matrix or stack of weights, with plain or swizzled scales, to a `Quantized`.
 
     MX tensors do not record the rule that chose their scales; the result names the default one.
     """

@@ -15,7 +15,7 @@ _GRACE_SECONDS = 5
 
 @triton.jit
 def _nanoseconds_after_a_nap():
-    """The nap leaves the memory system to the kernels that are being timed."""
+    """Sleeps, to leave the memory system to the kernels that are being timed, and then reads the clock."""
     return tl.inline_asm_elementwise(
         "nanosleep.u32 20000; mov.u64 $0, %globaltimer;", "=l", [], tl.int64, is_pure=False, pack=1
     )
@@ -38,7 +38,7 @@ def hold(flags: Tensor, sms: int, seconds: float) -> None:
 
 @functools.cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    """Streams of one priority may share a hardware queue, where the timed work would wait for this kernel."""
+    """Makes a high-priority stream. One of equal priority may share a hardware queue with the timed work."""
     return torch.cuda.Stream(device, priority=-1)
 
 

@@ -25,7 +25,7 @@ def dot(a, b, acc):
 
 @triton.jit
 def split_dot(a, b, acc):
-    """`dot` on the tensor cores for any floats: an fp32 value is exactly the sum of three bf16 ones."""
+    """Does `dot` on the tensor cores for any floats: an fp32 value is exactly the sum of three bf16 ones."""
     if INTERPRETED or (a.dtype == b.dtype and a.dtype != tl.float32):
         return dot(a, b, acc)
     else:
@@ -51,7 +51,7 @@ def store_or_add(pointers, value, mask, ADDS: tl.constexpr):
 
 
 def wide(x: torch.Tensor) -> torch.Tensor:
-    """For the fallbacks: x in the dtype that sums and activations are computed in."""
+    """Converts x to the dtype in which the fallbacks compute sums and activations."""
     return x if x.dtype == torch.float64 else x.float()
 
 

@@ -66,7 +66,7 @@ def _gather(x_ptr, stride, tokens_ptr, groups_ptr, G, out_ptr, D, ROWS: tl.const
 
 
 def gather_rows(x_TD: Tensor, index_R: Tensor, plan: Plan) -> Tensor:
-    """`x[index]` for the rows that have a group, from an x that is contiguous along its rows."""
+    """Copies `x[index]` for the rows that have a group. x must be contiguous along its rows."""
     assert x_TD.stride(1) == 1 or x_TD.shape[1] == 1
     R, D = index_R.shape[0], x_TD.shape[1]
     out, (rows, columns) = x_TD.new_empty(R, D), _tile(D, 256)
@@ -110,7 +110,7 @@ def _sum_by_slot(parts_ptr, rows_ptr, out_ptr, R, width, ROWS: tl.constexpr, COL
 
 
 def sum_by_slot(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """For each slot, the sum of its row of the contiguous `parts`; 0 for a skipped slot."""
+    """Sums each slot's row of the contiguous `parts`. A skipped slot gives 0."""
     out, columns = parts.new_empty(rows.shape[0], dtype=dtype), power_of_two(parts.shape[1])
     block = max(1, min(_TILE_ELEMENTS // columns, 256))
     sizes = rows.shape[0], parts.shape[1], block, columns

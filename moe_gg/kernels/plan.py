@@ -50,7 +50,7 @@ def max_tiles(num_rows: int, num_groups: int) -> int:
 
 @triton.jit
 def _write_schedule(groups_ptr, tiles_ptr, starts, ends, G, num_tiles, BINS: tl.constexpr):
-    """`starts` and `ends` [BINS] are equal past group G. The programs share the tile list between them."""
+    """Writes a plan's groups and tiles, which the programs share out. Past group G, starts equal ends."""
     STEP: tl.constexpr = (4096 + BINS - 1) // BINS
     g = tl.arange(0, BINS)
     counts = (ends - starts + _TILE - 1) // _TILE
@@ -232,7 +232,7 @@ def _place_routes(
 
 
 def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -> Plan:
-    """A stable counting sort of the slots by expert, into `num_rows` rows. Bad ids get no row."""
+    """Sorts the slots by expert into `num_rows` rows, by a stable counting sort. Bad ids get no row."""
     ids, R, device = ids_TK.contiguous(), ids_TK.numel(), ids_TK.device
     num_rows = R if num_rows is None else num_rows
     plan = _empty(ids, num_experts, num_rows, R)
@@ -265,7 +265,7 @@ def make_plan(index: Tensor, num_groups: int, num_rows: int, target: Target) -> 
 
 
 def row_groups(plan: Plan, num_rows: int) -> tuple[Tensor, Tensor]:
-    """For the fallbacks: each row's group (the last for rows that have none), and whether it has one."""
+    """Returns each row's group (the last for rows that have none), and whether it has one."""
     return formats.row_groups(plan.groups[:, 1], num_rows)
 
 

@@ -18,7 +18,7 @@ def kind_of(given: object) -> str:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """What autocast would turn x into, as it does for `F.linear`."""
+    """Returns the dtype that autocast would give x in `F.linear`, or None if it would leave x alone."""
     kind = x.device.type
     active = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if active else None
@@ -35,7 +35,7 @@ def check_device(name: str, t: Weight, device: torch.device) -> None:
 
 
 def compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
-    """Autocast's dtype, or else the one that x shares with the weights ("w...") and biases ("b...")."""
+    """Returns autocast's dtype, or the one that x shares with the weights ("w...") and biases ("b...")."""
     check_float("x", x)
     autocast = autocast_dtype(x)
     for name, t in others.items():
@@ -50,7 +50,7 @@ def compute_dtype(x: Tensor, others: dict[str, Weight | None]) -> torch.dtype:
 
 
 def expect(name: str, t: Weight | None, legend: str, *shape: int | None) -> None:
-    """None in `shape` stands for any size."""
+    """Checks t's shape. None in `shape` stands for any size."""
     if t is None:
         return
     if t.ndim != len(shape) or any(n is not None and n != m for n, m in zip(shape, t.shape, strict=True)):
@@ -77,7 +77,7 @@ def indices(name: str, given: Tensor | None, device: torch.device) -> Tensor:
 
 
 def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device: torch.device) -> Tensor:
-    """The running sum that the public `sizes=` or `ends=` stands for.
+    """Checks the public `sizes=` or `ends=`, and returns the end row of each group.
 
     Values are checked on the CPU, where reading them is free. Elsewhere making the plan asserts them.
     """

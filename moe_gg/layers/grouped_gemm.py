@@ -38,7 +38,7 @@ def grouped_gemm(
     bias: Tensor | None = None, lora: LoRA | None = None, out_dtype: torch.dtype | None = None,
     recipe: RecipeLike = "bf16", backend: str = "auto",
 ) -> Tensor:  # fmt: skip
-    """Each group of the rows of x [M, K] times its w [G, N, K], or times one w [N, K] that all share.
+    """Multiplies each group of the rows of x [M, K] by its w [G, N, K], or by one shared w [N, K].
 
     Pass the groups' `sizes` [G] or their running sum `ends`. Later rows give 0. `bias` is [G, N] or [N].
     `lora` has factors for each group, even where w is shared.
@@ -92,7 +92,7 @@ def scaled_grouped_gemm(
     out_dtype: torch.dtype = torch.bfloat16,
     backend: str = "auto",
 ) -> Tensor:
-    """Each group of the rows of x_q [M, K] times its w_q [G, N, K], transposed: [M, N]. Later rows give 0.
+    """Multiplies each group of x_q [M, K] by its w_q [G, N, K], transposed, to [M, N]. Later rows give 0.
 
     One operand may be a plain tensor. w_q may be one [N, K] for all groups, or the `.mT` of a cast. The
     groups default to those that x_q was cast with. There is no gradient: `grouped_gemm` has one.
@@ -123,7 +123,7 @@ def scaled_grouped_gemm(
 def scaled_grouped_wgrad(
     dy_q: Weight, x_q: Weight, *, out_dtype: torch.dtype = torch.bfloat16, backend: str = "auto"
 ) -> Tensor:
-    """Each group's rows of dy_q [M, N], transposed, times its rows of x_q [M, K]: [G, N, K].
+    """Multiplies each group's rows of dy_q [M, N], transposed, by its rows of x_q [M, K], to [G, N, K].
 
     Both are cast with `axis=0` and the same groups, or one is a plain tensor. An empty group gives 0.
     """

@@ -131,7 +131,7 @@ _DYNAMIC_WGRAD = Op(
 
 
 def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor, *, backend: str = "auto") -> Tensor:
-    """The first `valid_rows[g]` rows of each x[g] [M, K] times w[g] [N, K], as [G, M, N].
+    """Multiplies the first `valid_rows[g]` rows of each x[g] [M, K] by w[g] [N, K], to [G, M, N].
 
     Later rows may hold anything, and give zeros.
     """
@@ -162,7 +162,7 @@ _JAGGED = Op(
 def batched_dense_vec_jagged_2d_mul(
     v: Tensor, a: Tensor, offsets: Tensor, *, backend: str = "auto"
 ) -> Tensor:
-    """For each segment and head, a row of v [B * H, max_L] times that part of a [total_L, H * D]: [B * H, D].
+    """Multiplies each row of v [B * H, max_L] by its segment and head of a [total_L, H * D], to [B * H, D].
 
     Segment b is rows `offsets[b]` to `offsets[b + 1]` of `a`, cut off after max_L.
     """

@@ -103,7 +103,7 @@ def _cast(
     options: tuple[bool, ...],
     fallbacks: bool = False,
 ) -> list[Tensor | None]:
-    """Data, scale and global scale of each cast, then, if it is grouped, the plan's ends."""
+    """Returns the data, scale and global scale of each cast and then, if x is grouped, the plan's ends."""
     (grouped, rows, columns), seed = options, (None, None) if seeds is None else (seeds[:1], seeds[1:])
     if x.ndim == 3 or cast.format.block_rows > 1:
         cast_weight = fallback.cast_weight_torch if fallbacks else launcher.cast_weight

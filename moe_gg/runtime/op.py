@@ -18,7 +18,7 @@ _SCHEMA = "(str text, Tensor[] tensors, SymInt[]? integers, float[]? floats{}) -
 
 
 class Op:
-    """`kernel(*args)`, or `fallback(*args)`, which defaults to the same function.
+    """Runs `kernel(*args)` or, by the backend, `fallback(*args)`, which defaults to the same function.
 
     Arguments are tensors, numbers, strings, recipes and such, in tuples and in records that `crosses` marks.
     The result is one tensor if the kernel is annotated so, and otherwise a list of tensors and Nones.

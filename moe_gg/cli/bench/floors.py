@@ -79,7 +79,7 @@ def name_steps(
 def listed(
     step: timing.Workload, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
 ) -> list[timing.Row]:
-    """One step's kernels in launch order; given the ceilings, with the floors of those that are known."""
+    """Lists a step's kernels in launch order and, given the ceilings, the least time that each could take."""
     trace = timing.trace(step, ids.device)
     if ceilings is None:
         return [Kernel(*launch)._asdict() for launch in trace]

@@ -125,13 +125,13 @@ def ours(inputs: Data, recipe: str = "bf16", backend: str = "auto") -> Contender
 
 
 def step(contender: Contender, inputs: Data) -> tuple[Tensor, ...]:
-    """Forward and backward: the output, and the gradients of `inputs.leaves`."""
+    """Runs forward and backward, and returns the output and the gradients of `inputs.leaves`."""
     out = contender.forward()
     return out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.dout)
 
 
 def accumulate(contender: Contender, inputs: Data, micro_batches: int) -> None:
-    """One optimizer step's forwards and backwards, summed into the weights' `.grad`."""
+    """Runs one optimizer step's forwards and backwards, which sum into the weights' `.grad`."""
     with (
         moe_gg.reuse_weight_casts(contender.module)
         if contender.module is not None

@@ -95,7 +95,7 @@ def _stored(weight: Weight, format: str) -> Weight:
 
 
 def rows(case: Case, args: argparse.Namespace, ceilings: timing.Ceilings | None) -> Iterator[Row]:
-    """For each format of the experts, recipe and backend: the frozen layer, then the same with LoRA."""
+    """Times the frozen layer and then the same with LoRA, for each format of experts, recipe and backend."""
     bf16_ms: dict[tuple[str, str], float] = {}  # by what is trained and the backend
     for format in sorted(args.experts, key=lambda name: name != "bf16"):
         stored = [_stored(w, format) for w in case.weights]

@@ -35,7 +35,7 @@ def _normal(device: torch.device, *size: int) -> Tensor:
 
 
 def _copy(device: torch.device, nbytes: int) -> timing.Workload:
-    """A copy that moves so many bytes, reads and writes together."""
+    """Returns a copy to time, whose reads and writes together move `nbytes`."""
     source = torch.ones(nbytes // 8, device=device)
     return partial(torch.empty_like(source).copy_, source)
 
@@ -50,7 +50,7 @@ def _up_projection(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, 
 
 
 def grouped_gemm(shape: Shape, device: torch.device, backend: str) -> Case:
-    """Forward plus backward of the up projection."""
+    """Times forward plus backward of the up projection."""
     x, w, ends, flops = _up_projection(shape, device)
     leaves, dy = (x.requires_grad_(), w.requires_grad_()), _normal(device, len(x), w.shape[1])
 
@@ -74,7 +74,7 @@ def static(shape: None, device: torch.device, backend: str) -> Case:
 
 
 def dynamic(shape: Shape, device: torch.device, backend: str) -> Case:
-    """The up projection, with room for twice an expert's mean number of rows."""
+    """Times the up projection, with room for twice an expert's mean number of rows."""
     _, w, ends, flops = _up_projection(shape, device)
     x = _normal(device, shape.experts, -(-2 * shape.rows // shape.experts), shape.dim)
     valid_rows = ends.diff(prepend=ends.new_zeros(1)).clamp(max=x.shape[1])
@@ -88,7 +88,7 @@ def dynamic(shape: Shape, device: torch.device, backend: str) -> Case:
 
 
 def jagged(shape: None, device: torch.device, backend: str) -> Case:
-    """About a GiB of values: 4096 segments of 0 to 512 rows, 4 heads of 128; 8 segments on a CPU."""
+    """Reads about a GiB: 4096 segments of 0 to 512 rows, 4 heads of 128; 8 segments on a CPU."""
     segments, length, heads, width = 4096 if device.type == "cuda" else 8, 512, 4, 128
     offsets = torch.nn.functional.pad(torch.randint(length + 1, (segments,), device=device), (1, 0)).cumsum(0)
     v, a = _normal(device, segments * heads, length), _normal(device, int(offsets[-1]), heads * width)
@@ -112,7 +112,7 @@ def mxfp8_cast(shape: None, device: torch.device, backend: str) -> Case:
 
 
 def mxfp4_weights(shape: Shape, device: torch.device, backend: str) -> Case:
-    """bf16 rows times the up projection's weights, cast beforehand."""
+    """Multiplies bf16 rows by the up projection's weights, which are cast beforehand."""
     x, w, ends, flops = _up_projection(shape, device)
     packed = moe_gg.quantize(w, "mxfp4")
     return Case(

@@ -69,14 +69,14 @@ def median_ms(fn: Workload, device: torch.device, seconds: float = 0.8, calls: i
 
 
 def saved_mib(forward: Callable[[], Tensor]) -> float:
-    """GPU memory that a forward pass holds for backward, beyond its inputs and its output."""
+    """Measures the GPU memory that a forward pass holds for backward, beyond its inputs and its output."""
     before = torch.cuda.memory_allocated()
     out = forward()
     return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
 
 
 def peak_mib(fn: Workload) -> float:
-    """The most GPU memory in use during a call, beyond what was in use before it."""
+    """Measures the most GPU memory in use during a call, beyond what was in use before it."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     fn()
@@ -84,7 +84,7 @@ def peak_mib(fn: Workload) -> float:
 
 
 def trace(fn: Workload, device: torch.device) -> list[tuple[str, float]]:
-    """(name, ms) of one call's GPU kernels in launch order; on a CPU, of its outermost operators."""
+    """Lists (name, ms) of one call's GPU kernels in launch order; on a CPU, of its outermost operators."""
     on_gpu = device.type == "cuda"
     synchronize(device)
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
@@ -106,7 +106,7 @@ def copy_rate(device: torch.device, seconds: float, nbytes: int = 2**30) -> floa
 
 
 def measure_ceilings(device: torch.device, seconds: float = 0.8, size: int = 8192) -> Ceilings:
-    """Random operands matter: the power drawn, and so the clock, depends on the data."""
+    """Measures peak rates on random operands: the power drawn, and so the clock, depends on the data."""
     a, b = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
     bf16 = fp8 = 2 * size**3 / median_ms(lambda: a @ b.T, device, seconds) / 1e9
     if torch.cuda.get_device_capability(device) >= (8, 9):

@@ -143,7 +143,7 @@ def _group_max(peaks: Tensor, group: Tensor, num_groups: int) -> Tensor:
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
-    """The correctly rounded fp32 quotient. In fp32, torch may multiply by a reciprocal instead."""
+    """Divides with correct fp32 rounding. In fp32, torch may multiply by a reciprocal instead."""
     wide: list[Any] = [v.double() if isinstance(v, Tensor) else v for v in (a, b)]
     return (wide[0] / wide[1]).float()
 
@@ -185,7 +185,7 @@ def power_of_two(x: Tensor) -> Tensor:
 
 
 def snap(x: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
-    """The nearest value of the element's grid, ties to even, after adding `noise` steps. Saturates."""
+    """Rounds to the element's grid, ties to even, after adding `noise` steps. It saturates."""
     x = x.clamp(-element.largest, element.largest)
     step = power_of_two(x).clamp(min=element.smallest_normal) * 2.0**-element.mantissa_bits
     steps = x / step if noise is None else x / step + noise

@@ -117,7 +117,7 @@ def _pairs(x):
 
 @triton.jit
 def _convert(x, SPEC: tl.constexpr):
-    """The GPU's saturating conversion, four values to an int32. Triton's own repacks them byte by byte."""
+    """Converts to fp8 by PTX, saturating, four values to an int32. Triton's `to` repacks byte by byte."""
     even, odd = _pairs(x)
     first, third = _pairs(even)
     second, fourth = _pairs(odd)
@@ -328,7 +328,7 @@ def cast_tiles(
 
 @triton.jit(do_not_specialize=["height"])
 def zero_from(x_ptr, strides, start_ptr, unit, height, width, SIDE: tl.constexpr):
-    """Zero the rows of `x` from `unit` times the stored start on."""
+    """Zeroes the rows of `x` from row `unit * start` on, where `start` is read from the device."""
     column = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[None, :]
     for first in range(
         tl.load(start_ptr) * unit + tl.program_id(1) * SIDE, height, tl.num_programs(1) * SIDE

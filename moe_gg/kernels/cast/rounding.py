@@ -31,7 +31,7 @@ def widen(x):
 
 @triton.jit
 def rounded(x, dtype: tl.constexpr):
-    """fp32 values rounded to those of `dtype`."""
+    """Rounds fp32 values to those of `dtype`, and keeps them in fp32."""
     if dtype == tl.bfloat16 and not INTERPRETED:  # a lone bf16 conversion runs at a quarter of this rate
         return tl.inline_asm_elementwise(
             "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1
@@ -56,7 +56,7 @@ def amax(x, axis: tl.constexpr):
 
 @triton.jit
 def reciprocal(x):
-    """1 / x, correctly rounded where both are normal: `div_rn` without its branch for the rest."""
+    """Returns 1 / x, correctly rounded where both are normal. It lacks `div_rn`'s branch for the rest."""
     if INTERPRETED:
         return tl.div_rn(1.0, x)
     else:
@@ -76,7 +76,7 @@ def divide(a, b, inverse):
 
 @triton.jit
 def fp32_scales(peak, LARGEST: tl.constexpr, POW2: tl.constexpr):
-    """The multipliers that encode and decode a block whose largest magnitude is `peak`."""
+    """Returns the multipliers that encode and decode a block whose largest magnitude is `peak`."""
     peak = larger(peak, LARGEST * SMALLEST_SCALE) * (1.75 / LARGEST)  # a power of two, to stay normal
     encode = divide(1.75, peak, reciprocal(peak))
     if POW2:
@@ -86,7 +86,7 @@ def fp32_scales(peak, LARGEST: tl.constexpr, POW2: tl.constexpr):
 
 @triton.jit
 def mx_scales(peak, BIAS: tl.constexpr):
-    """The multipliers that encode and decode, and the E8M0 code."""
+    """Returns the multipliers that encode and decode a block, and the scale's E8M0 code."""
     code = tl.maximum(bits_of(peak) - BIAS, 0) >> 23
     finite = bits_of(peak) < 0x7F800000
     decode = float_of(tl.where(finite, tl.maximum(code << 23, 1 << 22), 0x7FC00000))
@@ -100,7 +100,7 @@ def nvfp4_global(peak):
 
 @triton.jit
 def nvfp4_scales(peak, outer):
-    """The multipliers that encode and decode under the global scale `outer`, and the E4M3 code."""
+    """Returns the multipliers that encode and decode under the global scale `outer`, and the E4M3 code."""
     inverse = reciprocal(outer)
     least = tl.maximum(inverse * SMALLEST_SCALE, 2.0**-9)
     decode = tl.maximum(divide(divide(peak, 6.0, 1 / 6), outer, inverse), least)
@@ -110,7 +110,7 @@ def nvfp4_scales(peak, outer):
 
 @triton.jit
 def snap(x, noise, LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
-    """The nearest value of an element's grid, ties to even. Zero has no sign.
+    """Rounds to the nearest value of an element's grid, ties to even. Zero has no sign.
 
     `noise`, from `uniform_noise`, first moves x by less than half a step.
     """
@@ -137,7 +137,7 @@ def sign_of(x, BITS: tl.constexpr):
 
 @triton.jit
 def fp8_blocks(x, axis: tl.constexpr):
-    """The `fp8` format of an fp32 tile whose `axis` is one block: (E4M3 values, decode scales).
+    """Casts an fp32 tile, whose `axis` is one block, to the `fp8` format: (E4M3 values, decode scales).
 
     For epilogues. On sm_89 Triton converts through fp16, so there a rare value differs from the fallback's.
     """

@@ -43,7 +43,7 @@ def _nvfp4_scales(peaks: Tensor) -> list[Tensor]:
 
 
 def _mxfp4_scales(peaks: Tensor) -> list[Tensor]:
-    """The last power of two under which a block's maximum may clip, and the first under which it cannot."""
+    """Returns two scales: the last power of two that may clip a block's maximum, and the next one."""
     lower = (fallback.power_of_two(peaks) / 4).clamp(min=fallback.SMALLEST_SCALE)
     return [lower, 2 * lower]
 

@@ -36,7 +36,7 @@ class Buffers(NamedTuple):
 
 
 class TileWork(NamedTuple):
-    """An `Epilogue` as a kernel takes it."""
+    """Holds an `Epilogue` in the form that a kernel takes: its function and its buffers."""
 
     function: TritonKernel
     io: Buffers
@@ -135,7 +135,7 @@ def activation_value(gate, up, ACT: tl.constexpr):
 
 @triton.jit
 def activation_gradients(da, gate, up, ACT: tl.constexpr):
-    """The activation, and the gradients of gate and up. Ungated, `up` and its gradient mean nothing."""
+    """Returns the activation and the gradients of gate and up. If ungated, ignore `up` and its gradient."""
     value, slope = _curve(gate, ACT)
     d_gate, d_up = da * slope, da * value
     if ACT.gated:
@@ -165,7 +165,7 @@ def _put(pointers, value, mask):
 
 @triton.jit
 def spread(place, width):
-    """The rows [rows, 1] and columns [1, columns] of a place, and which of its elements exist."""
+    """Returns a place's rows [rows, 1] and columns [1, columns], and the mask of its real elements."""
     _, rows, end, columns, _ = place
     return rows[:, None], columns[None, :], (rows[:, None] < end) & (columns[None, :] < width)
 

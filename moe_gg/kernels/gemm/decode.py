@@ -20,7 +20,7 @@ STEP = 128  # fp32 scales that cover at least this much of k multiply sums, not 
 
 @dataclass(frozen=True)
 class Coding:
-    """What a kernel is specialised on for one operand."""
+    """Holds the compile-time constants that say how one operand is stored and scaled."""
 
     element: str = "plain"  # or a key of formats.ELEMENTS
     packing: int = 1  # elements in an item: a byte, or for fp8 that is read in pairs, two
@@ -38,7 +38,7 @@ class Coding:
 
 
 class Pointers(NamedTuple):
-    """What a kernel is given for one operand. Triton takes no None in a tuple: `data` fills empty places."""
+    """Holds an operand's pointers and strides. Triton takes no None in a tuple, so `data` fills the gaps."""
 
     data: Tensor
     group_stride: int
@@ -78,7 +78,7 @@ def coding(format: Format | None, crosswise: bool, factors: int) -> Coding:
 
 
 def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers:
-    """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. fp8 needs `has_fp8`, or is bytes."""
+    """`t` is [k, outer] if `columns`, else [outer, k] or [G, outer, k]. Without `has_fp8`, fp8 is uint8."""
     if isinstance(t, Tensor):
         return Pointers(t, *_strides(t, columns), t, 0, 0, 0, t, 0, 0)
     data, scale, factor, scale_strides = t.data, t.scale, t.global_scale, (0, 0, 0)
@@ -122,7 +122,7 @@ def _strides(t: Tensor, columns: bool) -> tuple[int, int, int]:
 
 @triton.jit
 def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
-    """Bytes are decoded from their bits, where Triton has no E4M3 or, in the interpreter, loses NaN."""
+    """Widens fp8. It comes as bytes where Triton has no E4M3 or, in the interpreter, would lose NaN."""
     if raw.dtype != tl.uint8:
         return (raw.to(tl.float16) if E5M2 else raw).to(DTYPE)  # straight to bf16, E5M2 loses Inf and NaN
     elif E5M2:
@@ -236,7 +236,7 @@ def _scale_e4m3_pairs(raw, scales):
 
 @triton.jit
 def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCALES: tl.constexpr):
-    """The stored elements, or scales, that cover a tile [OUTER, K], or if crosswise [K, OUTER]."""
+    """Loads the stored elements, or scales, that cover a tile [OUTER, K], or if crosswise [K, OUTER]."""
     if SCALES:
         base, strides = op.scale + w.group * op.scale_group_stride, (op.scale_outer_stride, op.scale_k_stride)
     else:
@@ -272,7 +272,7 @@ def _stored(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, SCA
 
 @triton.jit
 def _split(words, PARTS: tl.constexpr):
-    """Words [L, R] as their bytes [L, 4R] or halves [L, 2R]. They stay in 32 bits, which saves a mask."""
+    """Splits words [L, R] into bytes [L, 4R] or halves [L, 2R]. They stay in 32 bits, which saves a mask."""
     index = tl.arange(0, PARTS)[None, None, :]
     if INTERPRETED:
         parts = (words[:, :, None] >> 32 // PARTS * index) & (0xFF if PARTS == 4 else 0xFFFF)
@@ -284,7 +284,7 @@ def _split(words, PARTS: tl.constexpr):
 
 @triton.jit
 def stored_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr):
-    """The elements of the tile that starts `k` positions into the window `w`, as they are stored."""
+    """Loads, undecoded, the elements of the tile that starts `k` positions into the window `w`."""
     return _stored(op, w, k, C, OUTER, K, False)
 
 

@@ -81,7 +81,7 @@ def dense(t: Tensor) -> Tensor:
 
 
 def _aligned(t: Tensor, *padding: int) -> Tensor:
-    """`t` padded from its last axis back, dense, and starting on 16 bytes, as `grouped_mm` needs."""
+    """Pads `t` from its last axis back, and makes it dense and 16-byte aligned, as `grouped_mm` needs."""
     if any(padding):
         return dense(F.pad(t, [n for amount in padding for n in (0, amount)]))
     if not torch.compiler.is_compiling() and t.storage_offset() % 8:
@@ -90,12 +90,12 @@ def _aligned(t: Tensor, *padding: int) -> Tensor:
 
 
 def _ends(plan: Plan) -> Tensor:
-    """From torch 2.14 `grouped_mm` wants a stride of 1 even of one group, which `contiguous` leaves alone."""
+    """Clones the ends: from torch 2.14 `grouped_mm` wants stride 1 even of one, which `contiguous` skips."""
     return plan.ends.clone(memory_format=torch.contiguous_format)
 
 
 def _grouped_rows(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
-    """`a[rows of g] @ w[g].T`, less any global scale of w. Later rows hold anything."""
+    """Computes `a[rows of g] @ w[g].T` without w's global scale. Rows past the last group are undefined."""
     if isinstance(w, Quantized) or w.dtype != a.dtype or w.ndim == 2:
         return (_WIDENING.registered if torch.compiler.is_compiling() else _widening_mm)(a, w, ends)
     if not _is_native(a, w, ends):
@@ -105,7 +105,7 @@ def _grouped_rows(a: Tensor, w: Tensor | Quantized, ends: Tensor) -> Tensor:
 
 
 def _grouped_wgrad(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    """`dy[rows of g].T @ x[rows of g]`. An empty group's result holds anything."""
+    """Computes `dy[rows of g].T @ x[rows of g]`. An empty group's result is undefined."""
     if not _is_native(dy, x, ends):
         return _looped_mm(dy.T, x, ends)
     N, K = dy.shape[1], x.shape[1]

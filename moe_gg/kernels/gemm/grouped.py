@@ -22,7 +22,7 @@ def _readable(operand: Operand, choice: Choice, plan: Plan, target: Target) -> O
 
 
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """`a[rows of g] @ w[g].T`, through the epilogue. `w` is [G, N, K] with any strides."""
+    """Computes `a[rows of g] @ w[g].T` and its epilogue. `w` is [G, N, K] with any strides."""
     choice = FALLBACK
     if target.kernels:
         kinds = describe(a, False, False), describe(w, False, True)
@@ -38,7 +38,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 
 def wgrad(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dtype | Tensor) -> Tensor:
-    """`dy[rows of g].T @ x[rows of g]`, [G, N, K]; zero for an empty group. Casts are of grouped columns.
+    """Computes `dy[rows of g].T @ x[rows of g]` [G, N, K], 0 for an empty group. Casts are along axis 0.
 
     `result` is its dtype, or a contiguous tensor to add it to, which starts on 16 bytes.
     """

@@ -65,7 +65,7 @@ class Problem(NamedTuple):
 
 
 def _fits_tma(t: Tensor) -> bool:
-    """Contiguous along the last axis, with the start and every other stride a multiple of 16 bytes."""
+    """Whether t is contiguous along its last axis, and its start and other strides are 16-byte aligned."""
     *outer, inner = t.stride()
     return inner == 1 and (t.data_ptr() | math.gcd(*outer) * t.itemsize) % 16 == 0 and all((*outer, *t.shape))
 

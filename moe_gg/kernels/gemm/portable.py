@@ -15,7 +15,7 @@ from moe_gg.runtime.target import Target
 
 
 class Tiles(NamedTuple):
-    """A tile is TILE_ROWS by `n`, and takes `k` of the contraction a step."""
+    """A tile is TILE_ROWS by `n`, and each step of its main loop contracts `k` elements."""
 
     n: int
     k: int

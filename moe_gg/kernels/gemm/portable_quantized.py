@@ -37,7 +37,7 @@ class Tiling:
 
 
 def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: bool, target: Target) -> Tiling:
-    """`wide` says that operands are multiplied as fp32. No token count enters, so none recompiles."""
+    """`wide` says that operands are multiplied as fp32. Tiles ignore the token count, so none recompiles."""
     if not target.capability:
         return Tiling(128, 128, 128, 4, 1, 2)
     if how is Route.FP8:
@@ -73,7 +73,7 @@ def _contract(
     a, aw, b, bw, length, A: tl.constexpr, B: tl.constexpr, HOW: tl.constexpr, M: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    """[M, N] fp32 sums over `length` positions of two windows, in steps of K, with all scales applied."""
+    """Contracts `length` positions of two windows in steps of K, to [M, N] fp32 with all scales applied."""
     acc = tl.zeros([M, N], tl.float32)
     # The fp8 accumulator keeps about 14 bits. Scaling each step's sum adds it in fp32 at no extra cost.
     A_AT: tl.constexpr = "step" if HOW.route == "FP8" else A.scaled_at
@@ -203,7 +203,7 @@ def _fused_gemm(
 
 @triton.jit
 def _columns_window(bounds, group, outer, outer_end, C: tl.constexpr):
-    """Plain rows lie where the plan says. A cast pads each group to whole tiles, so it needs no mask."""
+    """Returns a group's rows as a wgrad's window. A cast pads groups to whole tiles, so it needs no mask."""
     if C.mask_k:
         return Window(group, outer, outer_end, tl.load(bounds), tl.load(bounds + 1))
     else:
@@ -256,7 +256,7 @@ def _specialise(
     words: bool = False,
     rounding: bool = False,
 ) -> tuple[Coding, Coding, _Method, Tiling]:
-    """`words` says that the weight is `in_words`, and `rounding` that the result is bf16."""
+    """Picks a kernel's constants. `words`: the weight is `in_words`. `rounding`: the result is bf16."""
     crosswise = not wgrad and right.axis != -1
     A = decode.coding(left.format, False, left.factors)
     B = decode.coding(right.format, crosswise, right.factors)

@@ -57,7 +57,7 @@ def _shrink(
 
 
 def shrink(x: Operand, a: Tensor, scale: float, p: Tensor | None, plan: Plan, target: Target) -> list[Tensor]:
-    """`u = scale * x[rows of g] @ a[g].T` for a packed a [G, r, K]; and u times the router's weights p."""
+    """Returns `u = scale * x[rows of g] @ a[g].T` for a packed a [G, r, K], and u times the router's p."""
     data, (_, R, K), parts = x.data, a.shape, TILE_ROWS // _ROWS
     u = data.new_empty(x.height, R)
     pu, weights = (u, (None, None)) if p is None else (torch.empty_like(u), (p.contiguous(), plan.slots))

@@ -76,7 +76,7 @@ def _jagged_backward_kernel(
 
 
 def head_shape(v: Tensor, a: Tensor, offsets: Tensor) -> tuple[int, int]:
-    """H and D. With no segment at all, H is taken as 1."""
+    """Returns the number of heads H and their width D. With no segment at all, H is taken as 1."""
     heads = max(v.shape[0] // max(offsets.shape[0] - 1, 1), 1)
     return heads, a.shape[1] // heads
 

@@ -17,7 +17,7 @@ _BLOCK = 128
 
 @triton.jit
 def _aligned(value, MULTIPLE: tl.constexpr):
-    """The same value, in a form from which the compiler sees that MULTIPLE divides it."""
+    """Returns the value unchanged, in a form from which the compiler sees that MULTIPLE divides it."""
     return value // MULTIPLE * MULTIPLE
 
 

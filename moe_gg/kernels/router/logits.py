@@ -91,7 +91,7 @@ def matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def matmul_torch(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """On CUDA, 16-bit operands give fp32 without being copied."""
+    """Multiplies with autocast off. On CUDA, 16-bit operands give fp32 without being copied."""
     device = a.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):

@@ -31,7 +31,7 @@ class Losses(NamedTuple):
 
 @triton.jit
 def _block(mask_ptr, S, BLOCK_T: tl.constexpr):
-    """This program's sequence, its tokens, which of them exist and which are real."""
+    """Returns this program's sequence and tokens, which of them exist, and which are not masked."""
     blocks = tl.cdiv(S, BLOCK_T)
     sequence = (tl.program_id(0) // blocks).to(tl.int64)
     places = tl.program_id(0) % blocks * BLOCK_T + tl.arange(0, BLOCK_T)
@@ -115,7 +115,7 @@ def _sum_kernel(parts_ptr, sums_ptr, num_parts, BLOCK: tl.constexpr):
 
 
 def add_losses(dlogits: Tensor, routing: Routing, sums: Tensor, losses: Losses, dtype: torch.dtype) -> Tensor:
-    """`dlogits` [T, E] plus the gradient of the losses.
+    """Returns `dlogits` [T, E] plus the gradient of the losses.
 
     `sums` [4] gains the three losses' values, and 1 if there was a real token; or nothing, if one overflowed.
     """
@@ -135,7 +135,7 @@ def add_losses(dlogits: Tensor, routing: Routing, sums: Tensor, losses: Losses, 
 
 
 def _document_counts(ids_TK: Tensor, real_T: Tensor, documents_T: Tensor, E: int) -> tuple[Tensor, ...]:
-    """For each token, its document's slots per expert and real tokens; then how many documents have any.
+    """Counts, for each token, its document's slots per expert and real tokens; and the non-empty documents.
 
     Only the device knows the number of documents, so there is room for one a token.
     """

@@ -126,7 +126,7 @@ def _top_k_backward_kernel(
 
 
 def top_k(logits: Tensor, bias: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    """int64 ids [T, K], best first, and their fp32 weights, from fp32 logits [T, E] and a bias [E]."""
+    """Chooses int64 ids [T, K], best first, and their fp32 weights, from fp32 logits [T, E] and bias [E]."""
     (T, E), (k, score, renormalize, scale, *grouping) = logits.shape, rule
     ids, weights = logits.new_empty((T, k), dtype=torch.int64), logits.new_empty((T, k))
     block_e = max(32, power_of_two(E))
@@ -140,7 +140,7 @@ def top_k(logits: Tensor, bias: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
 def top_k_backward(
     dweights: Tensor, routing: Routing, load: Tensor | None, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
-    """The logits' gradient in `dtype`. Adds `load_of` the slots to the int64 `load`, if given."""
+    """Returns the logits' gradient in `dtype`, and adds each expert's slots to the int64 `load`, if given."""
     T, E = routing.logits.shape
     dlogits = routing.logits.new_empty((T, E), dtype=dtype)
     block_e = max(32, power_of_two(E))
@@ -159,7 +159,7 @@ def slot_weights(logits: Tensor, ids: Tensor, rule: Rule) -> Tensor:
 
 
 def slot_counts(ids: Tensor, num_experts: int) -> Tensor:
-    """Slots per expert [..., E], from ids [..., slots]."""
+    """Counts the slots of each expert [..., E], from ids [..., slots]."""
     real = (ids >= 0) & (ids < num_experts)
     return ids.new_zeros((*ids.shape[:-1], num_experts)).scatter_add(-1, ids.where(real, 0), real.long())
 

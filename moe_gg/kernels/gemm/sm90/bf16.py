@@ -163,7 +163,7 @@ def _multiply(
 
 @gluon.jit
 def _new_ring(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr):
-    """A stage is full after the TMA and the copies of each of COPIERS threads."""
+    """Allocates the stages. One is full once TMA and the cp.async of COPIERS threads have all arrived."""
     B_ROWS: gl.constexpr = b.block_type.shape[len(b.block_type.shape) - 2]
     a_stages = gl.allocate_shared_memory(b.dtype, [STAGES, A_ROWS, ROWS * _K // A_ROWS], SMEM_16BIT)
     b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, B_ROWS, HALF * _K // B_ROWS], SMEM_16BIT)

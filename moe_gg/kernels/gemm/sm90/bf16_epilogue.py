@@ -40,7 +40,7 @@ def _unpack(pairs, like, dtype: gl.constexpr):
 
 @gluon.jit
 def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
-    """The first row and the block of columns of a tile's chunks, in the order in which they are staged."""
+    """Returns the first row and the block of columns of chunk number `step`, in the order of staging."""
     DOWN: gl.constexpr = 64 // CHUNK
     if PAIRED:
         return row + step * CHUNK, n

@@ -44,7 +44,7 @@ def load(
     ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
     MORE: gl.constexpr, B_SCALES: gl.constexpr, PAIRED: gl.constexpr,
 ):  # fmt: skip
-    """Scales travel with their stage: for "column" by TMA, which needs aligned rows, else by cp.async."""
+    """Loads stages with their scales: "column" ones by TMA, which needs aligned rows, others by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
     KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_gemm_kernel"
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0

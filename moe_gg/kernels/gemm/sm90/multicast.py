@@ -88,7 +88,7 @@ def meet(pair):
 
 @gluon.jit
 def wait_full(ring, link, stage, phase):
-    """In a pair, this and `release` do not make the group's four warps wait for each other."""
+    """Waits for a stage. In a pair, neither this nor `release` synchronises the group's four warps."""
     if len(link) == 0:
         mbarrier.wait(ring.full.index(stage), phase)
     else:
@@ -98,7 +98,7 @@ def wait_full(ring, link, stage, phase):
 
 @gluon.jit
 def release(ring, link, stage):
-    """A stage is free after both warp groups; in a pair, after each of the sixteen warps."""
+    """Releases a stage, which is free once both warp groups have; in a pair, all sixteen warps."""
     if len(link) == 0:
         pipeline.sync_threads()
         mbarrier.arrive(ring.free.index(stage))

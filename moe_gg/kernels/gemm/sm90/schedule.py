@@ -62,7 +62,7 @@ def wgrad_schedule(plan: Plan, height: int, width: int, tokens: Tensor | None) -
 
 @gluon.jit
 def _survey(schedule):
-    """The number of tiles, and the group to begin with: the longest, which must not be left for last."""
+    """Returns the number of tiles, and the group to begin with: the longest, which must not come last."""
     if schedule.height is None:
         return gl.load(schedule.groups + 4 * schedule.num_groups - 1) * schedule.column_tiles, gl.to_tensor(0)
     else:

@@ -16,7 +16,7 @@ from moe_gg.runtime.launch import cdiv, power_of_two
 
 
 def describe(update: Update | None) -> tuple[Descriptor | None, Descriptor | None, int]:
-    """A kernel's arguments: the descriptors of u and b, and the number of steps."""
+    """Returns a kernel's arguments for the update: the descriptors of u and b, and the number of steps."""
     if update is None:
         return None, None, 0
     rank = update.u.shape[1]
