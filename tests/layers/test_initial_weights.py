@@ -48,7 +48,7 @@ def test_a_transformers_model_keeps_what_its_author_put_in_a_layer(tmp_path):
         def _init_weights(self, module):
             super()._init_weights(module)
             if hasattr(module, "gate_up_proj"):
-                transformers.initialization.constant_(module.gate_up_proj, 2)
+                torch.nn.init.constant_(module.gate_up_proj, 2)
 
     sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1)
