@@ -1,7 +1,12 @@
 """`record_routing` and `replay_routing`, on moe_gg's own layers and on transformers' models."""
 
+import contextlib
 import copy
+import gc
+import pickle
 import re
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_gg
 from moe_gg import MoE, RoutingConfig, record_routing, replay_routing
+from moe_gg.integrations.replay.steering import is_steered
 
 tiny_models = pytest.importorskip("tiny_models")
 
@@ -19,8 +25,6 @@ REFUSED = {
     "phimoe": r"model\.layers\.0\.mlp \(PhimoeSparseMoeBlock\).*does not choose with topk",
     "jetmoe": r"model\.layers\.0\.self_attention\.experts \(JetMoeMoA\).*outside its forward",
 }
-if tuple(map(int, pytest.importorskip("transformers").__version__.split(".")[:2])) >= (5, 27):
-    REFUSED["longcat_flash"] = r"model\.layers\.0\.mlp \(LongcatFlashMoE\).*other ids"
 
 
 class Stack(nn.Module):
@@ -141,11 +145,164 @@ def test_layers_take_the_recorded_experts_and_their_routers_learn(reentrant, dev
     assert all(weight.grad.any() for weight in routers)
     assert worst(results(model, x), free) < 1e-5
 
-    with replay_routing(model, ids):
-        loss = model(x).sum()
-    if reentrant is not None:
-        with pytest.raises(RuntimeError, match="backward came after replay_routing"):
-            loss.backward()
+
+def compiles():
+    gc.collect()  # the graphs of backward passes that earlier tests have seen fail
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(lambda t: t + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    return bool(graphs)
+
+
+class Wrapper(nn.Module):
+    """Runs a function of its stack, between operations that save tensors of their own."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.stack, self.wrap = Stack(), wrap
+
+    def forward(self, x, **options):
+        return {"out": [self.wrap(lambda t: self.stack(t.sin(), **options).sin())(x)]}
+
+
+def checkpointed(*reentrant):
+    """A checkpoint for each value, the outermost first."""
+
+    def wrap(function):
+        for each in reversed(reentrant):
+            function = partial(checkpoint, lambda t, inner=function: inner(t).tanh(), use_reentrant=each)
+        return function
+
+    return wrap
+
+
+def offloaded(wrap):
+    def run(function, x):
+        with torch.autograd.graph.save_on_cpu():
+            return wrap(function)(x)
+
+    return lambda function: partial(run, function)
+
+
+def gradients(model):
+    found = [p.grad for p in model.parameters()]
+    model.zero_grad()
+    return found
+
+
+KINDS = {"reentrant": [True], "non_reentrant": [False]}
+NESTS = {f"{a}_{b}": KINDS[a] + KINDS[b] for a in KINDS for b in KINDS}
+
+
+@pytest.mark.slow_except(*KINDS)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("place", ["within", "around", "offloaded", "offloaded_outside"])
+@pytest.mark.parametrize("kind", KINDS | NESTS)
+def test_a_recomputation_routes_as_its_own_forward_did(kind, place, late, device):
+    """One backward pass takes a free pass and two replays of the same batch, and is then repeated."""
+    reentrant = (KINDS | NESTS)[kind]
+    wrap = checkpointed(*reentrant)
+    model = Wrapper(offloaded(wrap) if place == "offloaded" else wrap).to(device)
+    x = torch.randn(2, 9, 16, device=device, requires_grad=True)
+    first, second = torch.rand(2, 2, 9, 2, 8, device=device).argsort()[..., :2]
+    outside = torch.autograd.graph.save_on_cpu if place == "offloaded_outside" else contextlib.nullcontext
+
+    def loss(**options):
+        return model(x, **options)["out"][0].square().sum()
+
+    (loss() + 2 * loss(expert_ids=first) + 3 * loss(expert_ids=second)).backward()
+    want, steered = gradients(model), model.stack if place == "around" else model
+    with contextlib.ExitStack() as scope:
+        if place == "around" and kind in NESTS:
+            scope.enter_context(pytest.raises(RuntimeError, match="the module that contains the checkpoints"))
+        total = loss()
+        with outside(), replay_routing(steered, first):
+            total = total + 2 * loss()
+        with outside(), contextlib.ExitStack() as replay:
+            replay.enter_context(replay_routing(steered, second))
+            total = total + 3 * loss()
+            if late:
+                replay.close()
+            for retain in True, False:
+                total.backward(retain_graph=retain)
+                assert worst(gradients(model), want) < 1e-5
+        assert not is_steered(model)
+
+
+def test_a_late_checkpoint_that_is_hidden_by_offloading_and_lies_around_the_model_is_refused():
+    model, x = Stack(), torch.randn(2, 9, 16, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(), replay_routing(model, recorded(model, x)[0]):
+        loss = checkpoint(lambda t: model(t).sin(), x, use_reentrant=False).sum()
+    with pytest.raises(RuntimeError, match="the module that contains the checkpoints"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replay_may_be_inside_the_checkpoint(reentrant):
+    model, x = Stack(), torch.randn(2, 9, 16, requires_grad=True)
+    ids = torch.rand(2, 9, 2, 8).argsort()[..., :2]
+    want = results(model, x, ids)[1:]
+
+    def replayed(x):
+        with replay_routing(model, ids):
+            return model(x)
+
+    model.zero_grad()
+    checkpoint(replayed, x, use_reentrant=reentrant).square().mean().backward()
+    assert worst(gradients(model), want) < 1e-5
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_nothing_outlives_a_replay_but_its_graph(reentrant):
+    model, x = Stack(reentrant=reentrant), torch.randn(2, 9, 16, requires_grad=True)
+    ids, free = recorded(model, x)
+    size = len(pickle.dumps(model))
+    with replay_routing(model, (ids + 1) % 8):
+        loss, unused = model(x).sum(), model(x)
+        assert is_steered(model) and is_steered(model.layers[1]) and not is_steered(Stack())
+    assert not is_steered(model) and compiles() and len(pickle.dumps(model)) == size
+    assert same_bits(results(model, x), free)
+    loss.backward()
+    assert same_bits(results(model, x), free)
+    del unused
+    assert not is_steered(model) and compiles() and len(pickle.dumps(model)) == size
+
+
+def test_a_saved_tensor_that_is_overwritten_is_still_an_error():
+    model, x = Stack(), torch.randn(2, 9, 16)
+    with replay_routing(model, recorded(model, x)[0]):
+        out = model(x).exp()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.mul_(2).sum().backward()
+
+
+def test_threads_that_overlap_leave_the_compiler_on():
+    sampler, learner, recording, replaying = Stack(), Stack(), threading.Event(), threading.Event()
+
+    def sample():
+        with record_routing(sampler):
+            recording.set()
+            replaying.wait(30)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    recording.wait(30)
+    with record_routing(learner):
+        replaying.set()
+        thread.join()
+        assert not compiles()
+    assert compiles()
+
+
+@pytest.mark.parametrize(("dtype", "filler"), [(torch.int16, 0), (torch.uint8, 255), (torch.uint16, 65535)])
+def test_a_row_of_repeated_ids_routes_freely(dtype, filler):
+    model, x = Stack(), torch.randn(2, 9, 16)
+    ids = torch.rand(2, 9, 2, 8).argsort()[..., :2]
+    with replay_routing(model, ids.index_fill(1, torch.tensor(8), -1)):
+        want = results(model, x)
+    with replay_routing(model, ids.index_fill(1, torch.tensor(8), filler).to(dtype)):
+        assert same_bits(results(model, x), want)
 
 
 def test_a_decoding_loop_of_ones_own_continues_the_record():
@@ -268,9 +425,14 @@ def test_checkpointed_models_replay(kind, reentrant):
     assert torch.equal(recorded(model, **inputs)[0], own)
     with replay_routing(model, (own + 1) % 8):
         assert worst(results(model, **inputs), want) < 1e-5 < 0.1 < worst(free, want)
-        late = model(**inputs).logits.sum()
-    with pytest.raises(RuntimeError, match="backward came after replay_routing"):
-        late.backward()
+        with torch.no_grad():
+            model(**inputs)
+        late = model(**inputs).logits.square().mean()
+    model.zero_grad()
+    (late + model(**inputs).logits.square().mean()).backward()
+    got = [p.grad for p in model.parameters() if p.grad is not None]
+    assert worst(got, [a + b for a, b in zip(want[1:], free[1:], strict=True)]) < 1e-5
+    assert not is_steered(model)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -285,7 +447,7 @@ def test_wrong_ids_are_refused_and_the_model_is_left_as_it_was(own):
         (ids[:, :4], "2 sequences of 4 tokens, but .* got 2 of 5"),
         (ids.repeat(1, 2, 1, 1), "2 sequences of 10 tokens"),
         (ids.transpose(0, 1), "5 sequences of 2 tokens"),
-        (ids.index_fill(2, torch.tensor(1), 8), r"holds 8 for \S*layers.1\S*, which has 8 experts"),
+        (ids + torch.tensor([[0], [8]]), r"holds 1\d for \S*layers.1\S*, which has 8 experts"),
         (ids.index_fill(1, torch.tensor(1), -2), "holds -2"),
         (ids.index_fill(3, torch.tensor(1), -1), "some of a token's K slots"),
     ]:
@@ -313,6 +475,8 @@ def test_what_cannot_be_followed_is_refused():
     model = swapped("mixtral")
     with pytest.raises(ValueError, match="beam search"), record_routing(model):
         model.generate(tokens(1, 4), num_beams=2, max_new_tokens=3)
+    with pytest.raises(ValueError, match="guidance_scale"), record_routing(model):
+        model.generate(tokens(1, 4), guidance_scale=1.5, max_new_tokens=3, min_new_tokens=3)
     model.model.layers[1].mlp.gate.register_forward_hook(lambda _, args, out: (*out[:2], (out[2] + 1) % 8))
     with pytest.raises(ValueError, match="layers.1.mlp .*other ids than those"), record_routing(model):
         model(tokens(1, 4))
@@ -326,3 +490,17 @@ def test_the_documented_example_trains_the_routers():
     names = {"model": model, "prompts": prompts, "prompt_mask": torch.ones_like(prompts)}
     exec(re.search(r"```python\n(with moe_gg.record_routing.*?)```", page, re.DOTALL)[1], globals() | names)
     assert all(layer.mlp.gate.weight.grad.any() for layer in model.model.layers)
+
+
+def test_the_documented_conversion_of_a_samplers_ids_drops_dense_layers():
+    page = (Path(__file__).parents[2] / "docs/routing.md").read_text(encoding="utf-8")
+    model, sequence = swapped("deepseek_v3", num_hidden_layers=3, first_k_dense_replace=1), tokens(1, 6)
+    with record_routing(model) as routing:
+        model(sequence[:, :-1])
+    sampled = nn.functional.pad(routing.expert_ids[0], (0, 0, 1, 0)).to(torch.uint8).numpy()
+    names = {"torch": torch, "routing": routing, "sampled_ids": sampled}
+    exec(re.search(r"```python\n(moe_layers = .*?)```", page, re.DOTALL)[1], names)
+    assert (
+        torch.equal(names["expert_ids"][:, :-1], routing.expert_ids)
+        and (names["expert_ids"][:, -1] == -1).all()
+    )

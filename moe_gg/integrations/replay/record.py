@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from moe_gg.integrations.replay.blocks import find_blocks
 from moe_gg.integrations.replay.position import Pass, following_passes
-from moe_gg.integrations.replay.steering import steered
+from moe_gg.integrations.replay.steering import attached
 from moe_gg.runtime.torch_private import in_backward
 
 
 class RoutingRecord:
-    """`layers` names the MoE layers, in the order that `expert_ids` has them."""
+    """The experts that a batch chose. `layers` names the MoE layers, in the order of `expert_ids`."""
 
     def __init__(self, layers: list[str], current: Pass) -> None:
         self.layers, self._pass = layers, current
@@ -22,7 +22,7 @@ class RoutingRecord:
 
     @property
     def expert_ids(self) -> Tensor:
-        """int64 [batch, length, MoE layers, K], with -1 for padding and for a layer that never ran."""
+        """The ids are int64 [batch, length, MoE layers, K]. Padding, and a layer that never ran, have -1."""
         ran = {n: torch.cat(parts, 1) for n, parts in zip(self.layers, self._parts, strict=True) if parts}
         if not ran:
             raise RuntimeError("nothing has been recorded: run the model inside record_routing")
@@ -37,8 +37,11 @@ class RoutingRecord:
         return torch.stack([ran.get(name, free).to(like.device) for name in self.layers], 2)
 
     def _note(self, index: int, tokens: tuple[int, int], ids_TK: Tensor, _: int) -> Tensor:
-        if in_backward():  # checkpointing's second run
-            return ids_TK
+        if self._pass.interleaved:
+            raise ValueError(
+                "record_routing follows one batch of sequences, but the model alternates between caches, as "
+                "generate() does with guidance_scale"
+            )
         ids, parts = ids_TK.to(torch.int64, copy=True).unflatten(0, tokens), self._parts[index]
         if (real := self._pass.real(*tokens)) is not None:
             ids = ids.where(real.to(ids.device)[..., None], -1)
@@ -68,5 +71,5 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     blocks = find_blocks(model)
     with following_passes(model, blocks) as current:
         record = RoutingRecord([block.name for block in blocks], current)
-        with steered(blocks, record._note):
+        with attached(blocks, record._note, lambda _: not in_backward()):  # a recomputation adds nothing
             yield record

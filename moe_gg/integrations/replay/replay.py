@@ -1,21 +1,19 @@
 """Send each token to recorded experts."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.replay.blocks import find_blocks
 from moe_gg.integrations.replay.position import Pass, decoders, following_passes
-from moe_gg.integrations.replay.steering import steered
+from moe_gg.integrations.replay.recomputation import SteeredPasses
 from moe_gg.layers.checks import kind_of
-from moe_gg.runtime.torch_private import in_backward, saves_through_hooks
 
 
 def _checked(expert_ids: Tensor, layers: int) -> Tensor:
-    """As int64, in a copy."""
+    """Return an int64 copy of the ids, in which every token without a record has -1."""
     ids = expert_ids
     if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"expert_ids must be a tensor of integers, got {kind_of(ids)}")
@@ -29,14 +27,15 @@ def _checked(expert_ids: Tensor, layers: int) -> Tensor:
         raise ValueError(f"expert_ids holds {least}; the only negative id is -1, which routes freely")
     if ((ids < 0).any(-1) != (ids < 0).all(-1)).any():
         raise ValueError("expert_ids has -1 in some of a token's K slots; it must be in all of them or none")
-    return ids
+    repeats = (ids.sort().values.diff() == 0).any(-1, keepdim=True)  # filler, as verl and vLLM write it
+    return ids.masked_fill_(repeats, -1)
 
 
 class _Replay:
     def __init__(self, layers: list[str], ids: Tensor, current: Pass) -> None:
         self.layers, self.ids, self.current = layers, ids, current
         self.largest = ids.amax((0, 1, 3)).tolist()
-        self.used = self.closed = self.may_recompute = False
+        self.used = False
 
     def steer(self, index: int, tokens: tuple[int, int], own_TK: Tensor, num_experts: int) -> Tensor:
         name, ids = self.layers[index], self.ids[:, :, index]
@@ -55,40 +54,23 @@ class _Replay:
                 f"{start + tokens[1]}. Give -1 for tokens without a record, such as generate()'s last"
             )
         self.used = True
-        self.may_recompute |= not in_backward() and (saves_through_hooks() or not torch.is_grad_enabled())
         ids_TK = ids.flatten(0, 1).to(own_TK.device)
         return ids_TK.where(ids_TK >= 0, own_TK)
-
-    def guard(self, module: nn.Module, args: Any, output: Any) -> None:
-        """Checkpointing routes again in backward, which must not come after the replay has ended."""
-        parts = output.values() if isinstance(output, Mapping) else output
-        for part in parts if isinstance(output, Mapping | tuple | list) else [output]:
-            if self.may_recompute and isinstance(part, Tensor) and part.grad_fn is not None:
-                part.register_hook(self.refuse_late_backward)
-
-    def refuse_late_backward(self, _: Tensor) -> None:
-        if self.closed:
-            raise RuntimeError(
-                "backward came after replay_routing had ended, so checkpointed layers would route afresh. "
-                "Put the forward and the backward pass inside it"
-            )
 
 
 @contextlib.contextmanager
 def replay_routing(model: nn.Module, expert_ids: Tensor) -> Iterator[None]:
-    """Route by `expert_ids` [batch, length, MoE layers, K], in forward and backward; -1 routes freely.
+    """Route by `expert_ids` [batch, length, MoE layers, K] in the forward passes inside the `with`.
 
-    The weights come from the current scores, so routers still learn.
+    A token with -1, or with a repeated id, routes freely. The weights come from the current scores, so
+    routers still learn. Activation checkpointing recomputes each pass with the routing that the pass had.
     """
     blocks = find_blocks(model)
     ids = _checked(expert_ids, len(blocks))
-    with following_passes(model, blocks) as current, contextlib.ExitStack() as undo:
+    with following_passes(model, blocks) as current:
         replay = _Replay([block.name for block in blocks], ids, current)
-        undo.callback(setattr, replay, "closed", True)
-        undo.enter_context(steered(blocks, replay.steer))
-        for module in {model, *decoders(model, blocks)}:
-            undo.enter_context(module.register_forward_hook(replay.guard))
-        yield
+        with SteeredPasses([model, *decoders(model, blocks)], blocks, replay.steer).opened():
+            yield
     if not replay.used:
         raise RuntimeError(
             f"nothing was replayed: no router of {type(model).__name__} ran inside replay_routing"

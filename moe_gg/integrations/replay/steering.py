@@ -6,7 +6,8 @@ so it computes the weights as it always does. What its experts then receive is c
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -25,54 +26,78 @@ _TOP_K = (torch.topk, Tensor.topk)
 _MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
 
 
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+_lock = threading.RLock()  # the garbage collector may end a replay while its thread holds the lock
+_attached: list[frozenset[nn.Module]] = []  # the blocks of each set of hooks
+_reserved: set[nn.Module] = set()  # the blocks inside an open record or replay
+_eager = contextlib.ExitStack()  # holds the compiler's stance, which all threads share
+
+
+def is_steered(module: nn.Module) -> bool:
+    """Return whether the routing of any MoE layer in `module` is being recorded or replayed now.
+
+    That includes a backward pass that recomputes a replayed forward after its `with` block has ended.
+    """
+    return any(not blocks.isdisjoint(module.modules()) for blocks in _attached)
+
+
+def _tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
     return [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
 
 
-def _top_k_operands(input: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> tuple[Tensor, int]:
+def _top_k_operands(input: Tensor, k: int, dim: int = -1, *_: object, **__: object) -> tuple[Tensor, int]:
     return input, dim
 
 
 class _Layer:
-    """One block's hooks, and the shape of the tokens in its current call."""
+    """The hooks on one of moe_gg's routers. `applies` says whether the call that begins is to be steered."""
 
-    def __init__(self, index: int, block: Block, steer: Steer) -> None:
-        self.index, self.block, self.steer, self.tokens = index, block, steer, (0, 0)
+    def __init__(self, index: int, block: Block, steer: Steer, applies: Callable[[int], bool]) -> None:
+        self.index, self.block, self.steer, self.applies = index, block, steer, applies
+        self.tokens, self.running, self.steering = (0, 0), False, False
 
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self.after()  # no hook runs after a KeyboardInterrupt
         *batch, length = _tensors(args, kwargs)[0].shape[:-1] or (1,)
-        self.tokens = math.prod(batch), length
+        self.tokens, self.running = (math.prod(batch), length), True
+        if self.applies(self.index):
+            self.steering = True
+            self.start()
+
+    def after(self, *_: object) -> None:
+        if self.steering:
+            self.stop()
+        self.running = self.steering = False
+
+    def start(self) -> None:
+        vars(self.block.module)["moe_gg_steering"] = partial(self.choose, num_experts=self.block.num_experts)
+
+    def stop(self) -> None:
+        vars(self.block.module).pop("moe_gg_steering", None)
 
     def choose(self, ids_TK: Tensor, num_experts: int) -> Tensor:
         return self.steer(self.index, self.tokens, ids_TK, num_experts)
 
 
 class _ForeignLayer(_Layer, TorchFunctionMode):
-    """It watches torch's functions from the start of the block until the experts are called."""
-
-    running = watching = False
+    """The hooks on another library's block. They intercept torch's functions until the experts are called."""
 
     def refuse(self, reason: str) -> NoReturn:
         kind = type(self.block.module).__name__
         raise ValueError(f"cannot follow the router of {self.block.name} ({kind}): {reason}")
 
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        super().before(module, args, kwargs)
+    def start(self) -> None:
         self.chosen: Tensor | None = None
-        self.masked: tuple[Any, Any] = None, None  # the last `masked_fill`'s result and input
-        self.grouped, self.running, self.watching = False, True, True
+        self.masked: tuple[Tensor, Tensor] | None = None  # the last `masked_fill`'s result and input
+        self.grouped = False
         self.__enter__()
 
-    def stop_watching(self) -> None:
-        if self.watching:
-            self.watching, self.masked = False, (None, None)
-            self.__exit__(None, None, None)
+    def stop(self) -> None:
+        self.steering, self.chosen, self.masked = False, None, None
+        self.__exit__(None, None, None)
 
-    def after(self, *_: Any) -> None:
-        self.stop_watching()
-        self.running, self.chosen = False, None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
         result = func(*args, **kwargs or {})
         if func in _MASKED_FILL and args:
             self.masked = result, args[0]
@@ -88,51 +113,77 @@ class _ForeignLayer(_Layer, TorchFunctionMode):
         self.chosen = self.choose(result[1], scores.shape[1])
         if self.chosen is result[1]:
             return result
-        if scores is self.masked[0]:  # an expert outside the token's best groups must keep its score
+        if self.masked and scores is self.masked[0]:  # an expert outside the best groups keeps its score
             scores = self.masked[1]
         elif self.grouped:
             self.refuse("it chooses among groups, and hides the others' scores without masked_fill")
         return torch.return_types.topk((scores.gather(1, self.chosen), self.chosen))
 
-    def at_experts(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def at_experts(self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         if not self.running and not in_backward():
             self.refuse("its experts are called from outside its forward")
-        if not self.watching:
+        if not self.steering:
             return
-        self.stop_watching()
+        chosen, count = self.chosen, self.block.num_experts
+        self.stop()
         slots = (each for each in _tensors(args, kwargs) if each.dim() > 1 and not each.is_floating_point())
         given = next((each.flatten(0, -2) for each in slots), None)  # itself, if it has two axes
         if given is None or len(given) != math.prod(self.tokens):  # the experts take sorted rows
-            if self.chosen is None:
+            if chosen is None:
                 self.refuse("it does not choose with topk, and gives its experts no ids")
-        elif self.chosen is None:
-            if not _same(self.choose(given, self.block.num_experts), given):
+        elif chosen is None:
+            if not _same(self.choose(given, count), given):
                 self.refuse("it does not choose with topk, so it cannot be given other experts")
-        elif not _same(self.chosen, given):
-            self.refuse("its experts get other ids than those of its topk")
+        elif chosen is not given:
+            # LongCat-Flash's ids from `count` up are identities. Their slots get any expert, at weight 0.
+            if chosen.shape != given.shape or not _same(chosen.where(chosen < count, given), given):
+                self.refuse("its experts get other ids than those of its topk")
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    """Whether each token has the same experts. Only tensors that are not the same one wait for the device."""
+    """Return whether each token has the same experts. Two distinct tensors wait for the device."""
     return a is b or torch.equal(a.long().sort().values, b.long().sort().values)
 
 
 @contextlib.contextmanager
-def steered(blocks: Sequence[Block], steer: Steer) -> Iterator[None]:
-    """Compiled code would not run hooks that it was traced without, so inside nothing is compiled."""
+def _registered(blocks: Sequence[Block], exclusive: bool) -> Iterator[None]:
+    """Count the blocks as steered. While any is, all code runs eagerly: compiled code would skip hooks."""
+    modules = frozenset(block.module for block in blocks)
+    with _lock:
+        if exclusive and (busy := [block.name for block in blocks if block.module in _reserved]):
+            raise RuntimeError(f"the routing of {busy[0]} is already being recorded or replayed")
+        if not _attached:
+            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+        _attached.append(modules)
+        _reserved.update(modules if exclusive else ())
+    try:
+        yield
+    finally:
+        with _lock:
+            _reserved.difference_update(modules if exclusive else ())
+            _attached.remove(modules)
+            if not _attached:
+                _eager.close()
+
+
+@contextlib.contextmanager
+def attached(
+    blocks: Sequence[Block], steer: Steer, applies: Callable[[int], bool], exclusive: bool = True
+) -> Iterator[None]:
+    """Hook the blocks, and steer each call for which `applies`, given the block's index, returns True."""
     with contextlib.ExitStack() as undo:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(_registered(blocks, exclusive))
         for index, block in enumerate(blocks):
-            module, own = block.module, vars(block.module)
-            if "moe_gg_steering" in own:
-                raise RuntimeError(f"the routing of {block.name} is already being recorded or replayed")
-            layer = (_Layer if block.router else _ForeignLayer)(index, block, steer)
-            own["moe_gg_steering"] = partial(layer.choose, num_experts=block.num_experts)
-            undo.callback(own.pop, "moe_gg_steering")
-            undo.enter_context(module.register_forward_pre_hook(layer.before, with_kwargs=True))
+            layer = (_Layer if block.router else _ForeignLayer)(index, block, steer, applies)
+            undo.callback(layer.after)
+            undo.enter_context(block.module.register_forward_pre_hook(layer.before, with_kwargs=True))
+            undo.enter_context(block.module.register_forward_hook(layer.after, always_call=True))
             if isinstance(layer, _ForeignLayer):
-                undo.callback(layer.stop_watching)  # no hook runs after a KeyboardInterrupt
-                undo.enter_context(module.register_forward_hook(layer.after, always_call=True))
                 for stack in block.stacks:
                     undo.enter_context(stack.register_forward_pre_hook(layer.at_experts, with_kwargs=True))
         yield
+
+
+def steered(blocks: Sequence[Block], steer: Steer) -> contextlib.AbstractContextManager[None]:
+    """Steer every call of the blocks inside the `with`, recomputations included."""
+    return attached(blocks, steer, lambda _: True)
