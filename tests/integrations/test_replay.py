@@ -95,8 +95,8 @@ def received(monkeypatch):
     calls, fused, product = [], running.moe_experts, running.grouped_gemm
 
     def moe_experts(x, ids, weights, *args, **options):
-        assert weights.all()
-        calls.append(ids.reshape(-1, tiny_models.TOP_K).sort().values)
+        slots = ids.where(weights != 0, 8).clamp(max=8)  # 8 stands for LongCat-Flash's identity experts
+        calls.append(slots.reshape(-1, tiny_models.TOP_K).sort().values)
         return fused(x, ids, weights, *args, **options)
 
     def grouped_gemm(*args, **options):
@@ -111,7 +111,7 @@ def received(monkeypatch):
 
 
 def went_to(calls, expert_ids):
-    layers = expert_ids.flatten(0, 1).sort().values.unbind(1)
+    layers = expert_ids.clamp(max=8).flatten(0, 1).sort().values.unbind(1)
     wanted = [layer for layer in layers for _ in range(len(calls) // len(layers))]
     return bool(calls) and all(
         torch.equal(got, want if got.dim() == 2 else want.flatten().bincount(minlength=len(got)))

@@ -72,16 +72,16 @@ class SteeredPasses:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        graph, saved = _Graph(), _saved.count
+        graph, saved, hidden = _Graph(), _saved.count, saves_through_hooks()
         self._graph = weakref.ref(graph)
         weakref.finalize(graph, self._detach).atexit = False
         with self._attach(exclusive=True) as undo:
-            if not saves_through_hooks():  # ours would replace the caller's
+            if not hidden:  # ours would replace the caller's
                 undo.enter_context(saved_tensors_hooks(partial(self._pack, graph), self._unpack))
             undo.callback(setattr, self, "_is_open", False)
             self._is_open = True
             yield
-        if _saved.count == saved and not all(call.marked for call in self._calls):
+        if (hidden or _saved.count == saved) and not all(call.marked for call in self._calls):
             self._follow_backward()  # no unpack hook of ours will announce a recomputation
 
     def _attach(self, exclusive: bool) -> contextlib.ExitStack:
@@ -108,14 +108,13 @@ class SteeredPasses:
         if not in_backward():
             self._running.clear()  # a backward that failed never left its node
             return self._is_open
-        # A nested checkpoint's nodes are made during backward, inside a marked node, and have no mark.
-        enclosing = (each._mark for each in list(_replays) if threading.get_ident() in each._running)
-        owner = _metadata(running_node()).get(_OWNER) or next(enclosing, None)
-        if owner is self._mark:
+        owner, thread = _metadata(running_node()).get(_OWNER), threading.get_ident()
+        if owner is self._mark or thread in self._running:  # a nested checkpoint's nodes have no mark
             return True
         if self._is_open and self._opened_in_backward:  # the replay is itself inside a checkpoint
             return True
-        if owner is None and any(call.index == index and not call.marked for call in self._calls):
+        unclaimed = owner is None and not any(thread in each._running for each in list(_replays))
+        if unclaimed and any(call.index == index and not call.marked for call in self._calls):
             raise RuntimeError(
                 f"cannot tell whether this recomputation of {self._blocks[index].name} repeats a pass that "
                 "replay_routing steered. Give replay_routing the module that contains the checkpoints"
@@ -157,13 +156,10 @@ class SteeredPasses:
                 self._graphless.append(call)
         elif inner:
             outermost = self._mark_nodes((args, kwargs), output, None) and unhooked
-            scoring = not (
-                torch.is_grad_enabled() or any(t.is_floating_point() for t in _tensors((args, kwargs)))
-            )
+            floats = any(t.is_floating_point() for t in _tensors((args, kwargs)))
+            scoring = not (floats or torch.is_grad_enabled())  # no checkpoint is around such a pass
             for call in inner:
-                call.marked |= (
-                    outermost or scoring
-                )  # no checkpoint repeats a pass from token ids to no gradient
+                call.marked |= outermost or scoring
 
     def _finish_graphless(self, index: int, checkpointed: bool) -> None:
         """Note a call's recomputation. If that was checkpointed in its turn, another is to come."""
