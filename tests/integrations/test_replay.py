@@ -484,6 +484,15 @@ def test_what_cannot_be_followed_is_refused():
         pass
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_foreign_router_that_is_checkpointed_alone_is_refused(reentrant):
+    model, inputs = swapped("mixtral"), tokens(2, 5)
+    ids, gate = recorded(model, inputs)[0], model.model.layers[0].mlp.gate
+    gate.forward = partial(checkpoint, gate.forward, use_reentrant=reentrant)
+    with pytest.raises((ValueError, RuntimeError), match="checkpoint"), replay_routing(model, (ids + 1) % 8):
+        results(model, inputs)
+
+
 def test_the_documented_example_trains_the_routers():
     page = (Path(__file__).parents[2] / "docs/routing.md").read_text(encoding="utf-8")
     model, prompts = swapped("mixtral"), tokens(2, 4)

@@ -88,7 +88,7 @@ class _ForeignLayer(_Layer, TorchFunctionMode):
     def start(self) -> None:
         self.chosen: Tensor | None = None
         self.masked: tuple[Tensor, Tensor] | None = None  # the last `masked_fill`'s result and input
-        self.grouped = False
+        self.grouped = self.changed = False
         self.__enter__()
 
     def stop(self) -> None:
@@ -113,6 +113,7 @@ class _ForeignLayer(_Layer, TorchFunctionMode):
         self.chosen = self.choose(result[1], scores.shape[1])
         if self.chosen is result[1]:
             return result
+        self.changed = True
         if self.masked and scores is self.masked[0]:  # an expert outside the best groups keeps its score
             scores = self.masked[1]
         elif self.grouped:
@@ -126,6 +127,9 @@ class _ForeignLayer(_Layer, TorchFunctionMode):
             return
         chosen, count = self.chosen, self.block.num_experts
         self.stop()
+        nodes = (each.grad_fn for each in _tensors(args, kwargs)[1:] if each.grad_fn is not None)
+        if self.changed and any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+            self.refuse("it is checkpointed on its own, so backward would route afresh. Checkpoint the block")
         slots = (each for each in _tensors(args, kwargs) if each.dim() > 1 and not each.is_floating_point())
         given = next((each.flatten(0, -2) for each in slots), None)  # itself, if it has two axes
         if given is None or len(given) != math.prod(self.tokens):  # the experts take sorted rows
