@@ -14,8 +14,8 @@ from moe_gg.layers.checks import Weight, check_storage, expect, expect_weight, g
 from moe_gg.layers.experts.autograd import Call, apply
 from moe_gg.layers.experts.functions import RecipeLike
 from moe_gg.layers.experts.lora_checks import expect_lora, plain_lora
-from moe_gg.layers.experts.passes import Inputs, Settings
 from moe_gg.layers.experts.projection import Projection
+from moe_gg.layers.experts.run import Settings
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.op import Op
@@ -79,8 +79,8 @@ def grouped_gemm(
 def _gemm(
     x: Tensor, w: Weight, bias: Tensor | None, ends: Tensor, settings: Settings, lora: LoRA | None = None
 ) -> Tensor:
-    projection = Projection("up", w, None if bias is None else bias.expand(w.shape[0], -1), lora)
-    return apply(Call(settings, Inputs(x, None, projection), ends, x.shape[0]))
+    projection = Projection(w, None if bias is None else bias.expand(w.shape[0], -1), lora)
+    return apply(Call(settings, x, None, projection, None, ends, x.shape[0]))
 
 
 def scaled_grouped_gemm(

@@ -72,7 +72,7 @@ def in_forward_mode() -> bool:
 
 
 def version_of(t: Tensor) -> int:
-    return 0 if t.is_inference() else t._version
+    return t._version
 
 
 def gradient_hooks(t: Tensor) -> list[Any]:

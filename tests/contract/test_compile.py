@@ -139,10 +139,16 @@ def test_inductor_compiles_the_layer(recipe, backend, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"] if ON_GPU else ["bf16", "fp8"])
-def test_the_layers_ops_pass_opcheck(recipe, device, monkeypatch):
-    monkeypatch.setattr("moe_gg.layers.experts.padding._MOST_ELEMENTS", 0)  # h's spare rows are not written
+def test_the_layers_ops_pass_opcheck(recipe, device):
     layer, x = make_layer(recipe, "triton", device, bias=recipe == "bf16"), make_tokens(device)
     # Each check runs the casts again, which the interpreter does slowly.
     options = {} if ON_GPU or recipe == "bf16" else {"test_utils": "test_faketensor"}
     checked = opcheck(lambda: step(layer, x), **options)
-    assert checked == {"router_logits", "top_k", "forward", "backward", "top_k_backward"}
+    assert checked == {
+        "router_logits",
+        "top_k",
+        "top_k_backward",
+        "experts_up",
+        "experts_down",
+        "experts_backward",
+    }

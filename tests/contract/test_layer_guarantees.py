@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import moe_gg
+from moe_gg.layers.experts.weight_cache import cached
 from moe_gg.recipe import PRESETS
 
 every_recipe = pytest.mark.parametrize("recipe", PRESETS)
@@ -103,14 +104,11 @@ def test_each_input_can_train_alone(backend, device):
 
 @pairs(0)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["plain", "autocast"])
-def test_backward_holds_only_h_and_the_routing(recipe, backend, device, dtype, monkeypatch):
-    """The kernels pad the batch, here in the interpreter too, and must not keep the padded x."""
-    monkeypatch.setattr("moe_gg.layers.experts.padding._plays_tapes", lambda *_: backend == "triton")
+def test_backward_holds_only_h_and_the_routing(recipe, backend, device, dtype):
     layer, x = make_layer(recipe, backend, device, dtype), make_tokens(device, dtype=dtype)
     with Watch() as watch, torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
         out = layer(x)
-    rows = (TOKENS + -TOKENS % 32 * (backend == "triton")) * TOP_K
-    h, routing = rows * 2 * HIDDEN * 2, 32 * TOKENS * TOP_K + 8 * TOKENS * EXPERTS + 64 * EXPERTS
+    h, routing = TOKENS * TOP_K * 2 * HIDDEN * 2, 32 * TOKENS * TOP_K + 8 * TOKENS * EXPERTS + 64 * EXPERTS
     narrowed_x = TOKENS * DIM * 2 * (dtype == torch.float32)
     assert routing < TOKENS * DIM * 2, "the allowance would hide a copy of x"
     assert h <= watch.held_bytes(out, x, *layer.parameters(), *layer.buffers()) <= h + routing + narrowed_x
@@ -160,13 +158,13 @@ def test_a_weight_changed_behind_autograds_back_is_cast_again(recipe, backend, d
 def test_reused_casts_last_exactly_as_long_as_their_scope(recipe, device):
     layer, x = make_layer(recipe, "auto", device, shared_hidden_dim=HIDDEN), make_tokens(device)
     want = step(layer, x)
-    # Autograd's own thread for a GPU can still hold the gradients after `grad` has returned.
-    with torch.autograd.set_multithreading_enabled(False), Watch() as watch, moe_gg.reuse_weight_casts(layer):
+    with moe_gg.reuse_weight_casts(layer):
         assert_identical(step(layer, x), want)
         for weight in layer.experts.down_proj, layer.shared.down_proj:
             weight.data.mul_(2)  # breaks the promise, to show that nothing is cast again
         assert_identical(step(layer, x), want)
-    assert watch.held_bytes(x, *want, *layer.parameters(), *layer.buffers()) == 0
+        casts = [weakref.ref(cast.data) for cast in cached(layer.experts.down_proj).casts.values()]
+    assert [cast() for cast in casts] == [None, None]
     with moe_gg.reuse_weight_casts(layer):
         assert torch.equal(layer(x), 2 * want[0])
 

@@ -1,6 +1,7 @@
 """`reuse_weight_casts(accumulate=True)` gives the gradients that autograd sums, in fp32 for fp32 weights."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ from cases import experts_inputs, run
 from layer_cases import DIM, EXPERTS, HIDDEN, make_layer, make_tokens, pairs
 from support import relative_error
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
-from moe_gg.layers.experts import autograd
+from moe_gg.layers.experts import autograd, projection, weight_cache
+from moe_gg.runtime import launch_cache
 
 
 @pytest.fixture
@@ -20,8 +22,10 @@ def added(monkeypatch):
     """For each weight of each backward pass, whether its gradient went straight into `.grad`."""
     seen, find = [], autograd.running_sum
 
-    def spy(*args):
-        seen.append((found := find(*args)) is not None)
+    def spy(node, w):
+        found = find(node, w)
+        if weight_cache.cached(w).accumulate:
+            seen.append(found is not None)
         return found
 
     monkeypatch.setattr(autograd, "running_sum", spy)
@@ -34,7 +38,7 @@ def summed(layer, xs, accumulate, forward=None, around=contextlib.nullcontext):
     with moe_gg.reuse_weight_casts(layer, accumulate=accumulate), around():
         for x in xs:
             with torch.autocast(x.device.type, torch.bfloat16):
-                out = (forward or layer)(x)
+                out = (layer if forward is None else forward)(x)
             out.backward(x.detach().flip(1).to(out.dtype))
     return [parameter.grad.clone() for parameter in layer.parameters()]
 
@@ -138,3 +142,97 @@ def test_an_fp32_gradient_holds_fp32_sums(recipe, backend, device):
     for name in "w_up", "w_down":
         assert 1e-3 < relative_error(wide[name].bfloat16(), wide[name]) < 3e-3
         assert relative_error(wide[name], narrow[name]) < (0.01 if recipe == "bf16" else 0.06)
+
+
+@pytest.mark.parametrize("kind", ["register_prehook", "register_hook"])
+def test_a_hook_on_the_accumulating_node_sees_every_gradient(kind, device):
+    layer, seen = make_layer("bf16", "auto", device, torch.float32), []
+    node = torch.autograd.graph.get_gradient_edge(layer.experts.down_proj).node
+    getattr(node, kind)(lambda *given: seen.append(given[-1][0].clone()))
+    summed(layer, [make_tokens(device) for _ in range(3)], accumulate=True)
+    assert len(seen) == 3 and relative_error(sum(seen), layer.experts.down_proj.grad) < 1e-6
+
+
+@pytest.mark.slow_except("torch", "bf16")
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_under_selective_checkpointing(recipe, backend, device):
+    def save_gemms(context, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if "mm" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    layer, xs = make_layer(recipe, backend, device, torch.float32), [make_tokens(device) for _ in range(2)]
+    contexts = partial(create_selective_checkpoint_contexts, save_gemms)
+    got = summed(layer, xs, True, partial(checkpoint, layer, use_reentrant=False, context_fn=contexts))
+    assert max(map(relative_error, got, summed(layer, xs, False))) < 1e-6
+
+
+def test_a_layer_built_in_inference_mode_follows_a_load(device):
+    with torch.inference_mode():
+        layer, x = make_layer("fp8", "auto", device), make_tokens(device)
+        with moe_gg.reuse_weight_casts(layer):
+            before = layer(x)
+            layer.load_state_dict({"experts.down_proj": 2 * layer.experts.down_proj}, strict=False)
+            assert relative_error(layer(x), 2 * before) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_layer_holds_its_casts_and_adds_in_place(recipe, compiler, device, monkeypatch):
+    torch.compiler.reset()
+    layer, xs = make_layer(recipe, "triton", device, torch.float32), [make_tokens(device) for _ in range(3)]
+    compiled, want = torch.compile(layer, fullgraph=True, backend=compiler), summed(layer, xs, False)
+    places, made, cast = [], [], weight_cache._casts
+    monkeypatch.setattr(weight_cache, "_casts", lambda *args: made.append(1) or cast(*args))
+    add = projection.weight_gradient
+    monkeypatch.setattr(projection, "weight_gradient", lambda *args: places.append(args[3]) or add(*args))
+    monkeypatch.setattr(launch_cache, "find", lambda *_: None)  # so as to see into the passes
+    assert max(map(relative_error, summed(layer, xs, True, compiled), want)) < 1e-6
+    assert len(made) == 2 * (recipe == "fp8") and [each is None for each in places[:4]] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert places[2].data_ptr() == layer.experts.down_proj.grad.data_ptr()
+    with moe_gg.reuse_weight_casts(layer, accumulate=True), torch.autocast(device, torch.bfloat16):
+        before, kept = compiled(xs[0]), layer.experts.down_proj.grad.clone()
+        returned = torch.autograd.grad(before.sum(), layer.experts.down_proj)[0]
+        assert torch.equal(layer.experts.down_proj.grad, kept) and relative_error(returned, kept) > 0.1
+        layer.experts.down_proj.detach().mul_(2)
+        assert relative_error(compiled(xs[0]), 2 * before) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cast_before", [False, True])
+def test_a_cuda_graph_casts_for_itself(cast_before):
+    layer, x = make_layer("fp8", "triton", "cuda"), make_tokens("cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.no_grad():
+        want = layer(x)
+        torch.cuda.synchronize()
+        with moe_gg.reuse_weight_casts(layer), torch.cuda.stream(stream):
+            if cast_before:
+                layer(x)
+            with torch.cuda.graph(graph, stream=stream):
+                captured = layer(x)
+            assert torch.equal(layer(x), want)
+            layer.experts.down_proj.mul_(2)
+            graph.replay()
+            assert torch.equal(captured, 2 * want)
+
+
+@pytest.mark.gpu
+def test_micro_batches_on_two_streams():
+    layer, xs = make_layer("bf16", "triton", "cuda", torch.float32), [make_tokens("cuda") for _ in range(4)]
+    want, streams, outs = summed(layer, xs, False), [torch.cuda.Stream(), torch.cuda.Stream()], []
+    layer.zero_grad()
+    torch.cuda.synchronize()
+    with moe_gg.reuse_weight_casts(layer, accumulate=True):
+        for index, x in enumerate(xs):
+            with torch.cuda.stream(streams[index % 2]):
+                torch.cuda._sleep(10**8 * (index == 0))
+                with torch.autocast("cuda", torch.bfloat16):
+                    outs.append(layer(x))
+                outs[-1].backward(x.detach().flip(1))
+        torch.cuda.synchronize()
+    assert max(map(relative_error, [each.grad for each in layer.parameters()], want)) < 1e-6

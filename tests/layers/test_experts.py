@@ -75,7 +75,8 @@ def test_odd_widths(device, backend, D, F):
 def test_every_plain_tile_choice(device, monkeypatch, chip):
     if device == "cuda" and chip.shared_memory > target_of(torch.device(device)).shared_memory:
         pytest.skip("these tiles need more shared memory")
-    monkeypatch.setattr("moe_gg.layers.experts.passes.target_of", lambda device, backend: chip)
+    for module in "passes", "run":
+        monkeypatch.setattr(f"moe_gg.layers.experts.{module}.target_of", lambda device, backend: chip)
     for D, F in (272, 144), (48, 16):
         check("moe_experts", experts_inputs(device, BF16, D=D, F=F, E=3, ids=routed([129, 0, 64])), "triton")
 

@@ -1,12 +1,17 @@
 """What PyTorch is told of the layer's work, and what a backward pass that is split in two repeats."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases import experts_inputs, run
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from layer_cases import DIM, EXPERTS, HIDDEN, TOKENS, TOP_K, make_layer, make_tokens
 from lora_cases import taking_factors, with_factors
 from support import relative_error
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
@@ -79,3 +84,22 @@ def test_a_retained_graph_gives_each_gradient_that_is_asked_for(device):
     alone = [torch.autograd.grad(loss, leaf, retain_graph=True)[0] for leaf in leaves]
     loss.backward()
     assert all(got.any() and torch.equal(got, leaf.grad) for got, leaf in zip(alone, leaves, strict=True))
+
+
+@pytest.mark.slow_except("eager")
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_a_recomputation_leaves_out_the_down_projection(mode, backend, device):
+    torch.compiler.reset()
+    layer, x = make_layer("bf16", backend, device), make_tokens(device)
+    checkpointed = partial(checkpoint, layer, use_reentrant=False)
+    if mode == "eager":
+        extra = flops(lambda: checkpointed(x).sum().backward()) - flops(lambda: layer(x).sum().backward())
+    else:
+        work = []
+        counting = aot_autograd(
+            fw_compiler=lambda graph, inputs: work.append(flops(graph, *inputs)) or make_boxed_func(graph),
+            partition_fn=min_cut_rematerialization_partition,
+        )
+        torch.compile(lambda x: checkpointed(x), fullgraph=True, backend=counting)(x).sum().backward()
+        extra = work[1] - 2 * work[0]
+    assert extra == EXPERTS_FLOPS * 2 // 3 + ROUTER_FLOPS

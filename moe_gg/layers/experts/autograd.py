@@ -1,148 +1,145 @@
-"""The one autograd Function behind every grouped product, recipe and backend."""
+"""The autograd Functions behind every grouped GEMM, recipe and backend."""
 
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from moe_gg.formats import is_transposed
-from moe_gg.kernels.gemm.thin import padded_rank
-from moe_gg.kernels.plan import new_buffer
-from moe_gg.layers.experts import flops, passes
+from moe_gg.formats import Quantized, is_transposed
+from moe_gg.layers.experts import ops
 from moe_gg.layers.experts.in_place import running_sum
-from moe_gg.layers.experts.padding import cut, pad, tokens_to_add
-from moe_gg.layers.experts.passes import Inputs, Needs, Settings
+from moe_gg.layers.experts.passes import Activated, Leaves, Needs
 from moe_gg.layers.experts.projection import Projection, Wanted
-from moe_gg.layers.experts.weight_cache import WeightCasts
+from moe_gg.layers.experts.run import Settings
 from moe_gg.lora import LoRA
 from moe_gg.runtime import split
-from moe_gg.runtime.op import Op
 from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_forward_mode
 
-_FORWARD_SEEDS, _BACKWARD_SEEDS = 4, 8  # at least as many as there are casts
-
-
-def _forward_layout(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> Any:
-    x, p, up, down = inputs[:4]
-    out = x.new_empty(x.shape[0], (up if down is None else down).weight.shape[1], dtype=settings.out_dtype)
-    h = down and x.new_empty(num_rows, up.weight.shape[1], dtype=settings.dtype)
-    ranks = [each and each.lora and padded_rank(each.lora.a.shape[1]) for each in (up, down)]
-    us = [None if rank is None else x.new_empty(num_rows, rank, dtype=settings.dtype) for rank in ranks]
-    plan = new_buffer(routes, up.weight.shape[0], num_rows, None if p is None else p.numel())
-    return [out, h, *us, plan] if keep else [out]
-
-
-def _backward_layout(settings: Settings, inputs: Inputs, d_out: Tensor, needs: Needs, *saved: Any) -> Any:
-    def like(t: Any, dtype: torch.dtype | None) -> Any:
-        return dtype and d_out.new_empty(t.shape, dtype=dtype)
-
-    gradients = [like(inputs.x, needs.x), like(inputs.p, needs.p)]
-    for each, wanted in (inputs.up, needs.up), (inputs.down or inputs.up, needs.down):
-        dw = like(each.weight if wanted.transposed else each.weight.mT, wanted.weight)
-        gradients += [dw.mT if wanted.weight and wanted.transposed else dw, like(each.bias, wanted.bias)]
-        lora: Any = each.lora
-        gradients += [wanted.a and torch.empty_like(lora.a.mT).mT, wanted.b and torch.empty_like(lora.b)]
-    return gradients
-
-
-FORWARD = Op(passes.forward, fake=_forward_layout, flops=flops.forward)
-_BACKWARD = Op(passes.backward, fake=_backward_layout, flops=flops.backward)
+_SEEDS = 3, 1, 8  # for the up, down and backward ops: at least as many as each has casts
 
 
 class Call(NamedTuple):
     """Checked arguments. `routes` holds expert ids [T, K] where there is a p, and otherwise groups' ends."""
 
     settings: Settings
-    inputs: Inputs
+    x: Tensor
+    p: Tensor | None
+    up: Projection
+    down: Projection | None
     routes: Tensor
     num_rows: int
-    held: WeightCasts | None = None
 
 
-_UP, _DOWN = slice(2, 6), slice(6, 10)  # among a call's tensors: a weight, its bias and its two factors
+class _Frozen(NamedTuple):
+    """The parts of a projection that autograd does not see."""
+
+    quantized: Quantized | None
+    scale: float | None  # of its LoRA, if it has one
+    is_parameter: bool
+
+    def for_dgrad(self, w: Tensor | None, bias: Tensor | None, a: Any, b: Any) -> Projection:
+        weight = self.quantized if w is None else w
+        assert weight is not None
+        return Projection(weight.mT, bias, None if self.scale is None else LoRA(a, b, self.scale))
 
 
-def _tensors(inputs: Inputs) -> list[Tensor | None]:
-    """What autograd is to see, in the order of the gradients. A quantised weight is frozen."""
-    tensors = [inputs.x, inputs.p]
-    for each in inputs.up, inputs.down:
-        _, weight, bias, lora = each or (None,) * 4
-        tensors += weight if isinstance(weight, Tensor) else None, bias, lora and lora.a, lora and lora.b
-    return tensors
+def _frozen(projection: Projection) -> _Frozen:
+    w, lora = projection.weight, projection.lora
+    return _Frozen(w if isinstance(w, Quantized) else None, lora and lora.scale, isinstance(w, nn.Parameter))
 
 
-def _without_tensors(call: Call) -> Call:
-    """Those must be saved by autograd alone, or checkpointing and FSDP could not free them."""
-
-    def emptied(name: str, weight: Any, bias: Tensor | None, lora: Any) -> Projection:
-        lora = lora and LoRA(None, None, lora.scale)  # type: ignore[arg-type]
-        return Projection(name, None if isinstance(weight, Tensor) else weight, None, lora)
-
-    up, down = call.inputs.up, call.inputs.down
-    inputs = Inputs(None, None, emptied(*up), down and emptied(*down))  # type: ignore[arg-type]
-    return Call(call.settings, inputs, None, call.num_rows, call.held)  # type: ignore[arg-type]
+def _leaves(projection: Projection | None) -> tuple[Tensor | None, ...]:
+    w, bias, lora = projection or (None, None, None)
+    return w if isinstance(w, Tensor) else None, bias, lora and lora.a, lora and lora.b
 
 
-def _inputs(call: Call, tensors: Any, seeds: Tensor | None, product: str) -> Inputs:
-    """With each weight as "forward" or "dgrad" multiplies by it, or the cast of it that is being held."""
-
-    def restored(projection: Projection, w: Tensor | None, bias: Any, a: Tensor, b: Tensor) -> Projection:
-        weight: Any = call.held and call.held.find(call.settings, product, projection.name, w)
-        if weight is None:
-            weight = projection.weight if w is None else w
-            weight = weight.mT if product == "dgrad" else weight
-        return Projection(
-            projection.name, weight, bias, projection.lora and LoRA(a, b, projection.lora.scale)
-        )
-
-    up, down = restored(call.inputs.up, *tensors[_UP]), call.inputs.down
-    return Inputs(tensors[0], tensors[1], up, down and restored(down, *tensors[_DOWN]), seeds)
-
-
-def _seeds(call: Call, device: torch.device) -> tuple[Any, Any]:
-    """Those of both passes. All are drawn now, since checkpointing repeats only forward's draws."""
+def _seeds(call: Call) -> tuple[Tensor | None, ...]:
+    """Draw the seeds of all three ops now, since checkpointing repeats only the forward pass's draws."""
     if not call.settings.recipe.stochastic:
-        return None, None
-    drawn = torch.randint(2**62, (_FORWARD_SEEDS + _BACKWARD_SEEDS,), device=device)
-    return drawn[:_FORWARD_SEEDS], drawn[_FORWARD_SEEDS:]
+        return None, None, None
+    return torch.randint(2**62, (sum(_SEEDS),), device=call.x.device).split(_SEEDS)
+
+
+def _up(call: Call, seeds: Tensor | None) -> tuple[Activated, list[Tensor | None], list[Tensor | None]]:
+    """Return the down projection's input, what backward needs besides the plan, and the plan."""
+    settings, x, p, up, down, routes, num_rows = call
+    results = ops.UP(settings.backend, settings, x, p, up, down and down.lora, routes, num_rows, seeds)
+    data, scale, global_scale, u, h, u_up, pu_down, *plan = results
+    return Activated(data, scale, global_scale, u), [h, u_up, pu_down], plan
+
+
+def _down(call: Call, seeds: Tensor | None, a: Activated, plan: list[Tensor | None]) -> Tensor:
+    if call.down is None:
+        return a.data
+    return ops.DOWN(call.settings.backend, call.settings, a, call.p, call.down, seeds, *plan)
 
 
 class _Experts(torch.autograd.Function):
-    """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight."""
+    """Saves its inputs, h and the plan: no expert output, and no cast or autocast copy of a weight.
+
+    A checkpoint's recomputation stops once everything is saved. So given a list `later`, the Function leaves
+    the down projection in it, and returns a stand-in with no memory. A compiler needs no such help.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, keep: bool, routes: Tensor, *tensors: Any) -> Tensor:
-        seeds, later_seeds = _seeds(call, routes.device)
-        inputs, backend = _inputs(call, tensors, seeds, "forward"), call.settings.backend
-        padding = tokens_to_add(call.settings, inputs, call.num_rows)
-        inputs, routes = pad(inputs, routes, padding)
-        num_rows = routes.numel() if padding else call.num_rows
-        out, *kept = FORWARD(backend, call.settings, inputs, routes, num_rows, keep)
-        ctx.save_for_backward(*tensors, later_seeds, *kept)
-        ctx.call, ctx.padding, out = call, padding, cut(out, padding)
+    def forward(ctx: Any, call: Call, later: list[Callable[[], Tensor]] | None, *leaves: Any) -> Tensor:
+        up_seeds, down_seeds, backward_seeds = _seeds(call)
+        a, kept, plan = _up(call, up_seeds)
+        # Tensors stay out of ctx, or checkpointing and FSDP could not free them.
+        ctx.save_for_backward(*leaves, backward_seeds, *kept, *plan)
+        ctx.settings, ctx.up, ctx.down = call.settings, _frozen(call.up), call.down and _frozen(call.down)
+        if later is not None and call.down is not None:
+            later.append(partial(_down, call, down_seeds, a, plan))
+            shape = call.x.shape[0], call.down.weight.shape[1]
+            return call.x.new_empty_strided(shape, (0, 0), dtype=call.settings.dtype)
+        out = _down(call, down_seeds, a, plan)
         # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased.
-        return out.clone() if backend != "triton" and torch.compiler.is_compiling() else out
+        return out.clone() if call.settings.backend != "triton" and torch.compiler.is_compiling() else out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        d_out, call = plain("the result's gradient", d_out), ctx.call
         saved = all_plain("a tensor saved for backward", ctx.saved_tensors)
-        tensors, (seeds, *kept) = saved[: _DOWN.stop], saved[_DOWN.stop :]
-        dtypes: list[Any] = [
-            t.dtype if needed else None for t, needed in zip(tensors, split.wanted(ctx)[3:], strict=True)
-        ]
-        # No generator: Dynamo starts again on reading a stride, and torch 2.14 would find it still running.
-        up, down = [w is not None and is_transposed(w) for w in (tensors[_UP.start], tensors[_DOWN.start])]
-        needs = Needs(dtypes[0], dtypes[1], Wanted(up, *dtypes[_UP]), Wanted(down, *dtypes[_DOWN]))
-        inputs, d_out = pad(_inputs(call, tensors, seeds, "dgrad"), d_out, ctx.padding)
-        sums: Any = None, None
-        if call.held is not None and call.held.accumulate and not torch.compiler.is_compiling():
-            nodes = split.next_nodes(ctx)[3:]
-            sums = tuple(running_sum(nodes[at.start], tensors[at.start]) for at in (_UP, _DOWN))
-        dx, dp, *others = _BACKWARD(call.settings.backend, call.settings, inputs, d_out, needs, sums, *kept)
-        return None, None, None, cut(dx, ctx.padding), cut(dp, ctx.padding), *others
+        t, kept = Leaves(*islice(saved, len(Leaves._fields))), saved[len(Leaves._fields) :]
+        _call, _later, *asked = split.wanted(ctx)
+        dtype = Leaves(*[each.dtype if need else None for each, need in zip(t, asked, strict=True)])
+        up_sum = down_sum = None
+        if ctx.settings.reuses_casts and not torch.compiler.is_compiling():
+            _call, _later, *nodes = split.next_nodes(ctx)
+            node = Leaves(*nodes)
+            up_sum = running_sum(node.up_weight, t.up_weight)
+            down_sum = running_sum(node.down_weight, t.down_weight)
+        up = ctx.up.for_dgrad(t.up_weight, t.up_bias, t.up_a, t.up_b)
+        down = ctx.down and ctx.down.for_dgrad(t.down_weight, t.down_bias, t.down_a, t.down_b)
+        needs = Needs(
+            dtype.x,
+            dtype.p,
+            _wanted(ctx.up, t.up_weight, dtype.up_weight, dtype.up_bias, dtype.up_a, dtype.up_b),
+            _wanted(ctx.down, t.down_weight, dtype.down_weight, dtype.down_bias, dtype.down_a, dtype.down_b),
+        )
+        inputs = ctx.settings, t.x, t.p, up, down, plain("the result's gradient", dout), needs
+        return None, None, *ops.BACKWARD(ctx.settings.backend, *inputs, up_sum, down_sum, *kept)
+
+
+def _wanted(frozen: _Frozen | None, w: Tensor | None, *dtypes: torch.dtype | None) -> Wanted:
+    traced_parameter = frozen is not None and frozen.is_parameter and torch.compiler.is_compiling()
+    return Wanted(w is not None and is_transposed(w), traced_parameter, *dtypes)
+
+
+class _Later(torch.autograd.Function):
+    """Puts the down projection's result in the place of its stand-in, and saves nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, down: Callable[[], Tensor]) -> Tensor:
+        return down()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        return dout, None
 
 
 def refuse_second_derivatives() -> None:
@@ -155,12 +152,19 @@ def is_differentiated() -> bool:
     return torch.is_grad_enabled() or in_forward_mode()
 
 
+def infer(call: Call) -> Tensor:
+    """Run the forward pass outside autograd."""
+    up_seeds, down_seeds, _ = _seeds(call)
+    a, _, plan = _up(call, up_seeds)
+    return _down(call, down_seeds, a, plan)
+
+
 def apply(call: Call) -> Tensor:
-    settings, tensors = call.settings, _tensors(call.inputs)
-    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    if call.held is not None:
-        call.held.fill(settings, {"up": tensors[_UP.start], "down": tensors[_DOWN.start]}, keep)
-    if is_differentiated():
-        return _Experts.apply(_without_tensors(call), keep, call.routes, *tensors)
-    inputs = _inputs(call, tensors, _seeds(call, call.routes.device)[0], "forward")
-    return FORWARD(settings.backend, settings, inputs, call.routes, call.num_rows, False)[0]
+    leaves = Leaves(call.x, call.p, *_leaves(call.up), *_leaves(call.down))
+    training = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in leaves])
+    if not (training or in_forward_mode()):
+        return infer(call)
+    call = Call(call.settings._replace(training=True), *call[1:])
+    later: list[Callable[[], Tensor]] | None = None if torch.compiler.is_compiling() else []
+    out = _Experts.apply(call, later, *leaves)
+    return _Later.apply(out, later.pop()) if later else out

@@ -1,27 +1,33 @@
-"""Where a weight's gradient may be added straight into `.grad`, with the result that autograd would give."""
+"""Add a weight's gradient straight into `.grad`, wherever that gives the result that autograd would."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from moe_gg.formats import is_transposed
+from moe_gg.layers.experts.passes import Leaves
+from moe_gg.layers.experts.projection import Projection, Wanted
+from moe_gg.layers.experts.weight_cache import CachedCastsOp, cached
 from moe_gg.runtime.tensors import is_traced
-from moe_gg.runtime.torch_private import accumulates, is_hooked
+from moe_gg.runtime.torch_private import accumulates, running_node
 
 
-def running_sum(node: Any, w: Tensor | None) -> Tensor | None:
-    """The `.grad` that w's gradient is bound for by `node`, contiguous as the kernels write it.
+def running_sum(node: Node | None, w: Tensor | None) -> Tensor | None:
+    """Return the `.grad` that `node` would add w's gradient to, contiguous as the kernels write it.
 
-    None if the gradient must take the usual way: it is the first, or something besides `.grad` awaits it.
+    Return None if the gradient must take the usual way: it is the first, something besides `.grad` awaits
+    it, or the micro-batches run on several streams, whose sums only autograd puts in order.
     """
-    turned = node is not None and node.name() == "TransposeBackward0"
-    node = node.next_functions[0][0] if turned else node
-    parameter = getattr(node, "variable", None)
-    if w is None or parameter is None or parameter.grad is None or is_traced(parameter.grad):
+    if node is None or w is None or (weight := cached(w)) is None:
         return None
-    grad = parameter.grad
-    if grad.layout != torch.strided or is_hooked(parameter) or not accumulates(node):
+    turned = node.name() == "TransposeBackward0"
+    leaf: Any = node.next_functions[0][0] if turned else node
+    grad = leaf.variable.grad if hasattr(leaf, "variable") else None
+    if not weight.accumulate or len(weight.streams) > 1 or grad is None or is_traced(grad):
+        return None
+    if grad.layout != torch.strided or not accumulates(leaf) or _is_hooked(leaf):
         return None
     grad = grad.mT if turned else grad
     if (grad.shape, grad.stride(), grad.dtype) != (w.shape, w.stride(), w.dtype):
@@ -30,16 +36,62 @@ def running_sum(node: Any, w: Tensor | None) -> Tensor | None:
     if not grad.is_contiguous() or grad.data_ptr() % 16:
         return None
     if grad.is_cuda:
-        _wait_at(node, torch.cuda.current_stream(grad.device))
+        _Wait(leaf, torch.cuda.current_stream(grad.device))
     return grad
 
 
-def _wait_at(node: Any, ours: torch.cuda.Stream) -> None:
-    """DDP reads `.grad` on the node's stream, which waits only for a gradient that autograd carries."""
+def _is_hooked(leaf: Any) -> bool:
+    """A new hook's handle leads to the table of all the hooks of its kind."""
+    on_tensor = leaf.variable.register_hook, leaf.variable.register_post_accumulate_grad_hook
+    hooks: list[object] = []
+    for register in leaf.register_prehook, leaf.register_hook, *on_tensor:
+        with register(_is_hooked) as handle:
+            hooks += handle.hooks_dict_ref().values()
+    return any(hook is not _is_hooked and not isinstance(hook, _Wait) for hook in hooks)
 
-    def wait(_: Any) -> None:
-        hook.remove()
-        if (theirs := torch.cuda.current_stream(ours.device)) != ours:
-            theirs.wait_stream(ours)
 
-    hook = node.register_prehook(wait)
+class _Wait:
+    """DDP reads `.grad` on the leaf's stream, which waits only for a gradient that autograd carries."""
+
+    def __init__(self, leaf: Node, ours: torch.cuda.Stream) -> None:
+        self.ours, self.handle = ours, leaf.register_prehook(self)
+
+    def __call__(self, _: object) -> None:
+        self.handle.remove()
+        if (theirs := torch.cuda.current_stream(self.ours.device)) != self.ours:
+            theirs.wait_stream(self.ours)
+
+
+class InPlaceOp(CachedCastsOp):
+    """The backward op. A compiled graph must return every gradient, so there it returns the sum itself.
+
+    The parameter is left with no `.grad` meanwhile, and autograd then takes the sum back without a copy.
+    """
+
+    dgrad = True
+
+    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
+        if not (dispatched and args[0].reuses_casts):
+            return CachedCastsOp.__call__(self, backend, *args, dispatched=dispatched)
+        settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept = args
+        taken = {"up_weight": _take_sum(up, needs.up), "down_weight": _take_sum(down, needs.down)}
+        sums = [
+            given if t is None else t for given, t in zip((up_sum, down_sum), taken.values(), strict=True)
+        ]
+        inputs = settings, x, p, up, down, dout, needs, *sums, *kept
+        gradients = Leaves(*CachedCastsOp.__call__(self, backend, *inputs, dispatched=True))
+        return gradients._replace(**{name: t for name, t in taken.items() if t is not None})
+
+
+def _take_sum(projection: Projection | None, wanted: Wanted) -> Tensor | None:
+    if projection is None or not (wanted.weight and wanted.traced_parameter) or wanted.transposed:
+        return None
+    w, graph = projection.weight.mT, running_node()
+    leaves: list[Any] = [] if graph is None else [node for node, _ in graph.next_functions]
+    for leaf in leaves:
+        if hasattr(leaf, "variable") and leaf.variable.data_ptr() == w.data_ptr():
+            grad = running_sum(leaf, w)
+            if grad is not None and grad.nbytes == grad.untyped_storage().nbytes():  # no view of a bucket
+                leaf.variable.grad = None
+                return grad.detach()
+    return None

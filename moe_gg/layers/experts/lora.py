@@ -1,10 +1,8 @@
-"""A projection's LoRA: the thin products, whose results join the main ones. No recipe casts them.
+"""A projection's LoRA: the thin GEMMs, whose results join the main ones. No recipe casts them.
 
 Forward, `u = scale * x @ a.T` joins as `u @ b.T`. Backward, `v = scale * dy @ b` joins as `v @ a`.
 Then `da = v.T @ x` and `db = dy.T @ u`.
 """
-
-from typing import Any
 
 from torch import Tensor
 
@@ -18,24 +16,33 @@ from moe_gg.runtime.crossing import crosses
 crosses(LoRA)
 
 
-def forward(x: Operand, lora: LoRA | None, p: Tensor | None, run: Run) -> tuple[Update | None, Tensor | None]:
-    """The update of the product of x; and u, times the router's weights p, for the gradient of b."""
+def shrink(x: Operand, lora: LoRA | None, p: Tensor | None, run: Run) -> tuple[Tensor | None, Tensor | None]:
+    """Return u, and u times the router's weights p, which the gradient of b needs."""
     if lora is None:
         return None, None
-    pack, shrink = run.target.pick((thin.pack, thin.shrink), (thin.pack_torch, thin.shrink_torch))
-    u, pu = shrink(x, pack(lora.a, 1, run.dtype), lora.scale, p, run.plan, run.target)
-    return Update(u, pack(lora.b, 2, run.dtype)), pu
+    pack, multiply = run.target.pick((thin.pack, thin.shrink), (thin.pack_torch, thin.shrink_torch))
+    u, pu = multiply(x, pack(lora.a, 1, run.dtype), lora.scale, p, run.plan, run.target)
+    return u, pu
+
+
+def update(u: Tensor | None, lora: LoRA | None, run: Run) -> Update | None:
+    """Return the two operands that the main GEMM adds to its sum."""
+    if u is None or lora is None:
+        return None
+    return Update(u, run.target.pick(thin.pack, thin.pack_torch)(lora.b, 2, run.dtype))
 
 
 def backward(dy: Operand, lora: LoRA | None, run: Run) -> Update | None:
-    """The update of the input's gradient."""
-    return lora and forward(dy, LoRA(lora.b.mT, lora.a.mT, lora.scale), None, run)[0]
+    """Return the update of the input's gradient."""
+    transposed = lora and LoRA(lora.b.mT, lora.a.mT, lora.scale)
+    return update(shrink(dy, transposed, None, run)[0], transposed, run)
 
 
-def a_gradient(x: Operand, update: Any, lora: Any, run: Run) -> Tensor:
-    gradient = run.target.pick(thin.gradient, thin.gradient_torch)
-    return gradient(x, update.u, lora.a.mT, run.plan, run.target).mT
+def a_gradient(x: Operand, v: Update | None, lora: LoRA | None, run: Run) -> Tensor:
+    assert v is not None and lora is not None
+    return run.target.pick(thin.gradient, thin.gradient_torch)(x, v.u, lora.a.mT, run.plan, run.target).mT
 
 
-def b_gradient(dy: Operand, u: Tensor, lora: Any, run: Run) -> Tensor:
+def b_gradient(dy: Operand, u: Tensor | None, lora: LoRA | None, run: Run) -> Tensor:
+    assert u is not None and lora is not None
     return run.target.pick(thin.gradient, thin.gradient_torch)(dy, u, lora.b, run.plan, run.target)

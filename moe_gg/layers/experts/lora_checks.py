@@ -13,7 +13,7 @@ from moe_gg.runtime.tensors import plain
 
 
 def plain_lora(name: str, lora: LoRA | None) -> LoRA | None:
-    """With factors whose memory holds their values, and a float for its scale."""
+    """Return the LoRA with factors whose memory holds their values, and a float for its scale."""
     if lora is None:
         return None
     if not isinstance(lora, LoRA):
@@ -26,7 +26,7 @@ def plain_lora(name: str, lora: LoRA | None) -> LoRA | None:
 
 
 def expect_lora(name: str, lora: LoRA | None, shape: Sequence[int], x: Tensor, dtype: torch.dtype) -> None:
-    """For weights of `shape`, whose products are in `dtype`."""
+    """Check a LoRA against weights of `shape`, whose GEMMs run in `dtype`."""
     if lora is None:
         return
     for part, factor in ("a", lora.a), ("b", lora.b):

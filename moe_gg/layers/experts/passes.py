@@ -1,65 +1,88 @@
-"""The experts' two passes, written once for every recipe, GPU and backend."""
+"""The experts' two passes, written once for every recipe, GPU and backend.
 
-from typing import Any, NamedTuple
+The forward pass is two ops. `experts_up` makes all that backward needs, so a recomputation can stop there.
+Both passes take tokens x [T, D] with the router's weights p [T, K], or rows x sorted by group with no p.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from moe_gg.activation import Activation
+from moe_gg.formats import Quantized, as_bytes
 from moe_gg.kernels import permute
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.grouped import gemm
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.plan import Plan, make_plan, restore_plan, save_plan
+from moe_gg.kernels.plan import make_plan, restore_plan, save_plan
 from moe_gg.layers.experts import lora, projection
-from moe_gg.layers.experts.projection import Projection, Wanted, by_expert, project, weight_for
-from moe_gg.layers.experts.run import Run
-from moe_gg.recipe import Recipe
+from moe_gg.layers.experts.projection import Projection, Wanted, by_expert, weight_for
+from moe_gg.layers.experts.run import Run, Settings, start
+from moe_gg.lora import LoRA
 from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.launch_cache import holds_no_tensor
 from moe_gg.runtime.target import target_of
 
-
-@crosses
-@holds_no_tensor
-class Settings(NamedTuple):
-    recipe: Recipe
-    activation: Activation | None  # None for a single product, with no down projection
-    backend: str
-    dtype: torch.dtype
-    out_dtype: torch.dtype
+T = TypeVar("T")
 
 
-@crosses
-class Inputs(NamedTuple):
-    """Tokens x [T, D] with the router's weights p [T, K], or rows x sorted by group with no p."""
+class Leaves(NamedTuple, Generic[T]):
+    """One value for each tensor that can have a gradient. `a` and `b` are a projection's LoRA factors."""
 
-    x: Tensor
-    p: Tensor | None
-    up: Projection
-    down: Projection | None = None
-    seeds: Tensor | None = None  # for stochastic rounding
-    spare_rows: int = 0  # that padding has added
+    x: T
+    p: T
+    up_weight: T
+    up_bias: T
+    up_a: T
+    up_b: T
+    down_weight: T
+    down_bias: T
+    down_a: T
+    down_b: T
 
 
 @crosses
 @holds_no_tensor
 class Needs(NamedTuple):
+    """The dtype of each gradient that backward is to compute, or None."""
+
     x: torch.dtype | None
     p: torch.dtype | None
     up: Wanted
     down: Wanted
 
 
-def _run(settings: Settings, inputs: Inputs, plan: Plan, num_rows: int, h_width: int) -> Run:
-    seeds = [] if inputs.seeds is None else list(inputs.seeds.split(1))
-    target = target_of(inputs.x.device, settings.backend)
-    return Run(plan, target, settings.recipe, settings.dtype, num_rows, h_width, seeds)
+@crosses
+class Activated(NamedTuple):
+    """The down projection's input: the activation as its GEMM reads it, and the LoRA's u of it."""
+
+    data: Tensor
+    scale: Tensor | None
+    global_scale: Tensor | None
+    u: Tensor | None
+
+
+def activated(a: Tensor | Quantized, u: Tensor | None) -> Activated:
+    """A cast is handed over as bytes, since Inductor cannot handle every narrow float."""
+    if isinstance(a, Tensor):
+        return Activated(a, None, None, u)
+    return Activated(as_bytes(a.data), None if a.scale is None else as_bytes(a.scale), a.global_scale, u)
+
+
+def _operand(a: Activated, width: int, run: Run) -> Operand:
+    """The inverse of `activated`."""
+    if run.recipe.forward is None:
+        return Operand(a.data)
+    cast, data, scale = run.recipe.forward.left, a.data, a.scale
+    if scale is not None:
+        data, scale = data.view(cast.format.dtype), scale.view(cast.format.scale_dtype)
+    layout = (run.num_rows, width), -1, run.plan.ends, cast.hadamard, cast.seed
+    return Operand(Quantized(data, scale, a.global_scale, cast.format, *layout))
 
 
 def _by_token(y_RD: Tensor, p_TK: Tensor | None, run: Run, weighted: bool) -> Tensor:
-    """Each token's sum over its rows; or, for sorted rows, those rows with zeros after the last group."""
+    """Sum each token's rows. Rows that came sorted stay as they are, with zeros after the last group."""
     label("combine")
     if run.plan.rows is None or p_TK is None:
         return run.target.pick(permute.zero_tail, permute.zero_tail_torch)(y_RD, run.plan)
@@ -67,65 +90,88 @@ def _by_token(y_RD: Tensor, p_TK: Tensor | None, run: Run, weighted: bool) -> Te
     return combine(y_RD, run.plan.rows.view(p_TK.shape), p_TK if weighted else None)
 
 
-def forward(settings: Settings, inputs: Inputs, routes: Tensor, num_rows: int, keep: bool) -> list[Any]:
-    """The result and, if there is a backward pass to `keep` them for, h, each LoRA's u, and the plan."""
-    x_TD, p_TK, up, down = inputs[:4]
-    (E, h_width, _), h_RH, u_down = up.weight.shape, None, None
+def experts_up(
+    settings: Settings, x_TD: Tensor, p_TK: Tensor | None, up: Projection, down_lora: LoRA | None,
+    routes: Tensor, num_rows: int, seeds: Tensor | None,
+) -> list[Tensor | None]:  # fmt: skip
+    """Return the fields of `Activated`, then h and each LoRA's u for backward, and then the plan.
+
+    A call with no activation ends here, and its result stands in the activation's place.
+    """
+    E, h_width, _ = up.weight.shape
     label("plan")
     plan = make_plan(routes, E, num_rows, target_of(x_TD.device, settings.backend))
-    run = _run(settings, inputs, plan, num_rows, h_width)
-    if keep and p_TK is not None and run.target.kernels:  # here, where a played tape does not pay for it
-        permute.compile_add_tokens(x_TD, p_TK, routes)
-    if down is None:
-        y_RD, _, u_up = project(x_TD, up, None, run, Epilogue(settings.out_dtype), casting=False)
+    run, h_RH, pu_down = start(settings, plan, num_rows, h_width, seeds), None, None
+    if settings.activation is None:
+        y_RD, _, u_up = projection.project_up(x_TD, up, run, Epilogue(settings.out_dtype))
+        a = activated(_by_token(y_RD, p_TK, run, weighted=True), None)
     else:
-        activating = Epilogue(run.dtype, None, settings.activation, keep)
-        h_RH, a_RF, u_up = project(x_TD, up, None, run, activating, casting=down.lora is None)
-        y_RD, _, u_down = project(a_RF, down, p_TK, run, Epilogue(run.dtype), casting=False)
-    out = _by_token(y_RD, p_TK, run, weighted=True)
-    return [out, h_RH, u_up, u_down, *save_plan(plan, run.target)] if keep else [out]
+        casts = Casts() if down_lora else projection.activation_casts(run)  # a LoRA reads it before the cast
+        epilogue = Epilogue(run.dtype, None, settings.activation, settings.training, casts)
+        h_RH, a_RF, u_up = projection.project_up(x_TD, up, run, epilogue)
+        u_down, pu_down = lora.shrink(Operand(a_RF), down_lora, p_TK, run)
+        a = activated(projection.cast(Operand(a_RF), run.recipe.forward, run)[0].values, u_down)
+    kept = (h_RH, u_up, pu_down) if settings.training else (None, None, None)
+    return [*a, *kept, *save_plan(plan, run.target)]
 
 
-def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sums: Any, *kept: Any) -> list:
-    """The gradients of x and p, and of each projection's weight, bias and two factors.
+def experts_down(
+    settings: Settings, a: Activated, p_TK: Tensor | None, down: Projection, seeds: Tensor | None,
+    *plan: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Multiply the activation by the down projection, and combine each token's rows."""
+    (E, _, F), R = down.weight.shape, a.data.shape[0]
+    run = start(settings, restore_plan(plan, E, R, p_TK), R, F, seeds)
+    label("down")
+    w = weight_for(down, run.recipe.forward, run)
+    epilogue = Epilogue(run.dtype, down.bias, update=lora.update(a.u, down.lora, run))
+    y_RD = gemm(_operand(a, F, run), w, run.plan, epilogue, run.target).y
+    del w
+    return _by_token(y_RD, p_TK, run, weighted=True)
 
-    A weight's is added to its tensor in `sums` instead, where it has one.
+
+def experts_backward(
+    settings: Settings, x_TD: Tensor, p_TK: Tensor | None, up: Projection, down: Projection | None,
+    dout: Tensor, needs: Needs, up_sum: Tensor | None, down_sum: Tensor | None, seeds: Tensor | None,
+    h_RH: Tensor | None, u_up: Tensor | None, pu_down: Tensor | None, *plan: Tensor | None,
+) -> Leaves[Tensor | None]:  # fmt: skip
+    """Return the gradients. A weight's gradient is added to its sum instead, if one is given.
+
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
-    (x_TD, p_TK, up, down), (h, u_up, u_down, *plan) = inputs[:4], kept
-    (E, _, h_width), R = up.weight.shape, (x_TD if h is None else h).shape[0]
-    run, dgrad = _run(settings, inputs, restore_plan(plan, E, R, p_TK), R, h_width), settings.recipe.dgrad
-    dx_TD = dp_TK = dw_up = da_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
-    if p_TK is not None and run.target.kernels:
-        permute.compile_add_tokens(x_TD, p_TK, dout)
+    (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
+    run, dgrad = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds), settings.recipe.dgrad
+    dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
 
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run)
-    if down is not None and settings.activation is not None:
+    if down is not None:
         w, update = weight_for(down, dgrad, run), lora.backward(dy, down.lora, run)
         dy_rows, dy_columns = projection.cast_gradient(dy, dgrad, needs.down, run, meets=w)
         casts = Casts() if up.lora or down.lora else projection.derivative_casts(needs.up, needs.down, run)
-        epilogue = Epilogue(run.dtype, None, settings.activation, bool(needs.up.bias), casts, h, p_TK, update)
+        keep_dh = bool(needs.up.bias)
+        epilogue = Epilogue(run.dtype, None, settings.activation, keep_dh, casts, h_RH, p_TK, update)
         dh_RH, pa_RF, dp_parts, dh_casts = gemm(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
         del dy_rows, w, dh_RH
 
         label("down wgrad")
-        da_down = needs.down.a and lora.a_gradient(Operand(pa_RF), update, down.lora, run)
-        db_down = needs.down.b and lora.b_gradient(dy, u_down, down.lora, run)
+        da_down = lora.a_gradient(Operand(pa_RF), update, down.lora, run) if needs.down.a else None
+        db_down = lora.b_gradient(dy, pu_down, down.lora, run) if needs.down.b else None
         if needs.down.weight:
             pa_RF = projection.cast_input(Operand(pa_RF), run)
-            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, sums[1], run)
+            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, down_sum, run)
         del pa_RF, dy_columns
         label("biases and p")
         dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
-        dp_TK = projection.router_gradient(dp_parts, dy, down.bias, p_TK, needs.p, run) if needs.p else None
+        if needs.p and p_TK is not None:
+            dp_TK = projection.router_gradient(dp_parts, dy, down.bias, needs.p, run).view(p_TK.shape)
     del dy
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
 
     label("up dgrad")
     update = lora.backward(dh, up.lora, run) if needs.x or needs.up.a else None
-    db_up = needs.up.b and lora.b_gradient(dh, u_up, up.lora, run)
+    db_up = lora.b_gradient(dh, u_up, up.lora, run) if needs.up.b else None
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made
@@ -137,9 +183,12 @@ def backward(settings: Settings, inputs: Inputs, dout: Tensor, needs: Needs, sum
     del dh_rows
 
     label("up wgrad")
-    if needs.up.a:
-        da_up = lora.a_gradient(Operand(x_TD.to(run.dtype), run.plan.tokens), update, up.lora, run)
+    x = Operand(x_TD.to(run.dtype), run.plan.tokens) if needs.up.a else None
+    da_up = x and lora.a_gradient(x, update, up.lora, run)
     if needs.up.weight:
         x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
-        dw_up = projection.weight_gradient(dh_columns, x, needs.up, sums[0], run)
-    return [dx_TD, dp_TK, dw_up, dbias_up, da_up, db_up, dw_down, dbias_down, da_down, db_down]
+        dw_up = projection.weight_gradient(dh_columns, x, needs.up, up_sum, run)
+    return Leaves(
+        x=dx_TD, p=dp_TK, up_weight=dw_up, up_bias=dbias_up, up_a=da_up, up_b=db_up,
+        down_weight=dw_down, down_bias=dbias_down, down_a=da_down, down_b=db_down,
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""A projection's three products under a recipe: what is cast for each, and when."""
+"""A projection's three GEMMs under a recipe: what is cast for each, and when."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,7 +27,6 @@ from moe_gg.runtime.launch import label
 class Projection(NamedTuple):
     """`x @ weight[g].T + bias[g]`. In backward the weight alone is transposed, as dgrad multiplies by it."""
 
-    name: str
     weight: Any  # [G, N, K]: a tensor, or a Quantized that stands for its values
     bias: Tensor | None = None
     lora: LoRA | None = None
@@ -38,60 +37,61 @@ class Wanted(NamedTuple):
     """The dtypes of a projection's gradients, or None for those that are not wanted."""
 
     transposed: bool  # whether the weight was passed as an `.mT` view, as its gradient then is
-    weight: Any
+    traced_parameter: bool  # whether a compiled graph was handed the Parameter itself
+    weight: torch.dtype | None
     bias: torch.dtype | None
     a: torch.dtype | None
     b: torch.dtype | None
 
 
-def by_expert(t: Tensor, product: Product | None, run: Run) -> Operand:
-    """The rows of t in the plan's order, to be multiplied in `product`."""
+def by_expert(t: Tensor, casts: Product | None, run: Run) -> Operand:
+    """Put the rows of t in the plan's order, for a GEMM with these casts."""
     t, tokens = t.to(run.dtype), run.plan.tokens
     if t.stride(1) != 1 or t.stride(0) == 0:
         t = t.clone(memory_format=torch.contiguous_format)
-    if tokens is not None and copies_first(product, run.h_width):
+    if tokens is not None and copies_first(casts, run.h_width):
         return Operand(run.target.pick(permute.gather_rows, permute.gather_rows_torch)(t, tokens, run.plan))
     return Operand(t, tokens)
 
 
-def weight_for(projection: Projection, product: Product | None, run: Run) -> Operand:
+def weight_for(projection: Projection, casts: Product | None, run: Run) -> Operand:
     w = projection.weight
     if isinstance(w, Quantized):
         decode = run.target.pick(unpack, unpack_torch)
-        if product is None:
+        if casts is None:
             first = unpacks_first(w, run.num_rows, run.dtype, run.target)
             return Operand(decode(w, run.dtype, run.plan, run.target) if first else w)
         # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
         fits = w.axis == -1 or (w.format.block_rows > 1 and w.format.packing == 1 and not w.hadamard)
-        if fits and w.format == product.right.format and w.hadamard == product.right.hadamard:
+        if fits and w.format == casts.right.format and w.hadamard == casts.right.hadamard:
             return Operand(w if w.axis == -1 else run.target.pick(transpose_blocks, along_last_axis)(w))
         w = decode(w, torch.bfloat16, run.plan, run.target)
-    elif product is None:
+    elif casts is None:
         return Operand(w.to(run.dtype))
-    make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(product, run.target)
-    return Operand(make(w, product.right, plan=run.plan, seed=run.seed(product.right), decoded=decoded))
+    make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(casts, run.target)
+    return Operand(make(w, casts.right, plan=run.plan, seed=run.seed(casts.right), decoded=decoded))
 
 
 def cast(
-    x: Operand, product: Product | None, run: Run, columns: Cast | None = None, meets: Operand | None = None
+    x: Operand, casts: Product | None, run: Run, columns: Cast | None = None, meets: Operand | None = None
 ) -> list[Operand]:
-    """x as the rows of `product`, and by `columns` for the weight gradient: from one read, if it can be.
+    """Cast x along its rows for a GEMM, and by `columns` for wgrad: from one read, if that can be.
 
-    Given the weight that it `meets`, each token may be cast only once.
+    Given the weight that x `meets`, a token may be cast once for all its experts.
     """
-    wgrad, both = run.recipe.wgrad if columns else None, [x, x]
+    wgrad_casts, both = run.recipe.wgrad if columns else None, [x, x]
     if isinstance(x.values, Quantized):
         return both
-    if product and meets and casts_tokens(product, x, meets, run.h_width, run.dtype, run.target):
-        q: Any = cast_weight(x.data[None], product.left)
-        q, product = replace(q, data=q.data[0], scale=q.scale[0], shape=q.shape[1:]), None
+    if casts and meets and casts_tokens(casts, x, meets, run.h_width, run.dtype, run.target):
+        q: Any = cast_weight(x.data[None], casts.left)
+        q, casts = replace(q, data=q.data[0], scale=q.scale[0], shape=q.shape[1:]), None
         both[0] = Operand(q, x.tokens)
-    by_rows = product.left if product else None
-    decoded = [decodes(each, run.target) for each in (product, wgrad) if each]
+    by_rows = casts.left if casts else None
+    decoded = [decodes(each, run.target) for each in (casts, wgrad_casts) if each]
     reads = [(by_rows, None), (None, columns)] if any(decoded) != all(decoded) else [(by_rows, columns)]
-    for casts, decode in zip(reads, decoded, strict=False):
+    for pair, decode in zip(reads, decoded, strict=False):
         made = run.target.pick(cast_rows, cast_rows_torch)(
-            x.data, run.plan, *casts, gather=x.tokens is not None, seed=run.seed(*casts), decoded=decode
+            x.data, run.plan, *pair, gather=x.tokens is not None, seed=run.seed(*pair), decoded=decode
         )
         both = [old if new is None else Operand(new) for old, new in zip(both, made, strict=True)]
     return both
@@ -100,38 +100,36 @@ def cast(
 def cast_gradient(
     dy: Operand, dgrad: Product | None, wanted: Wanted, run: Run, meets: Operand | None = None
 ) -> list[Operand]:
-    """dy for the input's gradient, and for the weight's if that is wanted."""
-    wgrad = run.recipe.wgrad
-    return cast(dy, dgrad, run, wgrad.left if wgrad and wanted.weight else None, meets)
+    """Cast dy for dgrad, and for wgrad if the weight's gradient is wanted."""
+    casts = run.recipe.wgrad
+    return cast(dy, dgrad, run, casts.left if casts and wanted.weight else None, meets)
 
 
 def cast_input(x: Operand, run: Run) -> Operand:
-    """x for the weight's gradient."""
+    """Cast x for wgrad."""
     return cast(x, None, run, run.recipe.wgrad.right if run.recipe.wgrad else None)[1]
 
 
-def project(
-    x: Tensor | Operand, projection: Projection, p: Tensor | None, run: Run, epilogue: Epilogue, casting: bool
-) -> tuple[Any, Any, Tensor | None]:
-    """The forward product of the caller's rows, its activation, and a LoRA's u, times the router's p.
+def project_up(x_TD: Tensor, up: Projection, run: Run, epilogue: Epilogue) -> tuple[Any, Any, Tensor | None]:
+    """Return the up projection's result, its activation, and its LoRA's u."""
+    label("up")
+    casts = run.recipe.forward
+    w, x = weight_for(up, casts, run), by_expert(x_TD, casts, run)
+    u, _ = lora.shrink(x, up.lora, None, run)
+    epilogue = epilogue._replace(bias=up.bias, update=lora.update(u, up.lora, run))
+    x = cast(x, casts, run, meets=w)[0]
+    h, a, *_ = gemm(x, w, run.plan, epilogue, run.target)
+    return h, a, u
 
-    If `casting`, the activation comes back as the next product reads it.
-    """
-    label(projection.name)
-    product, casts = run.recipe.forward, Casts()
-    w = weight_for(projection, product, run)
-    x = x if isinstance(x, Operand) else by_expert(x, product, run)
-    update, u = lora.forward(x, projection.lora, p, run)
-    x = cast(x, product, run, meets=w)[0]
-    if product and casting:
-        casts = Casts(product.left, decoded=decodes(product, run.target))
-    epilogue = epilogue._replace(bias=projection.bias, casts=casts, update=update)
-    y, a, *_ = gemm(x, w, run.plan, epilogue, run.target)
-    return y, a if a is None else cast(Operand(a), product if casting else None, run)[0], u
+
+def activation_casts(run: Run) -> Casts:
+    """Ask for the activation as the down projection reads it."""
+    casts = run.recipe.forward
+    return Casts(casts.left, decoded=decodes(casts, run.target)) if casts else Casts()
 
 
 def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
-    """The casts of dh and of p * a that the products still to come will read."""
+    """Ask for dh and p * a as the GEMMs that are still to come will read them."""
     dgrad, wgrad = run.recipe.dgrad, run.recipe.wgrad
     if not (dgrad and wgrad) or decodes(dgrad, run.target) or decodes(wgrad, run.target):
         return Casts()
@@ -140,6 +138,7 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
 
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
     left, right = (x, dy) if wanted.transposed else (dy, x)
+    assert wanted.weight is not None
     dw = wgrad(left, right, run.plan, run.target, wanted.weight if into is None else into)
     return None if into is not None else dw.mT if wanted.transposed else dw
 
@@ -156,11 +155,9 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
     return wgrad(dy, Operand(column), run.plan, run.target, wanted.bias)[..., 0]
 
 
-def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, p: Any, dtype: Any, run: Run) -> Tensor:
-    """dp = <da, a> + <dy, bias>, given the first in `parts` by row."""
+def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, dtype: torch.dtype, run: Run) -> Tensor:
+    """Return `dp = <da, a> + <dy, bias>` by slot, given the first term in `parts` by row."""
     if bias is not None:
         row = Operand(bias[:, None].to(run.dtype))
         parts = torch.cat([parts, gemm(dy, row, run.plan, Epilogue(parts.dtype), run.target).y], 1)
-    return run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)(parts, run.plan.rows, dtype).view(
-        p.shape
-    )
+    return run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)(parts, run.plan.rows, dtype)

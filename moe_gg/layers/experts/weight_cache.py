@@ -1,104 +1,108 @@
-"""Casting each weight once for several micro-batches."""
+"""`reuse_weight_casts`: cast each weight once for several micro-batches.
+
+The cache is read inside the experts' ops, as they run. So a trace, a checkpoint's recomputation and a
+compiled graph are the same whatever it holds.
+"""
 
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moe_gg.formats import Quantized
 from moe_gg.kernels.cast.fallback import cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_weight, cast_weight_both
 from moe_gg.kernels.gemm.select import decodes
-from moe_gg.layers.experts.passes import Settings
-from moe_gg.recipe import Recipe
+from moe_gg.layers.checks import Weight
+from moe_gg.layers.experts.projection import Projection
+from moe_gg.layers.experts.run import Settings
+from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import target_of
-from moe_gg.runtime.torch_private import children, is_under_fsdp, version_of
-
-_PRODUCTS = "forward", "dgrad"
-
-
-class _Held(NamedTuple):
-    cast: Quantized | Tensor
-    source: Any  # its weight's `_stamp`
-
-
-def _stamp(w: Tensor) -> Any:
-    """Equal only for the same view of the same memory, not written since. A trace cannot ask."""
-    if torch.compiler.is_compiling():
-        return None
-    return weakref.ref(w.untyped_storage()), w.storage_offset(), w.shape, w.stride(), version_of(w)
+from moe_gg.runtime.tensors import is_plain, is_tracing
+from moe_gg.runtime.torch_private import is_under_fsdp, raw_stream, version_of
 
 
 class WeightCasts:
-    """One module's cast weights, while `reuse_weight_casts` is open."""
-
-    def __init__(self, accumulate: bool) -> None:
-        self.accumulate = accumulate
-        self.held: dict[tuple[str, ...], _Held] = {}
+    """What a module carries as `weight_casts` while `reuse_weight_casts` is open."""
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A copy of the module is outside the scope, where nothing would ever drop these casts."""
+        """A copy of the module is outside the block."""
         return type(None), ()
 
-    def find(self, settings: Settings, product: str, which: str, w: Tensor | None) -> Any:
-        """A weight as "forward" or "dgrad" multiplies by it, or None."""
-        held = self.held.get(_key(settings, product, which))
-        if held is None or w is None or not (torch.compiler.is_compiling() or held.source == _stamp(w)):
-            return None
-        return held.cast.mT if product == "dgrad" and isinstance(held.cast, Tensor) else held.cast
 
-    def fill(self, settings: Settings, weights: dict[str, Tensor | None], training: bool) -> None:
-        """Cast what is not yet held. A stochastic cast is never held: its noise must be new each time."""
-        for which, w in weights.items():
-            if w is None:
-                continue
-            names = [
-                name for name in _PRODUCTS[: 1 + training] if self.find(settings, name, which, w) is None
-            ]
-            for name, cast in _casts(w.detach(), names, settings).items():
-                self.held[_key(settings, name, which)] = _Held(cast, _stamp(w))
+class CachedWeight:
+    """One parameter's casts. Each stream makes its own, so none reads a cast before it is written."""
 
+    def __init__(self, parameter: Tensor, accumulate: bool) -> None:
+        self.parameter, self.accumulate = parameter, accumulate
+        self.memory, self.version = weakref.ref(parameter.untyped_storage()), version_of(parameter)
+        self.casts: dict[tuple[object, ...], Weight | None] = {}
+        self.streams: set[int] = set()
 
-def _casts(w: Tensor, names: list[str], settings: Settings) -> dict[str, Any]:
-    """What those products multiply by, less w itself and what is stochastic."""
-    recipe, backend = settings.recipe, settings.backend
-    products = {name: getattr(recipe, name) for name in names}
-    plain = [name for name in names if products[name] is None]
-    made: dict[str, Any] = {plain[0]: w.to(settings.dtype)} if plain and w.dtype != settings.dtype else {}
-    casts = {name: each.right for name, each in products.items() if each and not each.right.stochastic}
-    decoded = {name: _decodes(recipe.spec, name, w.device, backend) for name in casts}
-    kernels = backend == "triton" and not torch.compiler.is_compiling()
-    if kernels and len(casts) == 2 and decoded["forward"] == decoded["dgrad"]:
-        both = cast_weight_both(w, (casts["forward"], casts["dgrad"]), decoded["forward"])
-        return dict(zip(_PRODUCTS, both, strict=True))
-    for name, cast in casts.items():
-        source = w if name == "forward" else w.mT
-        made[name] = (cast_weight if kernels else cast_weight_torch)(source, cast, decoded=decoded[name])
-    return made
+    def cast(self, w: Tensor, dgrad: bool, settings: Settings) -> Weight | None:
+        """Return the view w of the parameter, or for dgrad `w.mT`, as that GEMM multiplies by it."""
+        if self.version != (version := version_of(self.parameter)):
+            self.version, self.casts = version, {}
+        self.streams.add(stream := raw_stream(w.device))
+        view = stream, w.shape, w.stride()
+        if (settings.recipe.dgrad if dgrad else settings.recipe.forward) is None:
+            if (key := (*view, settings.dtype)) not in self.casts:  # autocast's copy serves both GEMMs
+                self.casts[key] = w.detach().to(settings.dtype)
+            return self.casts[key].mT if dgrad else self.casts[key]  # type: ignore[union-attr]
+        of_recipe = *view, settings.recipe.spec, settings.backend
+        if (*of_recipe, dgrad) not in self.casts:
+            made = _casts(w.detach(), dgrad, settings)
+            self.casts |= {(*of_recipe, which): cast for which, cast in made.items()}
+        return self.casts[*of_recipe, dgrad]
 
 
-def _key(settings: Settings, product: str, which: str) -> tuple[str, ...]:
-    """Autocast's copy of a weight serves both products."""
-    if getattr(settings.recipe, product) is None:
-        return str(settings.dtype), which
-    return settings.recipe.spec, product, which
+def _casts(w: Tensor, dgrad: bool, settings: Settings) -> dict[bool, Weight | None]:
+    """Cast w for forward or for dgrad, and for both if one read can serve them.
+
+    A stochastic cast is never held: its noise must be new each time.
+    """
+    target, gemms = target_of(w.device, settings.backend), (settings.recipe.forward, settings.recipe.dgrad)
+    first, second = (each if each and not each.right.stochastic else None for each in gemms)
+    if first and second and target.kernels and settings.training and not dgrad:
+        if (decoded := decodes(first, target)) == decodes(second, target):
+            return dict(
+                zip((False, True), cast_weight_both(w, (first.right, second.right), decoded), strict=True)
+            )
+    if (gemm := second if dgrad else first) is None:
+        return {dgrad: None}
+    make = target.pick(cast_weight, cast_weight_torch)
+    return {dgrad: make(w.mT if dgrad else w, gemm.right, decoded=decodes(gemm, target))}
 
 
-@torch.compiler.assume_constant_result
-def _decodes(spec: str, product: str, device: torch.device, backend: str) -> bool:
-    return decodes(getattr(Recipe.from_spec(spec), product), target_of(device, backend))
+_by_address: dict[int, CachedWeight] = {}  # the parameters of every open block
 
 
-def _computed_on_each_call(model: nn.Module) -> set[nn.Module]:
-    """Modules under an adapter or a parametrization, whose weights change with no optimizer step."""
-    adapted = {children(module).get("base_layer") for module in model.modules()}
-    return {
-        module for module in model.modules() if module in adapted or "parametrizations" in children(module)
-    }
+def cached(w: Weight) -> CachedWeight | None:
+    """Find the parameter that w is a view of. A CUDA graph gets none: it would replay stale casts."""
+    if not isinstance(w, Tensor) or not is_plain(w) or (found := _by_address.get(w.data_ptr())) is None:
+        return None
+    capturing = w.is_cuda and torch.cuda.is_current_stream_capturing()
+    return found if found.memory() is w.untyped_storage() and not capturing else None
+
+
+class CachedCastsOp(Op):
+    """An op whose first argument is the `Settings`, and whose projections get their cached casts."""
+
+    dgrad = False
+
+    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
+        if args[0].reuses_casts and (dispatched or not is_tracing()):
+            args = tuple([self._cast(a, args[0]) if type(a) is Projection else a for a in args])
+        return Op.__call__(self, backend, *args, dispatched=dispatched)
+
+    def _cast(self, projection: Projection, settings: Settings) -> Projection:
+        w = projection.weight
+        found = cached(w)
+        cast = found and found.cast(w.mT if self.dgrad else w, self.dgrad, settings)
+        return projection if cast is None else projection._replace(weight=cast)
 
 
 @contextlib.contextmanager
@@ -110,29 +114,37 @@ def reuse_weight_casts(model: nn.Module, accumulate: bool = False) -> Iterator[N
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    owners: dict[str, Any] = {name: m for name, m in model.named_modules() if hasattr(m, "weight_casts")}
-    if not owners:
+    holders = {name: (each, vars(each).get("moe_gg", each)) for name, each in model.named_modules()}
+    holders = {name: pair for name, pair in holders.items() if hasattr(pair[1], "weight_casts")}
+    if not holders:
         raise ValueError(f"{type(model).__name__} has no moe_gg experts: build it with MoE, or swap it first")
-    for name, module in owners.items():
+    for name, (module, _) in holders.items():
         if is_under_fsdp(module):
             raise ValueError(
                 f"reuse_weight_casts would keep whole copies of the weights of {name or 'the model'}, "
                 "which FSDP shards; train without it"
             )
-    computed = _computed_on_each_call(model)
-    free = [module for module in owners.values() if module.weight_casts is None and module not in computed]
-    opened = {module: WeightCasts(accumulate) for module in free}
+    opened = [(module, holder) for module, holder in holders.values() if holder.weight_casts is None]
+    with torch.no_grad():
+        weights = [p.to_local() if hasattr(p, "to_local") else p for m, _ in opened for p in m.parameters()]
+    # A write to an inference tensor leaves no trace.
+    watchable = (
+        w for w in weights if is_plain(w) and not w.is_inference() and w.data_ptr() not in _by_address
+    )
+    ours = {w.data_ptr(): CachedWeight(w, accumulate) for w in watchable}
 
     def drop(*_: object) -> None:  # a fused optimizer leaves a tensor's version alone
-        for casts in opened.values():
-            casts.held.clear()
+        for each in ours.values():
+            each.casts.clear()
 
-    for module, casts in opened.items():
-        module.weight_casts = casts
     try:
+        _by_address.update(ours)
+        for _, holder in opened:
+            holder.weight_casts = WeightCasts()
         with register_optimizer_step_post_hook(drop):
             yield
     finally:
-        drop()
-        for module in opened:
-            module.weight_casts = None
+        for address in ours:
+            _by_address.pop(address, None)
+        for _, holder in opened:
+            holder.weight_casts = None
