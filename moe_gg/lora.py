@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-MAX_RANK = 256  # of one update; several adapters count with their summed rank
+MAX_RANK = (
+    512  # of one update. Several adapters' ranks add up, and peft's "all-linear" doubles gate_up_proj's
+)
 
 
 class LoRA(NamedTuple):

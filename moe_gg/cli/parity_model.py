@@ -15,7 +15,7 @@ from moe_gg.cli.text_files import read_text
 from moe_gg.cli.tokens import check_vocabulary, tokenize
 from moe_gg.cli.train.config import device_from
 from moe_gg.integrations.checkpoints.loading import from_pretrained
-from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.parity.experts import find_experts, on_reference, with_recipe
 from moe_gg.integrations.parity.parity import Reference
 from moe_gg.integrations.parity.report import ParityReport, largest
@@ -75,7 +75,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.tokens is not None and args.tokens < 2:
         raise ValueError(f"--tokens must be at least 2, got {args.tokens}")
     check_seed(args.seed)
-    Wanted.load(args.experts)
+    Request.load(args.experts)
     if args.plot is not None:
         check_writable("--plot", args.plot)
     for flag, module, extra in ("model", "transformers", "transformers"), ("plot", "matplotlib", "plots"):

@@ -7,17 +7,15 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization.transform_module import register_quantize_module_handler
 
-from moe_gg.integrations.swap.bypass import callers, watch
 from moe_gg.integrations.swap.families import find_site
+from moe_gg.integrations.swap.install import connect
 from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import Recipe
 
 __all__ = ["MoETrainingConfig", "experts_filter"]
 
-# `quantize_` shows the whole model only to the filter, and the blocks around the experts need watching.
-_models: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[nn.Module], str]] = (
-    weakref.WeakKeyDictionary()
-)
+# `quantize_` shows the whole model only to the filter, and the blocks around the experts need guarding.
+_models: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -34,12 +32,12 @@ class MoETrainingConfig(AOBaseConfig):
 def experts_filter(module: nn.Module, fqn: str) -> bool:
     """True for the modules that `swap` would change. Raises for a model that has none, as `swap` does."""
     if not fqn:
-        found = {inner: name for name, inner in module.named_modules() if find_site(inner) is not None}
+        found = [*filter(find_site, module.modules())]
         if not found:
             raise ValueError(
                 f"nothing to swap in {type(module).__name__}: moe_gg recognises no stacked experts in it"
             )
-        _models.update({inner: (weakref.ref(module), name) for inner, name in found.items()})
+        _models.update(dict.fromkeys(found, weakref.ref(module)))
     return find_site(module) is not None
 
 
@@ -48,10 +46,6 @@ def _swap(module: nn.Module, config: MoETrainingConfig) -> nn.Module:
     if isinstance(module, nn.Linear):
         raise ValueError("MoETrainingConfig applies to experts, not nn.Linear: pass filter_fn=experts_filter")
     swap(module, config.recipe, backend=config.backend)
-    if module in _models:
-        reference, found = _models.pop(module)
-        if (model := reference()) is not None:
-            for name, owner in module.named_modules(prefix=found):
-                if "moe_gg_watch" in vars(owner):
-                    watch(owner, name, callers(model, found, name))
+    if module in _models and (model := _models.pop(module)()) is not None:
+        connect(model)
     return module

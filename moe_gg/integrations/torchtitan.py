@@ -2,21 +2,19 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torchtitan
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.integrations.swap.activation import recognise
-from moe_gg.integrations.swap.sites import foreign_forward, is_hooked, origin
-from moe_gg.integrations.swap.snapshots import Snapshot
+from moe_gg.integrations.swap.activation import UNKNOWN, Function, Fused, examine, is_hooked
 from moe_gg.layers.experts.functions import grouped_experts
 from moe_gg.layers.grouped_gemm import grouped_gemm
+from moe_gg.layers.modules import foreign_forward, origin
 from moe_gg.recipe import Recipe
-from moe_gg.runtime.torch_private import untraced
 
 __all__ = ["FusedRoutedExperts", "routed_experts"]
 
@@ -54,16 +52,27 @@ class FusedRoutedExperts(RoutedExperts):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.recipe, self.backend = Recipe.load(config.recipe), config.backend
-        self.activation: Activation | None = None
-        self._examined: tuple[Any, Snapshot | None] = None, None
-        _follow_changes(self, None)
+        _refuse_to_bypass(self)
+        self.fused: Fused | str = (
+            UNKNOWN  # another `__call__` also gets the offsets, and may differ by expert
+        )
+        if type(self.activation_fn).__call__ is BinaryActivationFn.__call__:  # which compiles what it calls
+            self.fused = examine(self.activation_fn, "_activation_fn", 8, True, _of_halves)
+
+    @property
+    def activation(self) -> Activation | None:
+        """The activation to fuse, unless the module's own is unknown or has been changed."""
+        own, fused = self.activation_fn, self.fused
+        if isinstance(fused, str) or type(own).__call__ is not BinaryActivationFn.__call__:
+            return None
+        return fused.activation if fused.read(own) == fused.values else None
 
     # torchtitan shards the arguments by name, and the fourth has another name in each release.
     @functools.wraps(RoutedExperts.forward, assigned=())
     def forward(
         self, x_TD: Tensor, *routing: Tensor, padding_mask_T: Tensor | None = None, **named: Tensor
     ) -> Tensor:
-        untraced(_follow_changes, self, None)
+        _refuse_to_bypass(self)
         x_RD, sizes_E, metadata = self.token_dispatcher.dispatch(x_TD, *routing, **named)
         ends_E = sizes_E.cumsum(0, dtype=torch.int32)
         with maybe_set_sparse_mesh():
@@ -87,9 +96,9 @@ class FusedRoutedExperts(RoutedExperts):
     def _experts(self, x_RD: Tensor, w13: Tensor, w2: Tensor, ends_E: Tensor) -> Tensor:
         """In bf16, as torchtitan's own. Autocast spares backward a saved bf16 copy of fp32 weights."""
         with torch.autocast(x_RD.device.type, torch.bfloat16):
-            if self.activation is not None:
+            if (activation := self.activation) is not None:
                 return grouped_experts(
-                    x_RD, w13.flatten(1, 2), w2, ends=ends_E, activation=self.activation,
+                    x_RD, w13.flatten(1, 2), w2, ends=ends_E, activation=activation,
                     recipe=self.recipe, backend=self.backend, weight_casts=self.weight_casts,
                 ).type_as(x_RD)  # fmt: skip
             h = grouped_gemm(x_RD, w13.flatten(1, 2), ends=ends_E, recipe=self.recipe, backend=self.backend)
@@ -97,12 +106,16 @@ class FusedRoutedExperts(RoutedExperts):
             return grouped_gemm(a, w2, ends=ends_E, recipe=self.recipe, backend=self.backend).type_as(x_RD)
 
     def extra_repr(self) -> str:
-        path = "fused" if self.activation else "unfused (unknown gate)"
+        path = "fused" if self.activation else "unfused (unknown activation)"
         return f"{path}, recipe={self.recipe.name}, backend={self.backend}"
 
 
-def _follow_changes(experts: FusedRoutedExperts, _: None) -> None:
-    """Refuse projections that do more than multiply, and look at an activation that is new or changed."""
+def _of_halves(function: Callable[[Tensor, Tensor], Tensor]) -> Function:
+    return lambda h: function(*h.chunk(2, -1))
+
+
+def _refuse_to_bypass(experts: FusedRoutedExperts) -> None:
+    """Refuse projections that do more than multiply."""
     for linear in experts.w13, experts.w2:
         if type(linear) is not GroupedLinear:
             raise ValueError(
@@ -113,14 +126,6 @@ def _follow_changes(experts: FusedRoutedExperts, _: None) -> None:
             raise ValueError(
                 "moe_gg would bypass the hooks or patches on w13 or w2: drop them or the override"
             )
-    gate, (examined, snapshot) = experts.activation_fn, experts._examined
-    if gate is examined and snapshot is not None and snapshot.holds(gate):
-        return
-    if type(gate).__call__ is BinaryActivationFn.__call__:  # which would compile for the probe's shapes
-        experts.activation = recognise(lambda h: gate._activation_fn(*h.chunk(2, -1)), 8, True)
-    else:
-        experts.activation = None  # it also gets the offsets, so it may differ by expert
-    experts._examined = gate, Snapshot(gate)
 
 
 @override(target=RoutedExperts.Config, exact=True, description="moe_gg's fused experts")

@@ -11,7 +11,8 @@ from moe_gg.activation import Activation
 from moe_gg.layers.experts.functions import grouped_experts, moe_experts
 from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.layers.initial import Drawn
-from moe_gg.layers.peft import Loans, lent
+from moe_gg.layers.modules import listen
+from moe_gg.layers.peft import Factors, Stacks, adopt
 from moe_gg.layers.router.module import Router, RoutingConfig, checked_size, refuse_routing_field
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
@@ -24,7 +25,12 @@ class _FeedForward(Drawn):
     weight_casts: WeightCasts | None = None
 
     def __init__(
-        self, stack: tuple[int, ...], dim: int, hidden_dim: int, options: Any, **factory: Any
+        self,
+        stack: tuple[int, ...],
+        dim: int,
+        hidden_dim: int,
+        options: tuple[Activation, bool, Recipe, str],
+        **factory: Any,
     ) -> None:
         activation, bias, recipe, backend = options
         super().__init__()
@@ -37,20 +43,25 @@ class _FeedForward(Drawn):
             self.register_parameter(
                 name, nn.Parameter(torch.empty(*stack, *shape, **factory)) if wanted else None
             )
-        self.moe_gg_loans = Loans(self._names[:2])
+        listen(adopt)
         self.reset_parameters()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"moe_gg_loans": Loans(state["_names"][:2])} | state)  # older pickles lack it
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        listen(adopt)
 
-    def weights(self) -> tuple[Any, Any, Any, Any]:
-        """`w_up, w_down, b_up, b_down`, read on each call because FSDP and LoRA replace them."""
+    @property
+    def lora_stacks(self) -> Stacks:
+        return Stacks(self._names[:2])
+
+    def weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Return `w_up, w_down, b_up, b_down`. They are read on each call, because FSDP replaces them."""
         w_up, w_down, b_up, b_down = self._names
         return getattr(self, w_up), getattr(self, w_down), getattr(self, b_up), getattr(self, b_down)
 
-    def options(self) -> dict[str, Any]:
+    def options(self, lora: Factors | None) -> dict[str, Any]:
         settings = {"activation": self.activation, "recipe": self.recipe, "backend": self.backend}
-        lora_up, lora_down = lent(self, 2)
+        lora_up, lora_down = [lora.get(name) if lora else None for name in self._names[:2]]
         return settings | {"lora_up": lora_up, "lora_down": lora_down, "weight_casts": self.weight_casts}
 
     def extra_repr(self) -> str:
@@ -61,27 +72,29 @@ class _FeedForward(Drawn):
 class Experts(_FeedForward):
     """The routed experts: tokens [T, D], ids [T, K] and weights [T, K] to [T, D]."""
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, lora: Factors | None = None
+    ) -> Tensor:
         w_up, w_down, b_up, b_down = self.weights()
         return moe_experts(
-            x, expert_ids, expert_weights, w_up, w_down, b_up=b_up, b_down=b_down, **self.options()
+            x, expert_ids, expert_weights, w_up, w_down, b_up=b_up, b_down=b_down, **self.options(lora)
         )
 
 
 class SharedExpert(_FeedForward):
     """One expert that every token [T, D] goes through."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lora: Factors | None = None) -> Tensor:
         w_up, w_down, b_up, b_down = self.weights()
         b_up, b_down = (b if b is None else b[None] for b in (b_up, b_down))
         ends = x.new_full((1,), x.shape[0], dtype=torch.int32)
         return grouped_experts(
-            x, w_up[None], w_down[None], ends=ends, b_up=b_up, b_down=b_down, **self.options()
+            x, w_up[None], w_down[None], ends=ends, b_up=b_up, b_down=b_down, **self.options(lora)
         )
 
 
 def _reshaped(t: Tensor, shape: torch.Size) -> Tensor:
-    """Not a view, as with nn.Linear: a residual added to a view in place would drop FSDP's hook on it."""
+    """Reshape with no view, as nn.Linear does: adding to a view in place would drop FSDP's hook on it."""
     return unsafe_view(t.contiguous(), shape)
 
 
@@ -140,10 +153,10 @@ class MoE(nn.Module):
             part.reset_parameters()
 
     def _parts(self, kind: type) -> list[Any]:
-        """Its children of that kind, also from inside LoRA's and checkpointing's wrappers."""
+        """List the children of that kind, also from inside LoRA's and checkpointing's wrappers."""
         return [module for module in self.modules() if isinstance(module, kind)]
 
-    def _was_built_with(self, name: str, value: Any) -> bool:
+    def _was_built_with(self, name: str, value: object) -> bool:
         experts, *shared = self._parts(_FeedForward)
         if name == "activation":
             return isinstance(value, str | Activation) and Activation.load(value) == experts.activation

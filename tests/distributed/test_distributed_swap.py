@@ -49,7 +49,7 @@ def both_ways(folder):
     moe_gg.swap(parallel)
 
     for model, part, experts in (sharded, slice(rank, rank + 1), 8), (parallel, slice(None), 4):
-        with mock.patch("moe_gg.integrations.swap.forward.moe_experts", wraps=moe_gg.moe_experts) as fused:
+        with mock.patch("moe_gg.integrations.swap.state.moe_experts", wraps=moe_gg.moe_experts) as fused:
             got_logits, got = step(model, tokens[part])
         assert [len(call.args[3]) for call in fused.call_args_list] == [experts] * 2
         assert relative_error(got_logits, logits[part]) < 1e-5

@@ -38,7 +38,7 @@ def never_added():
     register = parametrize.register_parametrization
 
     def only_biases(module, name, *args, **kwargs):
-        assert name.endswith("bias"), f"peft added its update to {name}"
+        assert name.endswith("bias") or "Router" in type(module).__name__, f"peft added its update to {name}"
         return register(module, name, *args, **kwargs)
 
     return mock.patch.object(parametrize, "register_parametrization", only_biases)

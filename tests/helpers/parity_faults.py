@@ -1,6 +1,6 @@
 """Faults in the path that a swapped model takes, which `parity` must find."""
 
-from moe_gg.integrations.swap import forward as running
+from moe_gg.integrations.swap import state as running
 
 
 def _exchanged(w):

@@ -15,6 +15,7 @@ from support import relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import moe_gg
+from moe_gg.integrations.packed import packing, storage
 
 peft = pytest.importorskip("peft")
 tiny_models = pytest.importorskip("tiny_models")
@@ -204,7 +205,7 @@ def test_the_weights_are_freed_without_the_garbage_collector():
     assert weight() is None
 
 
-def test_a_call_that_ends_leaves_another_threads_loan_alone():
+def test_a_call_that_ends_leaves_another_threads_factors_alone():
     experts = pair()[1].model.model.layers[0].mlp.experts
     inputs = torch.randn(8, 64), torch.randint(8, (8, 2)), torch.rand(8, 2)
     want = experts(*inputs)
@@ -219,11 +220,11 @@ def test_a_call_that_ends_leaves_another_threads_loan_alone():
 
 
 def test_a_rank_beyond_the_kernels():
-    stock, ours = pair(r=257)
-    with pytest.warns(UserWarning, match="up to rank 256"):
+    stock, ours = pair(r=513)
+    with pytest.warns(UserWarning, match="up to rank 512"):
         assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-4
-    with pytest.raises(ValueError, match="up to rank 256"):
-        packed_pair(r=257)[1](IDS)
+    with pytest.raises(ValueError, match="up to rank 512"):
+        packed_pair(r=513)
 
 
 @pytest.mark.slow
@@ -258,7 +259,7 @@ def test_the_layer_needs_no_call(activation, device):
     ours = with_lora(layer, target_parameters=[up, "down_proj"])
     stock, x = copy.deepcopy(ours), torch.randn(20, 32, device=device)
     for module in stock.modules():
-        vars(module).pop("_activate_lora", None)
+        vars(module).pop("forward", None)
 
     def run(model):
         out = model(x)
@@ -324,3 +325,73 @@ def test_merging_into_packed_experts_is_refused_before_anything_changes(merge, o
 def test_an_adapter_beside_packed_experts_merges():
     stock, ours = packed_pair(target_modules=["q_proj"], target_parameters=None)
     assert relative_error(ours.merge_and_unload()(IDS).logits, stock(IDS).logits) < 1e-4
+
+
+@pytest.mark.slow
+def test_all_linear_at_rank_256_which_peft_doubles_for_gate_and_up(device):
+    stock, ours = packed_pair(device=device, r=256, target_modules="all-linear", target_parameters=None)
+    assert max(max(m.r.values()) for m in ours.modules() if hasattr(m, "parameter_name")) == 512
+    assert_alike(ours, stock)
+
+
+def test_factors_narrower_than_the_model_after_prepare_model_for_kbit_training():
+    ours = tiny_models.build("qwen3_moe").bfloat16()
+    moe_gg.swap(ours, experts="nvfp4")
+    stock = decoded_copy(ours, tiny_models.build("qwen3_moe").bfloat16().float())
+    stock.model.rotary_emb = ours.model.rotary_emb
+    peft.prepare_model_for_kbit_training(ours)
+    for model in ours, stock:
+        torch.manual_seed(1)
+        model.add_adapter(config())
+    got, want = results(ours), results(stock)
+    assert got.keys() == want.keys() and max(relative_error(got[name], want[name]) for name in want) < 0.03
+
+
+@pytest.mark.parametrize("order", ["swap_first", "peft_first"])
+def test_experts_in_modules_to_save_train_unless_they_are_packed(order):
+    def adapt(model):
+        return with_lora(
+            model, target_modules=["q_proj"], target_parameters=None, modules_to_save=["experts"]
+        )
+
+    def swapped(**options):
+        model = tiny_models.build("qwen3_moe")
+        model = adapt(model) if order == "peft_first" else model
+        moe_gg.swap(model, **options)
+        return model if order == "peft_first" else adapt(model)
+
+    assert_alike(swapped(), adapt(tiny_models.build("qwen3_moe")))
+    with pytest.raises(ValueError, match="modules_to_save"):
+        swapped(experts="nvfp4")
+
+
+def test_packing_that_fails_halfway_leaves_each_layer_right(monkeypatch):
+    stock, calls, pack = pair()[0], [], packing.packed
+
+    def fail_in_the_second_layer(*args):
+        calls.append(args)
+        if len(calls) == 4:
+            raise torch.OutOfMemoryError
+        return pack(*args)
+
+    monkeypatch.setattr(packing, "packed", fail_in_the_second_layer)
+    with pytest.raises(torch.OutOfMemoryError):
+        moe_gg.swap(ours := copy.deepcopy(stock), experts="nvfp4")
+    assert len(storage.packed_modules(ours)) == 1
+    assert_alike(ours, decoded_copy(ours, stock))
+    assert [layer.packed for layer in moe_gg.swap(ours, experts="nvfp4").layers] == ["nvfp4"] * 2
+
+
+def test_few_of_our_calls_precede_the_experts():
+    block, calls = packed_pair()[1].model.model.layers[0].mlp, []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("moe_gg."):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        block(torch.randn(1, 4, tiny_models.HIDDEN))
+    finally:
+        sys.setprofile(None)
+    assert calls.index("moe_experts") <= 35, " ".join(calls[:40])

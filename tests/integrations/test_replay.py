@@ -90,7 +90,7 @@ def tokens(*shape):
 @pytest.fixture
 def received(monkeypatch):
     """What swapped experts are given, call by call: each token's sorted ids, or else the rows by expert."""
-    from moe_gg.integrations.swap import forward as running
+    from moe_gg.integrations.swap import state as running
 
     calls, fused, product = [], running.moe_experts, running.grouped_gemm
 

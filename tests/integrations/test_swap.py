@@ -29,6 +29,12 @@ def interfaced(gate=None):
     return Interfaced(types.SimpleNamespace(_experts_implementation="eager"), gate)
 
 
+def with_activation(activation):
+    experts = interfaced()
+    vars(experts)["_apply_gate"] = experts.gate = activation
+    return experts
+
+
 def with_norm():
     experts = interfaced()
     experts.has_post_expert_norm, experts.gain = True, nn.Parameter(torch.randn(4, 16))
@@ -82,10 +88,10 @@ def test_near_misses_are_not(gate):
 @pytest.mark.parametrize(
     ("build", "path"),
     [
-        (lambda: interfaced(Activation("gelu", limit=2.0)), "fused"),
+        (lambda: with_activation(Activation("gelu", limit=2.0)), "fused"),
         (lambda: Loop(None, Activation(limit=2.0)), "fused"),
-        (lambda: interfaced(clamped_after), "unfused (unknown gate)"),
-        (lambda: interfaced(LearnedGate()), "unfused (the gate may be learned)"),
+        (lambda: interfaced(clamped_after), "unfused (the activation has code of its own)"),
+        (lambda: with_activation(LearnedGate()), "unfused (the activation may be learned)"),
         (with_norm, "unfused (a norm follows each expert)"),
     ],
     ids=["interface", "off_interface", "unknown_gate", "learned_gate", "post_norm"],

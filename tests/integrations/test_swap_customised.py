@@ -43,7 +43,7 @@ def worst(got, want):
     return max(relative_error(a, b) for a, b in zip(got, want, strict=True))
 
 
-# Gates
+# Activations
 
 
 class StraightThrough(nn.Module):
@@ -95,7 +95,7 @@ def test_dropout_in_the_gate_is_kept_and_probing_it_draws_nothing():
     model = build()
     find(model, "Experts").act_fn = nn.Sequential(nn.SiLU(), nn.Dropout(0.5))
     before = torch.get_rng_state()
-    assert moe_gg.swap(model.eval()).layers[0].path == "unfused (the gate differs in training)"
+    assert moe_gg.swap(model.eval()).layers[0].path == "unfused (unknown activation)"
     assert torch.equal(torch.get_rng_state(), before) and not any(m.training for m in model.modules())
     assert relative_error(model.train()(IDS).logits, model(IDS).logits) > 0.01
 
@@ -103,7 +103,7 @@ def test_dropout_in_the_gate_is_kept_and_probing_it_draws_nothing():
 def test_a_gate_that_counts_its_calls_runs_and_counts_no_probe():
     model = build()
     find(model, "Experts").act_fn = gate = CountsCalls()
-    assert moe_gg.swap(model).layers[0].path == "unfused (the gate keeps state)"
+    assert moe_gg.swap(model).layers[0].path == "unfused (the activation has code of its own)"
     model(IDS), model(IDS)
     assert gate.calls == 2
 
@@ -122,7 +122,7 @@ def test_a_clamp_changed_between_steps_is_followed(mode):
     for limit in 7.0, 0.5:
         find(stock, "Experts").limit = find(swapped, "Experts").limit = limit
         assert worst(step(swapped), step(stock)) < 1e-4
-    assert find(swapped, "Experts").moe_gg_options.activation.limit == 0.5
+    assert moe_gg.swap(swapped).layers[0].activation.limit == 0.5
 
 
 def test_a_gate_that_reads_the_config_follows_it():
@@ -133,7 +133,7 @@ def test_a_gate_that_reads_the_config_follows_it():
     for model in stock, swapped:
         model.config.swiglu_limit = 7.0
         find(model, "Experts")._apply_gate = types.MethodType(gate, find(model, "Experts"))
-    assert moe_gg.swap(swapped).layers[0].fused
+    assert not moe_gg.swap(swapped).layers[0].fused
     stock.config.swiglu_limit = swapped.config.swiglu_limit = 0.5
     assert worst(step(swapped), step(stock)) < 1e-4
 
@@ -149,7 +149,7 @@ def test_a_gate_that_reads_a_table_follows_it(where):
     stock, swapped = build("gpt_oss"), build("gpt_oss")
     for experts in find(stock, "Experts"), find(swapped, "Experts"):
         experts.table, experts._apply_gate = dict(table), types.MethodType(gate, experts)
-    assert moe_gg.swap(swapped).layers[0].fused
+    assert not moe_gg.swap(swapped).layers[0].fused
     step(swapped), step(stock)
     if where == "attribute":
         find(stock, "Experts").table["limits"] = find(swapped, "Experts").table["limits"] = 0.5
@@ -158,7 +158,6 @@ def test_a_gate_that_reads_a_table_follows_it(where):
     else:
         table = {"limits": 0.5}
     assert worst(step(swapped), step(stock)) < 1e-4
-    assert find(swapped, "Experts").moe_gg_options.activation.limit == 0.5
 
 
 def test_a_gate_patched_on_its_class_is_followed(monkeypatch):
@@ -168,11 +167,14 @@ def test_a_gate_patched_on_its_class_is_followed(monkeypatch):
     assert worst(step(swapped), step(stock)) < 1e-4
 
 
-def test_plain_experts_follow_a_known_gate_and_refuse_another():
+def test_plain_experts_that_have_changed_must_be_swapped_again():
     experts = tiny_models.Loop(None)
     inputs = torch.randn(5, 16), torch.randint(4, (5, 2)), torch.rand(5, 2)
     moe_gg.swap(experts)
     experts.gate = moe_gg.Activation("gelu")
+    with pytest.raises(RuntimeError, match="changed since the swap"):
+        experts(*inputs)
+    moe_gg.swap(experts)
     assert relative_error(experts(*inputs), tiny_models.Loop.forward(experts, *inputs)) < 1e-5
     experts.gate = lambda h: h[:, :12].tanh()
     with pytest.raises(RuntimeError, match="changed since the swap"):

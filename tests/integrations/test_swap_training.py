@@ -88,7 +88,7 @@ def test_lora_on_the_experts(family, swap_first):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_copy_probes_its_gate_inside_lora_and_checkpointing():
+def test_a_copy_stays_fused_inside_lora_and_checkpointing():
     peft = pytest.importorskip("peft")
     results = []
     for model in copy.deepcopy(pair()):
@@ -99,7 +99,7 @@ def test_a_copy_probes_its_gate_inside_lora_and_checkpointing():
         )
         results.append(gradients(peft.get_peft_model(model, config)))
     assert len(results[0]) == 4 and worst(*results) < 1e-4
-    assert model.model.layers[0].mlp.experts.base_layer.moe_gg_options.activation == moe_gg.Activation()
+    assert model.model.layers[0].mlp.experts.base_layer.moe_gg.fused.activation == moe_gg.Activation()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -151,7 +151,7 @@ def test_checkpoints_are_stock_and_load_by_name(tmp_path):
     model = load(tmp_path / "swapped", experts_implementation="moe_gg", **LOAD)
     want = gradients(load(tmp_path / "swapped", experts_implementation="eager", **LOAD))
     assert worst(gradients(model), want) < 1e-4
-    assert model.model.layers[0].mlp.experts.moe_gg_options.activation == moe_gg.Activation()
+    assert model.model.layers[0].mlp.experts.moe_gg.fused.activation == moe_gg.Activation()
     moe_gg.unswap(model)
     assert model.config._experts_implementation != "moe_gg" and worst(gradients(model), want) < 1e-4
 

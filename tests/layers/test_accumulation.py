@@ -184,16 +184,20 @@ def test_a_compiled_layer_holds_its_casts_and_adds_in_place(recipe, compiler, de
     places, made, cast = [], [], weight_cache._casts
     monkeypatch.setattr(weight_cache, "_casts", lambda *args: made.append(1) or cast(*args))
     add = projection.weight_gradient
-    monkeypatch.setattr(projection, "weight_gradient", lambda *args: places.append(args[3]) or add(*args))
+    monkeypatch.setattr(
+        projection,
+        "weight_gradient",
+        lambda *args: places.append(0 if args[3] is None else args[3].data_ptr()) or add(*args),
+    )
     monkeypatch.setattr(launch_cache, "find", lambda *_: None)  # so as to see into the passes
     assert max(map(relative_error, summed(layer, xs, True, compiled), want)) < 1e-6
-    assert len(made) == 2 * (recipe == "fp8") and [each is None for each in places[:4]] == [
+    assert len(made) == 2 * (recipe == "fp8") and [each == 0 for each in places[:4]] == [
         True,
         True,
         False,
         False,
     ]
-    assert places[2].data_ptr() == layer.experts.down_proj.grad.data_ptr()
+    assert places[2] == layer.experts.down_proj.grad.data_ptr()
     with moe_gg.reuse_weight_casts(layer, accumulate=True), torch.autocast(device, torch.bfloat16):
         before, kept = compiled(xs[0]), layer.experts.down_proj.grad.clone()
         returned = torch.autograd.grad(before.sum(), layer.experts.down_proj)[0]

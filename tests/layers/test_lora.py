@@ -73,7 +73,7 @@ def test_one_projection_alone(device, backend, on):
 
 @pytest.mark.slow_except("torch")
 @given(
-    st.lists(st.sampled_from([0, 1, 65, 129]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([0, 1, 130, 129]), min_size=1, max_size=3),
     st.integers(17, 70),
     st.integers(1, 20),
 )
@@ -190,11 +190,11 @@ REFUSED = {
     "must be a moe_gg.LoRA": lambda a, b: (a, b),
     r"lora_up.a must be \[E, r, in\], here \[4, any, 64\]": lambda a, b: LoRA(a.mT, b),
     r"lora_up.b must be \[E, out, r\], here \[4, 96, 2\]": lambda a, b: LoRA(a[:, :2], b),
-    "lora_up.a must be torch.float32 or torch.bfloat16": lambda a, b: LoRA(a.half(), b),
+    "lora_up.a is torch.float64, which is wider": lambda a, b: LoRA(a.double(), b),
     "lora_up.b must be a bf16": lambda a, b: LoRA(a, None),
     "lora_up.b is on meta": lambda a, b: LoRA(a, b.to("meta")),
-    "from 1 to 256; got 0": lambda a, b: LoRA(a[:, :0], b[..., :0]),
-    "from 1 to 256; got 260": lambda a, b: LoRA(a.repeat(1, 65, 1), b.repeat(1, 1, 65)),
+    "from 1 to 512; got 0": lambda a, b: LoRA(a[:, :0], b[..., :0]),
+    "from 1 to 512; got 520": lambda a, b: LoRA(a.repeat(1, 130, 1), b.repeat(1, 1, 130)),
     "scale must be a Python number": lambda a, b: LoRA(a, b, torch.ones(())),
     "scale must be finite": lambda a, b: LoRA(a, b, math.nan),
 }

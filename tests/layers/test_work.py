@@ -1,5 +1,6 @@
 """What PyTorch is told of the layer's work, and what a backward pass that is split in two repeats."""
 
+import re
 from functools import partial
 
 import pytest
@@ -86,20 +87,25 @@ def test_a_retained_graph_gives_each_gradient_that_is_asked_for(device):
     assert all(got.any() and torch.equal(got, leaf.grad) for got, leaf in zip(alone, leaves, strict=True))
 
 
-@pytest.mark.slow_except("eager")
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
-def test_a_recomputation_leaves_out_the_down_projection(mode, backend, device):
-    torch.compiler.reset()
+def test_a_recomputation_leaves_out_the_down_projection(backend, device):
     layer, x = make_layer("bf16", backend, device), make_tokens(device)
     checkpointed = partial(checkpoint, layer, use_reentrant=False)
-    if mode == "eager":
-        extra = flops(lambda: checkpointed(x).sum().backward()) - flops(lambda: layer(x).sum().backward())
-    else:
-        work = []
-        counting = aot_autograd(
-            fw_compiler=lambda graph, inputs: work.append(flops(graph, *inputs)) or make_boxed_func(graph),
-            partition_fn=min_cut_rematerialization_partition,
-        )
-        torch.compile(lambda x: checkpointed(x), fullgraph=True, backend=counting)(x).sum().backward()
-        extra = work[1] - 2 * work[0]
+    extra = flops(lambda: checkpointed(x).sum().backward()) - flops(lambda: layer(x).sum().backward())
     assert extra == EXPERTS_FLOPS * 2 // 3 + ROUTER_FLOPS
+
+
+@pytest.mark.slow
+def test_so_does_a_compiled_one(device):
+    torch.compiler.reset()
+    layer, x, graphs = make_layer("bf16", "triton", device), make_tokens(device), []
+
+    def note(graph, inputs):
+        graphs.append(re.findall(r"moe_gg\.experts_(\w+)", graph.code))
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(
+        lambda: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend=backend
+    )
+    compiled().sum().backward()
+    assert graphs[0] == ["up", "down"] and "down" not in graphs[1] and graphs[1][-1] == "backward"

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from moe_gg.integrations.checkpoints.layouts import Layout, layout_of
-from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.skipping import Skip, patterns
 from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import Recipe
+from moe_gg.runtime.releases import internals_of, require
 from moe_gg.runtime.target import checked_backend
 
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -42,14 +43,14 @@ def from_pretrained(
     "fp8_128x128" packs them while they load, and "bf16" decodes them to the model's dtype. Other quantised
     layers, and experts named in `skip`, are decoded. `auto_class` is `AutoModelForCausalLM` by default.
     """
-    wanted, recipe, skip = Wanted.load(experts), Recipe.load(recipe), patterns(skip)
+    wanted, recipe, skip = Request.load(experts), Recipe.load(recipe), patterns(skip)
     checked_backend(backend)
     try:
         from transformers import AutoModelForCausalLM
     except ImportError as error:
         raise ImportError("from_pretrained needs transformers: pip install 'moe-gg[transformers]'") from error
+    require("transformers", "5.17")
     from moe_gg.integrations.checkpoints.damage import naming_damaged_files
-    from moe_gg.integrations.checkpoints.quantizer import Request
 
     with_info, new_head = (
         kwargs.pop(name, False) for name in ("output_loading_info", "ignore_mismatched_sizes")
@@ -61,7 +62,9 @@ def from_pretrained(
     if layout or wanted.format:
         if given := [name for name in _NOT_WITH_PACKING if kwargs.get(name) is not None]:
             raise ValueError(f"{given[0]}= cannot be used while experts are packed or decoded. Leave it out")
-        kwargs["quantization_config"] = Request(layout, wanted, skip)
+        with internals_of("transformers", "pack or decode experts while loading"):
+            from moe_gg.integrations.checkpoints.quantizer import LoadingConfig
+        kwargs["quantization_config"] = LoadingConfig(layout, wanted, skip)
     kwargs.setdefault("use_kernels", False)  # a hub kernel on the block would bypass the experts
     load = (auto_class or AutoModelForCausalLM).from_pretrained
     with naming_damaged_files(path, **hub):

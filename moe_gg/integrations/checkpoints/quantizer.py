@@ -17,24 +17,27 @@ from moe_gg.integrations.checkpoints.layouts import OWN_METHOD, Layout
 from moe_gg.integrations.checkpoints.reader import Reader, check_shape
 from moe_gg.integrations.checkpoints.sources import Keys
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.swap.install import install
+from moe_gg.integrations.swap.interface import unchecked_site
 from moe_gg.integrations.swap.skipping import Skip
+from moe_gg.recipe import Recipe
 
 _MINUTES_ON_A_CPU = 2e9  # weights to quantise
 
 
 @register_quantization_config(OWN_METHOD)
-class Request(QuantizationConfigMixin):
+class LoadingConfig(QuantizationConfigMixin):
     """What the checkpoint holds, and what is to become of its experts."""
 
-    def __init__(self, layout: Layout | None, wanted: Wanted, skip: Skip) -> None:
+    def __init__(self, layout: Layout | None, wanted: Request, skip: Skip) -> None:
         self.quant_method, self.layout, self.wanted, self.skip = OWN_METHOD, layout, wanted, skip
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": OWN_METHOD}
 
     @classmethod
-    def from_dict(cls, *args: Any, **kwargs: Any) -> "Request":
+    def from_dict(cls, *args: Any, **kwargs: Any) -> "LoadingConfig":
         raise ValueError(
             "this checkpoint's experts are packed by moe_gg. Load it with moe_gg.from_pretrained"
         )
@@ -74,7 +77,8 @@ class Quantizer(HfQuantizer):
         request, keys = self.quantization_config, Keys(self.model, conversions)
         self.reader = reader = Reader(self.model, self.checkpoint, keys, request.wanted, request.skip)
         for target in reader.formats:
-            reader.experts[target]._is_hf_initialized = True  # or transformers draws normals for its bytes
+            # Or transformers draws normals for the bytes.
+            vars(reader.experts[target])["_is_hf_initialized"] = True
         self._warn_if_slow()
         targets = {
             keys.renamed(key): target for target, source in reader.sources.items() for key in source.keys
@@ -99,6 +103,7 @@ class Quantizer(HfQuantizer):
         for target in (each for each in reader.formats if each.endswith(".down_proj")):
             module, path = reader.experts[target], target.rpartition(".")[0]
             formats = {name: reader.formats[f"{path}.{name}"] for name in storage.projections(module)}
+            install(unchecked_site(module), Recipe.load("bf16"), "auto")
             storage.mark(module, formats, reader.like[target].dtype, self._device(target))
 
     def _device(self, name: str) -> torch.device:

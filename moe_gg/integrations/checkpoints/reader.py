@@ -11,8 +11,8 @@ from moe_gg.formats import Format, Quantized
 from moe_gg.integrations.checkpoints.checkpoint import DAMAGED, Checkpoint
 from moe_gg.integrations.checkpoints.sources import Keys, Source, check_experts, find_sources
 from moe_gg.integrations.packed import packing, storage
-from moe_gg.integrations.packed.packing import Wanted
-from moe_gg.integrations.swap.families import on_interface
+from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.integrations.swap.skipping import Skip, named_in
 
 
@@ -31,7 +31,7 @@ class Reader:
     formats: of the weights that end up packed.
     """
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Wanted, skip: Skip) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Request, skip: Skip) -> None:
         self.model, self.checkpoint, self.like = model, checkpoint, keys.tensors
         modules = {path: module for path, module in model.named_modules() if on_interface(module)}
         if not modules and not wanted.floats:
@@ -50,7 +50,7 @@ class Reader:
         for path in (path for path in modules if path not in skipped):
             self.formats |= self._formats(path, modules[path], wanted)
 
-    def _formats(self, path: str, module: Any, wanted: Wanted) -> dict[str, Format]:
+    def _formats(self, path: str, module: Any, wanted: Request) -> dict[str, Format]:
         targets = [f"{path}.{name}" for name in storage.projections(module)]
         if wanted.format and (reason := packing.odd_width(module, wanted.format)):
             raise ValueError(f"cannot pack {path}: {reason}")

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from moe_gg.integrations.swap.families import find_site, on_interface
-from moe_gg.integrations.swap.sites import WRAPPERS, stored, whole_shape
+from moe_gg.integrations.swap.families import find_site
+from moe_gg.integrations.swap.interface import on_interface
+from moe_gg.integrations.swap.sites import stored, whole_shape
+from moe_gg.layers.modules import unwrapped
 from moe_gg.layers.moe import SharedExpert
 from moe_gg.layers.router.module import Router
-from moe_gg.runtime.torch_private import children, own_parameters
+from moe_gg.runtime.torch_private import own_parameters
 
 
 @dataclass
@@ -23,13 +25,14 @@ class Block:
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    return any(name in children(module) for name in WRAPPERS)
+    return unwrapped(module) is not module
 
 
 def _stacks(model: nn.Module) -> dict[nn.Module, int]:
-    """The modules that hold routed experts, and how many."""
+    """Find the modules that hold routed experts, and count their experts."""
     stacks = {}
     for module in model.modules():
+        owner: nn.Module
         if on_interface(module):  # its site would cost a probe
             owner, weight = module, stored(module, "down_proj")
         elif not isinstance(module, SharedExpert) and (site := find_site(module)) is not None:
@@ -42,7 +45,7 @@ def _stacks(model: nn.Module) -> dict[nn.Module, int]:
 
 
 def _may_route(module: nn.Module, stacks: dict[nn.Module, int]) -> bool:
-    """Whether it holds parameters beside those of experts and their adapters."""
+    """Say whether a module holds parameters beside those of experts and their adapters."""
     if _is_wrapper(module):
         return False
     others = (child for child in module.children() if stacks.keys().isdisjoint(child.modules()))
@@ -51,12 +54,11 @@ def _may_route(module: nn.Module, stacks: dict[nn.Module, int]) -> bool:
 
 
 def _has_our_router(module: nn.Module) -> bool:
-    inner = module.children()
-    return any(isinstance(each, Router) or (_is_wrapper(each) and _has_our_router(each)) for each in inner)
+    return any(isinstance(unwrapped(each), Router) for each in module.children())
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    """In the order of `model.modules()`."""
+    """List the model's MoE layers in the order of `model.modules()`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}

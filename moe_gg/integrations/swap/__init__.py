@@ -1,1 +1,1 @@
-"""How `swap` finds experts, tries them out, patches them and keeps watch over them."""
+"""`swap`: find a model's experts, try them out, and run them on moe_gg."""

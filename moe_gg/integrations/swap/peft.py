@@ -1,97 +1,95 @@
-"""peft around swapped experts: its factors are lent to them, and packed weights look like floats to it."""
+"""Other libraries' wrappers around packed experts, which they would take for floats.
+
+peft gets a stand-in to size its factors by. Whatever would compute with the packed bytes is refused as it is
+set up.
+"""
 
 import functools
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.swa_utils import AveragedModel
 
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.swap.sites import origin, patch
-from moe_gg.layers.peft import Loans, Method, adopt, lend
+from moe_gg.layers import peft
+from moe_gg.layers.modules import unwrapped, wrap
+from moe_gg.layers.peft import ParamWrapper, is_param_wrapper, too_high_to_pack
 from moe_gg.lora import MAX_RANK
-from moe_gg.runtime.torch_private import children
+from moe_gg.runtime.releases import internals_of
+
+DECODE = 'decode them first with moe_gg.swap(model, experts="bf16")'
+_Result = TypeVar("_Result")
 
 
-class SwappedLoans(Loans):
-    """Those of a swapped module. What they change in peft's objects is a patch, which `unswap` undoes."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        _guard_later_tuners()
-
-    def adopt(self, wrapper: nn.Module) -> None:
-        patch(wrapper, _activate_lora=Method(lend, wrapper), get_param=Method(_described, wrapper))
-        patch(wrapper, merge=Method(_merge, wrapper), unmerge=Method(_unmerge, wrapper))
-
-    def accepts(self, module: nn.Module, rank: int) -> bool:
-        if rank > MAX_RANK and storage.is_packed(module):
+def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Look at a module that has this child, or is about to get it."""
+    if name == "base_layer" and is_param_wrapper(parent):
+        tell_peft()
+        if not peft.adopt(parent, name, child) and parent.parameter_name in storage.formats_of(
+            unwrapped(child)
+        ):
             raise ValueError(
-                f"packed experts take LoRA up to rank {MAX_RANK}, and the active adapters have {rank}. "
-                'Lower the rank, or load the model with experts="bf16"'
+                f"{type(unwrapped(child)).__name__} has a forward of its own, for which peft must add its "
+                f"update to {parent.parameter_name}. These experts are packed: {DECODE}"
             )
-        return super().accepts(module, rank)
-
-
-def lend_through(model: nn.Module) -> None:
-    """From now on peft's adapters, present or later, reach the model's swapped experts as factors."""
-    modules: list[Any] = list(model.modules())
-    for module in modules:
-        if "moe_gg_options" in vars(module) and _only_the_interface_reads_weights(module):
-            patch(module, moe_gg_loans=SwappedLoans(storage.projections(module), module.is_transposed))
-    for module in modules:
-        for name, child in children(module).items():
-            if name == "base_layer":
-                adopt(module, child)
-            _guard(module, name, child)
-
-
-def _only_the_interface_reads_weights(module: nn.Module) -> bool:
-    """A subclass's own forward might read them too, and must then find peft's update in them."""
-    stock = origin(type(module).forward) == "transformers.integrations.moe"
-    return "has_gate" in vars(module) and (stock or storage.is_packed(module))
-
-
-def _described(wrapper: Any) -> Tensor:
-    """peft sizes, places and types the factors by this."""
-    module, name = wrapper.get_base_layer(), wrapper.parameter_name
-    return storage.stand_in(module, name) if storage.is_packed(module) else getattr(module, name)
-
-
-def _refuse_packed(wrapper: Any) -> None:
-    if storage.is_packed(wrapper.get_base_layer()):
+    elif name == "base_model":
+        tell_peft()
+    elif name == "original_module" and storage.packed_modules(child):
+        raise ValueError(f"modules_to_save names packed experts, which cannot train: {DECODE}")
+    elif isinstance(parent, AveragedModel) and storage.packed_modules(child):
         raise ValueError(
-            "cannot merge an adapter into packed experts, or out of them: their format would round the "
-            'update away. Save the adapter, load the model with moe_gg.from_pretrained(..., experts="bf16"), '
-            "add the adapter with PeftModel.from_pretrained, and merge that"
+            "AveragedModel would average the bytes of packed experts. They are frozen, so average the others "
+            "alone: AveragedModel(nn.ParameterList(p for p in model.parameters() if p.requires_grad))"
         )
 
 
-def _merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    _refuse_packed(wrapper)
-    type(wrapper).merge(wrapper, *args, **kwargs)
-
-
-def _unmerge(wrapper: Any) -> None:
-    if wrapper.merged:
-        _refuse_packed(wrapper)
-    type(wrapper).unmerge(wrapper)
-
-
-def _check_merge(tuner: Any) -> None:
-    """peft asks this first. By the time it came to the experts, it would have merged other layers."""
-    for module in tuner.modules():
-        if isinstance(vars(module).get("merge"), Method):
-            _refuse_packed(module)
-    type(tuner)._check_merge_allowed(tuner)
-
-
-def _guard(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "model" and child is not None and hasattr(type(parent), "_check_merge_allowed"):
-        if any(isinstance(vars(each).get("moe_gg_loans"), SwappedLoans) for each in child.modules()):
-            patch(parent, _check_merge_allowed=Method(_check_merge, parent))
+def tell_peft() -> None:
+    """Wrap peft's methods that read a weight, once peft has been imported. Other models pass through."""
+    if "peft" in sys.modules:
+        _wrap_methods()
 
 
 @functools.cache
-def _guard_later_tuners() -> None:
-    register_module_module_registration_hook(_guard)
+def _wrap_methods() -> None:
+    with internals_of("peft", "guard packed experts"):
+        from peft import PeftModel
+        from peft.tuners.lora import layer
+        from peft.tuners.tuners_utils import BaseTuner
+
+        wrap(layer.ParamWrapper, get_param=_described, merge=_merge, unmerge=_unmerge)
+        wrap(BaseTuner, merge_adapter=_merge, merge_and_unload=_merge)
+        wrap(PeftModel, get_nb_trainable_parameters=_count_parameters)
+
+
+def _is_packed(wrapper: ParamWrapper) -> bool:
+    return wrapper.parameter_name in storage.formats_of(unwrapped(wrapper))
+
+
+def _described(stock: Callable[..., Tensor], wrapper: ParamWrapper) -> Tensor:
+    """peft sizes, places and types the factors by this."""
+    if not (storage.is_packed(experts := unwrapped(wrapper)) and _is_packed(wrapper)):
+        return stock(wrapper)
+    if (rank := max(wrapper.r.values(), default=0)) > MAX_RANK:
+        raise too_high_to_pack(rank)
+    return storage.stand_in(experts, wrapper.parameter_name)
+
+
+def _merge(stock: Callable[..., _Result], model: nn.Module, *args: object, **kwargs: object) -> _Result:
+    """A whole model is refused before any of its layers has been merged."""
+    if any(map(_is_packed, filter(is_param_wrapper, model.modules()))):
+        raise ValueError(
+            "cannot merge an adapter into packed experts, or out of them, since their format would round the "
+            f"update away: {DECODE}"
+        )
+    return stock(model, *args, **kwargs)
+
+
+def _unmerge(stock: Callable[..., None], wrapper: ParamWrapper) -> None:
+    return _merge(stock, wrapper) if wrapper.merged else stock(wrapper)
+
+
+def _count_parameters(stock: Callable[..., tuple[int, int]], model: nn.Module) -> tuple[int, int]:
+    trainable, every = stock(model)
+    return trainable, every + storage.uncounted_weights(model)

@@ -7,7 +7,8 @@ import torch
 
 from moe_gg.activation import Activation
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.packed.packing import Wanted
+from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.swap.activation import Fused
 from moe_gg.integrations.swap.sites import Site
 from moe_gg.layers.explain import explain
 from moe_gg.recipe import Recipe
@@ -19,7 +20,7 @@ class SwappedLayer:
     """One swapped module. `backend` and `precision` hold for its weights' device and dtype at the swap."""
 
     name: str
-    adapter: str
+    adapter: str  # the family of modules that it belongs to
     path: str  # "fused", or "unfused" and why
     activation: Activation | None
     recipe: str
@@ -55,8 +56,8 @@ def _summary(layer: SwappedLayer) -> str:
     return f"{layer.path}; {weights}{layer.precision}; backend {layer.backend}; adapter {layer.adapter}"
 
 
-def describe(name: str, site: Site, recipe: Recipe, wanted: Wanted, backend: str) -> SwappedLayer:
-    """Raises if `backend` cannot run on a GPU that the weights are on. Others may yet be moved."""
+def describe(name: str, site: Site, recipe: Recipe, request: Request, backend: str) -> SwappedLayer:
+    """Raises if `backend` cannot run on the weights' GPU. Weights on another device may yet be moved."""
     device, dtype = site.weight.device, site.weight.dtype
     uncast = recipe.forward is recipe.dgrad is recipe.wgrad is None
     precision = f"{str(dtype).removeprefix('torch.')} or autocast's dtype" if uncast else recipe.name
@@ -71,7 +72,8 @@ def describe(name: str, site: Site, recipe: Recipe, wanted: Wanted, backend: str
     else:
         if not uncast:
             precision += ", emulated" if explain(recipe, running, device).emulated else ", native"
-    path = "fused" if site.activation else f"unfused ({site.unfused})"
-    format = wanted.instead_of(storage.format_of(site.owner))
+    activation = site.activation.activation if isinstance(site.activation, Fused) else None
+    path = "fused" if activation else f"unfused ({site.activation})"
+    format = request.instead_of(storage.format_of(site.owner))
     packed = None if format is None else storage.name_of(format)
-    return SwappedLayer(name, site.adapter, path, site.activation, recipe.name, running, precision, packed)
+    return SwappedLayer(name, site.family, path, activation, recipe.name, running, precision, packed)

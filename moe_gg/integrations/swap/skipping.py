@@ -11,7 +11,7 @@ def patterns(skip: Skip) -> tuple[str | int, ...]:
 
 
 def named_in(skip: Skip, names: Sequence[str]) -> set[str]:
-    """The `names` that have a pattern as a run of whole parts. Each pattern must match one."""
+    """Return the `names` in which whole dot-separated parts match a pattern. Each pattern must match one."""
     skipped: set[str] = set()
     for pattern in patterns(skip):
         matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}

@@ -1,21 +1,21 @@
 """Switch a model's experts to moe_gg, and back."""
 
-import importlib
-import sys
-from functools import partial
 from os import PathLike
+from typing import Any
 
 from torch import nn
 
-from moe_gg.integrations.packed import packing, storage
-from moe_gg.integrations.swap.bypass import callers, unwatch, watch
+from moe_gg.integrations.packed import storage
+from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.swap import weights
 from moe_gg.integrations.swap.families import find_site
-from moe_gg.integrations.swap.forward import Options, give_options, obstacle
-from moe_gg.integrations.swap.peft import lend_through
+from moe_gg.integrations.swap.forward import obstacle
+from moe_gg.integrations.swap.install import connect, install, restore
+from moe_gg.integrations.swap.interface import NAME, on_interface
 from moe_gg.integrations.swap.report import SwapReport, describe
-from moe_gg.integrations.swap.sites import Site, foreign_forward, patch, unpatch, whole_shape
+from moe_gg.integrations.swap.sites import Site, whole_shape
 from moe_gg.integrations.swap.skipping import Skip, named_in
-from moe_gg.integrations.swap.snapshots import Snapshot
+from moe_gg.layers.modules import foreign_forward
 from moe_gg.recipe import Recipe
 
 _ONLY_HERE = (
@@ -34,26 +34,25 @@ def swap(
     """Run the model's experts with moe_gg, in place. Routers, Parameters and the `state_dict` stay.
 
     `experts` replaces the experts' weights, a layer at a time: "nvfp4", "mxfp4" or "fp8_128x128" packs and
-    freezes them, and "bf16" decodes packed ones to the model's dtype.
-    `skip` holds runs of whole parts of module names, with shell wildcards: "layers.0", 0, "*attention".
+    freezes them, and "bf16" decodes packed ones to the model's dtype. Decoded ones train, unless the model
+    has an adapter or is frozen whole. If that fails partway, each layer is either done or as it was.
+    `skip` holds whole dot-separated parts of module names, with shell wildcards: "layers.0", 0, "*attention".
     A second call replaces the first. After a refusal the model is as it was.
     """
     _check_model(model)
-    wanted = packing.Wanted.load(experts)
-    report = _redirect(model, Recipe.load(recipe), wanted, skip, backend)
-    trainable = all(each.requires_grad for each in model.parameters() if each.is_floating_point())
+    request = Request.load(experts)
+    report = _redirect(model, Recipe.load(recipe), request, skip, backend)
+    adapted = any(hasattr(module, "peft_config") for module in model.modules())
+    trainable = not adapted and any(each.requires_grad for each in model.parameters())
     for layer in report.layers:  # only now, when no site keeps the old weights alive
-        packing.repack(model.get_submodule(layer.name), wanted, trainable)
-    lend_through(model)
+        if on_interface(module := model.get_submodule(layer.name)):
+            weights.repack(module, request, trainable)
     return report
 
 
-def _redirect(
-    model: nn.Module, recipe: Recipe, wanted: packing.Wanted, skip: Skip, backend: str
-) -> SwapReport:
+def _redirect(model: nn.Module, recipe: Recipe, request: Request, skip: Skip, backend: str) -> SwapReport:
     names = {module: name for name, module in model.named_modules()}
-    found = {name: site for module, name in names.items() if (site := find_site(module)) is not None}
-    sites = {names[site.owner]: site for site in found.values()}
+    sites = {names[site.owner]: site for site in filter(None, map(find_site, names))}
     owners = {site.owner for site in sites.values()}
     unrecognised = [
         name for module, name in names.items() if module not in owners and _looks_like_experts(module)
@@ -72,19 +71,15 @@ def _redirect(
     if not chosen:
         raise ValueError(f"nothing to swap in {type(model).__name__}: {_why_nothing(sites, unrecognised)}")
     for name, site in chosen.items():
-        if (reason := _refusal(site, wanted)) is not None:
+        if (reason := _refusal(name, site, request)) is not None:
             remedy = "" if storage.is_packed(site.owner) else ", or name it in skip="
             raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}{remedy}")
-    layers = tuple(describe(name, site, recipe, wanted, backend) for name, site in chosen.items())
+    layers = tuple(describe(name, site, recipe, request, backend) for name, site in chosen.items())
 
-    if "transformers.modeling_utils" in sys.modules:  # its `set_experts_implementation` must know of swaps
-        importlib.import_module("moe_gg.integrations.transformers")
     restore(model)
-    for where, site in found.items():
-        if (name := names[site.owner]) in chosen:
-            _install(site, recipe, backend)
-            if site.adapter != "moe_gg":
-                watch(site.owner, name, callers(model, where, name))
+    for site in chosen.values():
+        install(site, recipe, backend)
+    connect(model)
     left = tuple(name for name in unrecognised if name not in skipped)
     return SwapReport(layers, tuple(name for name in names.values() if name in skipped), left)
 
@@ -96,21 +91,11 @@ def unswap(model: nn.Module) -> None:
         if storage.is_packed(module):
             raise ValueError(f"cannot unswap {name or type(model).__name__}: {_ONLY_HERE}")
     restore(model)
-    for module in model.modules():
-        if hasattr(module, "get_experts_implementation"):
-            current = module.get_experts_implementation()  # type: ignore[operator]
-            if "moe_gg" in current.values():
-                default = module.get_correct_experts_implementation(None)  # type: ignore[operator]
-                module.set_experts_implementation(  # type: ignore[operator]
-                    {key: default if name == "moe_gg" else name for key, name in current.items()}
-                )
-
-
-def restore(model: nn.Module) -> None:
-    """Remove every hook and patch of ours."""
-    for module in model.modules():
-        unwatch(module)
-        unpatch(module)
+    parts: list[Any] = [each for each in model.modules() if hasattr(each, "get_experts_implementation")]
+    for part in parts:
+        if NAME in (current := part.get_experts_implementation()).values():
+            default = part.get_correct_experts_implementation(None)
+            part.set_experts_implementation({key: default if v == NAME else v for key, v in current.items()})
 
 
 def _check_model(model: object) -> None:
@@ -139,19 +124,7 @@ def _why_nothing(sites: dict[str, Site], unrecognised: list[str]) -> str:
     return "it has no module that holds its experts' weights as one stacked tensor"
 
 
-def _refusal(site: Site, wanted: packing.Wanted) -> str | None:
+def _refusal(name: str, site: Site, request: Request) -> str | None:
     if any(map(foreign_forward, site.forwards)):
         return "another library has replaced its forward. Leave it out of that library's patching"
-    return obstacle(site.weight) or site.refusal or packing.obstacle(site, wanted)
-
-
-def _install(site: Site, recipe: Recipe, backend: str) -> None:
-    if site.adapter == "moe_gg":
-        patch(site.owner, recipe=recipe, backend=backend)
-        return
-    give_options(site.owner, Options(recipe, backend, site.activation))
-    patch(site.owner, weight_casts=None, **site.attributes)
-    if whole_shape(site.weight) is not None:
-        patch(site.owner, moe_gg_snapshot=Snapshot(site.owner))
-    for module, forward in site.forwards.items():
-        patch(module, forward=partial(forward, module))
+    return obstacle(site.weight) or site.refusal or weights.obstacle(name, site, request)

@@ -44,7 +44,7 @@ def _flops(a: torch.Size, b: torch.Size, *_: object, **__: object) -> int:
 
 
 for _op in torch.ops.moe_gg.looped_mm, grouped_mm_op:
-    if _op not in flop_registry:  # torch counts nothing for its own, as yet
+    if _op and _op not in flop_registry:  # torch counts nothing for its own, as yet
         register_flop_formula(_op)(_flops)
 
 

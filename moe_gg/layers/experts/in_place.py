@@ -11,7 +11,7 @@ from moe_gg.layers.experts.passes import Leaves
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.layers.experts.weight_cache import CachedCastsOp, cached
 from moe_gg.runtime.tensors import is_traced
-from moe_gg.runtime.torch_private import accumulates, running_node
+from moe_gg.runtime.torch_private import running_node, will_execute
 
 
 def running_sum(node: Node | None, w: Tensor | None) -> Tensor | None:
@@ -27,7 +27,7 @@ def running_sum(node: Node | None, w: Tensor | None) -> Tensor | None:
     grad = leaf.variable.grad if hasattr(leaf, "variable") else None
     if not weight.accumulate or len(weight.streams) > 1 or grad is None or is_traced(grad):
         return None
-    if grad.layout != torch.strided or not accumulates(leaf) or _is_hooked(leaf):
+    if grad.layout != torch.strided or not will_execute(leaf, if_returned=False) or _is_hooked(leaf):
         return None
     grad = grad.mT if turned else grad
     if (grad.shape, grad.stride(), grad.dtype) != (w.shape, w.stride(), w.dtype):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_gg.layers.checks import autocast_dtype, check_device, check_float, expect, kind_of
+from moe_gg.layers.checks import check_device, check_float, expect, kind_of
 from moe_gg.lora import MAX_RANK, LoRA
 from moe_gg.runtime.target import KERNEL_FLOATS
 from moe_gg.runtime.tensors import plain
@@ -32,8 +32,8 @@ def expect_lora(name: str, lora: LoRA | None, shape: Sequence[int], x: Tensor, d
     for part, factor in ("a", lora.a), ("b", lora.b):
         check_float(f"{name}.{part}", factor)
         check_device(f"{name}.{part}", factor, x.device)
-        if factor.dtype not in (KERNEL_FLOATS if autocast_dtype(x) else (torch.float32, dtype)):
-            raise TypeError(f"{name}.{part} must be torch.float32 or {dtype}, as x is; got {factor.dtype}")
+        if factor.dtype not in (*KERNEL_FLOATS, dtype):
+            raise TypeError(f"{name}.{part} is {factor.dtype}, which is wider than x's {dtype}; convert it")
     E, N, K = shape
     expect(f"{name}.a", lora.a, "E, r, in", E, None, K)
     expect(f"{name}.b", lora.b, "E, out, r", E, N, lora.a.shape[1])

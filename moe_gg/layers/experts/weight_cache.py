@@ -19,6 +19,7 @@ from moe_gg.kernels.gemm.select import decodes
 from moe_gg.layers.checks import Weight
 from moe_gg.layers.experts.projection import Projection
 from moe_gg.layers.experts.run import Settings
+from moe_gg.layers.modules import options_of
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import target_of
 from moe_gg.runtime.tensors import is_plain, is_tracing
@@ -114,7 +115,7 @@ def reuse_weight_casts(model: nn.Module, accumulate: bool = False) -> Iterator[N
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    holders = {name: (each, vars(each).get("moe_gg", each)) for name, each in model.named_modules()}
+    holders = {name: (each, options_of(each)) for name, each in model.named_modules()}
     holders = {name: pair for name, pair in holders.items() if hasattr(pair[1], "weight_casts")}
     if not holders:
         raise ValueError(f"{type(model).__name__} has no moe_gg experts: build it with MoE, or swap it first")

@@ -21,7 +21,7 @@ from moe_gg.layers import checks
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import Experts
 from moe_gg.layers.parallel.replicas import Replicas, replicas_by_layer
-from moe_gg.layers.peft import lent
+from moe_gg.layers.peft import Factors
 from moe_gg.runtime.target import Target, resolve_backend, target_of
 from moe_gg.runtime.tensors import plain
 
@@ -91,7 +91,7 @@ def _refuse_to_optimize(replaced: list[nn.Parameter]) -> None:
 
 class _ShardedExperts(Experts):
     mesh: "DeviceMesh"
-    replicas = Replicas([], None)  # for a pickle of the first version
+    replicas: Replicas
 
     def weights(self) -> Any:
         return tuple(None if weight is None else self._local(weight) for weight in super().weights())
@@ -104,15 +104,17 @@ class _ShardedExperts(Experts):
         return local
 
     @torch.compiler.disable  # The row counts are read on the host.
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        if any(lent(self, 2)):
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, lora: Factors | None = None
+    ) -> Tensor:
+        if lora:
             raise ValueError(
                 "experts that expert_parallel has sharded take no LoRA. Leave them out of target_parameters, "
                 "or spread the model with fully_shard or DDP alone"
             )
         self.replicas.average_gradients()
         w_up, w_down, b_up, b_down = self.weights()
-        options = {"b_up": b_up, "b_down": b_down} | self.options()
+        options = {"b_up": b_up, "b_down": b_down} | self.options(None)
         x_TD, p_TK, ids_TK = _checked(x, expert_weights, expert_ids)
         target = target_of(x_TD.device, resolve_backend(self.backend, x_TD))
         x_SD, p_SK, ids_SK, exchange = _Dispatch.apply(

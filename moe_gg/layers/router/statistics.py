@@ -37,8 +37,6 @@ class Tally:
         """A copy may go to another training loop, so it is checked afresh."""
         vars(self).update(state, passes=0, snapshot=None)
         _unbalanced.add(self)
-        if "scaled" not in state:  # a pickle of the first release
-            self.scaled = bool(self.aux_scale != 1)
 
     @property
     def balanced(self) -> bool:

@@ -1,0 +1,58 @@
+"""Load what `save_pretrained` wrote back into a swapped model, as `Trainer` does when it resumes.
+
+`save_pretrained` writes the family's published keys, with each expert apart. `Trainer` hands them to
+`load_state_dict(strict=False)`, which would skip them all and leave the base model's experts in place.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from moe_gg.integrations.swap.probing import stand_in
+from moe_gg.integrations.swap.state import state_of
+from moe_gg.runtime.releases import internals_of
+
+_Result = TypeVar("_Result")
+
+
+def load_state_dict(
+    stock: Callable[..., _Result], model: Any, state_dict: Mapping[str, Tensor], *args: bool, **kwargs: bool
+) -> _Result:
+    if any(map(state_of, model.modules())) and not state_dict.keys() <= model.state_dict().keys():
+        with internals_of("transformers", "load a checkpoint that has its family's published keys"):
+            state_dict = _under_the_models_keys(model, state_dict)
+    return stock(model, state_dict, *args, **kwargs)
+
+
+def _under_the_models_keys(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
+
+    from moe_gg.integrations.checkpoints.sources import Keys
+
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    keys, loaded = Keys(model, conversions), dict[str, Tensor]()
+    pieces: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in given.items():
+        target, pattern = (key, None) if key in keys.tensors else keys.target(key)
+        if target not in keys.tensors:
+            loaded[key] = tensor
+        elif pattern is None or not keys.tensors[target].is_floating_point():  # packed: refused further on
+            loaded[target] = tensor
+        else:
+            pieces[target][key] = tensor
+    for target, parts in pieces.items():
+        converter = copy.deepcopy(keys.by_pattern[keys.target(next(iter(parts)))[1]])
+        if len(converter.target_patterns) == 1 and not keys.tensors[target].is_meta:
+            # One shard may hold only some of a parameter's experts. The others keep their present values.
+            present = {target: keys.tensors[target].to(next(iter(parts.values())).device)}
+            parts = (
+                revert_weight_conversion(stand_in(model, _weight_conversions=conversions), present) | parts
+            )
+        for key in sorted(parts, key=dot_natural_key):
+            converter.add_tensor(target, key, keys.target(key)[1], parts[key])
+        loaded |= converter.convert(target, model=model, config=model.config)
+    return loaded

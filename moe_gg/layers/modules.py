@@ -1,0 +1,122 @@
+"""Look inside other libraries' wrappers, and replace a module's methods in a way that can be undone."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from moe_gg.runtime.torch_private import WRAPPED
+
+# What peft, checkpointing, FSDP1 and `torch.compile` call the module inside their wrappers.
+WRAPPERS = ("base_layer", "original_module", *WRAPPED)
+Listener = Callable[[nn.Module, str, nn.Module], object]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    for name, child in module.named_children():
+        if name in WRAPPERS:
+            return unwrapped(child)
+    return module
+
+
+def outer_path(name: str, wrappers: Sequence[str] = WRAPPERS) -> str:
+    """Return the name of the outermost wrapper around the module that has this name."""
+    path = name.split(".")
+    while path and path[-1] in wrappers:
+        path.pop()
+    return ".".join(path)
+
+
+def options_of(module: nn.Module) -> Any:
+    """Return what holds `recipe`, `weight_casts` and such: a swapped module's state, or else the module."""
+    return vars(module).get("moe_gg", module)
+
+
+def origin(function: Any) -> str:
+    """Name the Python module in which a callable was written, whatever `functools.wraps` says."""
+    while isinstance(function, partial):
+        function = function.func
+    function = getattr(function, "__func__", function)
+    return function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+
+
+class Method:
+    """A function bound to a module. It makes no cycle, in which weights would wait for the collector.
+
+    A module holds its bound `call`: Dynamo would compile each layer anew for any other kind of callable.
+    """
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module | None) -> None:
+        self.function, self.module = function, weakref.ref(module)
+
+    def call(self, *args: object, **kwargs: object) -> Any:
+        return self.function(self.module(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type["Method"], tuple[object, ...]]:
+        return Method, (self.function, self.module())
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, MethodType) and isinstance(value.__self__, Method)
+
+
+def _forward_slot(module: nn.Module) -> str:
+    """accelerate's hooks take the place of `forward`, and call `_old_forward`."""
+    hooked = "_old_forward" in vars(module) and origin(module.forward).startswith("accelerate.")
+    return "_old_forward" if hooked else "forward"
+
+
+def has_our_forward(module: nn.Module) -> bool:
+    return _is_ours(vars(module).get(_forward_slot(module)))
+
+
+def foreign_forward(module: nn.Module) -> Callable[..., object] | None:
+    """Return what another library has put in place of the class's forward, if anything."""
+    forward = vars(module).get(_forward_slot(module))
+    own = _is_ours(forward) or getattr(forward, "__func__", None) is type(module).forward
+    return None if own else forward
+
+
+def patch(module: nn.Module, **methods: Callable[..., object]) -> None:
+    """Give this one module other methods. They survive deepcopy and pickling."""
+    for name, function in methods.items():
+        vars(module)[_forward_slot(module) if name == "forward" else name] = Method(function, module).call
+
+
+def wrap(owner: object, **functions: Callable[..., object]) -> None:
+    """Put each function around a class's or a module's own, which becomes its first argument."""
+    for name, ours in functions.items():
+        setattr(owner, name, _around(ours, getattr(owner, name)))
+
+
+def _around(ours: Callable[..., object], stock: Callable[..., object]) -> Callable[..., object]:
+    return wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+
+
+def unpatch(module: nn.Module) -> None:
+    own = vars(module)
+    for name in [name for name, value in own.items() if _is_ours(value)]:
+        del own[name]
+        if name == "_old_forward":
+            own[name] = MethodType(type(module).forward, module)
+
+
+_listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    """Call `listener(parent, name, child)` whenever any module gets a child, as a wrapper does when built."""
+    if not _listeners:
+        register_module_module_registration_hook(_tell_listeners)
+    if listener not in _listeners:
+        _listeners.append(listener)
+
+
+def _tell_listeners(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is not None:
+        for listener in _listeners:
+            listener(parent, name, child)
