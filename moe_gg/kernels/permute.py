@@ -1,13 +1,12 @@
-"""Moving rows between token order and expert order, and into a longer batch."""
+"""Moves rows between token order and expert order."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_gg.kernels.language import narrow, wide
 from moe_gg.kernels.plan import Plan, row_groups
 from moe_gg.runtime import tl, triton
-from moe_gg.runtime.launch import cdiv, compile_kernel, launch, power_of_two
+from moe_gg.runtime.launch import cdiv, launch, power_of_two
 
 _TILE_ELEMENTS = 2048
 
@@ -120,33 +119,3 @@ def sum_by_slot(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def sum_by_slot_torch(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return combine_torch(parts.sum(1, keepdim=True), rows[:, None])[:, 0].to(dtype)
-
-
-@triton.jit(do_not_specialize=["T"])
-def _add_tokens(sources, outs, widths, T, BLOCK: tl.constexpr):
-    token = tl.program_id(0).to(tl.int64)
-    for i in tl.static_range(len(sources)):
-        for first in range(0, widths[i], BLOCK):
-            columns = first + tl.arange(0, BLOCK)
-            at, inside = token * widths[i] + columns, columns < widths[i]
-            filler = -1 if sources[i].dtype.element_ty.is_int() else 0
-            tl.store(outs[i] + at, tl.load(sources[i] + at, inside & (token < T), filler), inside)
-
-
-def add_tokens(tensors: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
-    """Matrices with a row for each token, and that many more rows: of -1 for ids, and otherwise of 0."""
-    T, sources = tensors[0].shape[0], tuple([t.contiguous() for t in tensors])
-    widths = tuple([t.shape[1] for t in sources])
-    outs = tuple([t.new_empty(T + count, width) for t, width in zip(sources, widths, strict=True)])
-    launch(_add_tokens, (T + count,), outs[0].device, sources, outs, widths, T, _TILE_ELEMENTS)
-    return outs
-
-
-def add_tokens_torch(tensors: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
-    return tuple(F.pad(t, (0, 0, 0, count), value=0 if t.is_floating_point() else -1) for t in tensors)
-
-
-def compile_add_tokens(*tensors: Tensor) -> None:
-    """To spare a later step that, with a count that needs it."""
-    widths = tuple([t.shape[1] for t in tensors])
-    compile_kernel(_add_tokens, tensors[0].device, tensors, tensors, widths, 0, _TILE_ELEMENTS)
