@@ -3,9 +3,10 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -36,12 +37,17 @@ def options_of(module: nn.Module) -> Any:
     return vars(module).get("moe_gg", module)
 
 
-def origin(function: Any) -> str:
+def origin(function: object) -> str:
     """Name the Python module in which a callable was written, whatever `functools.wraps` says."""
     while isinstance(function, partial):
         function = function.func
-    function = getattr(function, "__func__", function)
-    return function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+    function = function.__func__ if isinstance(function, MethodType) else function
+    return _written_in(function) if isinstance(function, FunctionType) else type(function).__module__
+
+
+@torch.compiler.assume_constant_result
+def _written_in(function: FunctionType) -> str:
+    return function.__globals__["__name__"]
 
 
 class Method:

@@ -72,7 +72,7 @@ class Fused:
                     parts.append(getattr(value, each, None))
             for part in parts:
                 if isinstance(part, MethodType):
-                    values += part.__func__.__globals__["__name__"], part.__func__.__qualname__
+                    values += origin(part), part.__func__.__qualname__
                 else:
                     values += isinstance(part, Tensor), part.func if isinstance(part, partial) else part
         return values
