@@ -18,7 +18,7 @@ from moe_gg.layers.parallel.clipping import clip_grad_norm_
 from moe_gg.layers.parallel.expert_parallel import expert_parallel
 from moe_gg.layers.quantize import quantize, quantize_both
 from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
-from moe_gg.layers.router.module import RoutingConfig
+from moe_gg.layers.router.config import RoutingConfig
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Recipe
 

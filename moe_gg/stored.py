@@ -61,6 +61,8 @@ def find(module: str | None, name: str) -> object:
     _upgrade_from_now_on()
     if module == "stored":
         return _EarlierTally
+    if module == "layers.router.module" and name != "Router":
+        module = "layers.router.config"
     return _Patch if module is None else getattr(importlib.import_module(f"moe_gg.{module}"), name)
 
 

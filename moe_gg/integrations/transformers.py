@@ -10,10 +10,10 @@ from moe_gg.runtime.releases import internals_of, require
 require("transformers", "5.17")
 
 from moe_gg import stored  # noqa: E402
-from moe_gg.integrations.callback import MoECallback  # noqa: E402
 from moe_gg.integrations.checkpoints import resuming, saving  # noqa: E402
 from moe_gg.integrations.packed import storage  # noqa: E402
 from moe_gg.integrations.swap import interface, switch  # noqa: E402
+from moe_gg.integrations.swap.callback import MoECallback  # noqa: E402
 from moe_gg.layers.modules import wrap  # noqa: E402
 
 __all__ = ["MoECallback"]

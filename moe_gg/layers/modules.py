@@ -18,10 +18,13 @@ Listener = Callable[[nn.Module, str, nn.Module], object]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    for name, child in module.named_children():
-        if name in WRAPPERS:
-            return unwrapped(child)
-    return module
+    while True:
+        for name, child in module.named_children():
+            if name in WRAPPERS:
+                module = child
+                break
+        else:
+            return module
 
 
 def outer_path(name: str, wrappers: Sequence[str] = WRAPPERS) -> str:

@@ -13,7 +13,8 @@ from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.layers.initial import Drawn
 from moe_gg.layers.modules import listen
 from moe_gg.layers.peft import Factors, Stacks, adopt
-from moe_gg.layers.router.module import Router, RoutingConfig, checked_size, refuse_routing_field
+from moe_gg.layers.router.config import RoutingConfig, checked_size, refuse_routing_field
+from moe_gg.layers.router.module import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
 from moe_gg.runtime.torch_private import children, unsafe_view

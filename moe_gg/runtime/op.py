@@ -1,6 +1,7 @@
 """The one way to call into the kernels: as a fallback, through Inductor, as a registered op, or directly."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class Op:
     flops: from `args` to their matrix work, for `FlopCounterMode`.
     gradients: from `args`, the results' gradients and which tensors need one, to those tensors' gradients.
     waits: whether it reads the device's values on the host, so that a CUDA graph must leave it out.
+    prepare: from `args` to those that the kernel gets. No trace sees it.
+    around: runs the registered op, given a function that calls the kernel, and `args`.
     """
 
     def __init__(
@@ -35,6 +38,8 @@ class Op:
         kernel: Function,
         fallback: Function | None = None,
         *,
+        prepare: Function | None = None,
+        around: Function = lambda run, *args: run(*args),
         fake: Function | None = None,
         updates: int | None = None,
         flops: Function | None = None,
@@ -42,13 +47,15 @@ class Op:
         waits: bool = False,
     ) -> None:
         self.kernel, self.fallback = kernel, fallback or kernel
-        self.updates, self.gradients = updates, gradients
+        self.updates, self.gradients, self.prepare, self.around = updates, gradients, prepare, around
         self._single = kernel.__annotations__.get("return") is Tensor
         self._compiled: Function | None = None
         self._op = None if fake is None else self._register(fake, flops, waits)
 
     def __call__(self, backend: str, *args: object, dispatched: bool = False) -> Any:
         """In eager mode the kernels skip the dispatcher, whose time would show on a small batch."""
+        if self.prepare is not None and (dispatched or not is_tracing()):
+            args = self.prepare(*args)
         if backend != "triton":
             return (self._by_inductor() if backend == "inductor" else self.fallback)(*args)
         if not dispatched and (self.gradients or is_tracing()):
@@ -119,7 +126,7 @@ class Op:
         name = f"moe_gg::{self.kernel.__name__.lstrip('_')}"
         updates = () if self.updates is None else ("updated",)
         schema = _SCHEMA.format(", Tensor(a!)? updated" * len(updates), "" if self._single else "[]")
-        direct = flat(lambda *args: self("triton", *args, dispatched=True))
+        direct = flat(partial(self.around, partial(self, "triton", dispatched=True)))
         tags = [torch.Tag.needs_exact_strides] + [torch.Tag.cudagraph_unsafe] * waits
         op = torch.library.custom_op(name, direct, mutates_args=updates, schema=schema, tags=tags)
         op.register_fake(flat(fake))

@@ -57,3 +57,14 @@ def test_a_full_fine_tune_resumes_and_reloads_its_best_model(tmp_path):
     best = train(load_best_model_at_end=True, eval_strategy="steps", eval_steps=2, greater_is_better=True)
     assert_same_bits(best, moe_gg.from_pretrained(tmp_path / "run" / "checkpoint-2"))
     assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj for each in (best, whole)))
+
+
+def test_a_name_that_transformers_lacks_costs_only_that_feature(tmp_path, monkeypatch):
+    tiny_models.build("qwen3_moe").save_pretrained(tmp_path)
+    model = moe_gg.from_pretrained(tmp_path)
+    monkeypatch.delattr("transformers.core_model_loading.dot_natural_key")
+    with pytest.raises(ImportError, match="cannot load a checkpoint .* with transformers 5.*dot_natural_key"):
+        model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    monkeypatch.setattr("transformers.__version__", "5.16.0")
+    with pytest.raises(ImportError, match="needs transformers 5.17 or later"):
+        moe_gg.from_pretrained(tmp_path)

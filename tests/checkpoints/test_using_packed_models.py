@@ -11,7 +11,7 @@ from support import relative_error
 from transformers import Trainer, TrainingArguments
 
 import moe_gg
-from moe_gg.layers.experts import projection
+from moe_gg.layers.experts import passes
 
 
 @pytest.mark.slow_except("mxfp4", "modelopt")
@@ -69,14 +69,14 @@ def test_trainer_trains_lora_as_stock_peft_does_on_the_decoded_model(checkpoint,
 
 
 def test_the_fp8_recipe_multiplies_by_the_stored_bytes(checkpoint, device, monkeypatch):
-    folder, seen, rows = checkpoint("fp8"), set(), projection.gemm
+    folder, seen, rows = checkpoint("fp8"), set(), passes.gemm
     model = moe_gg.from_pretrained(folder / "packed", recipe="fp8", backend="torch", device_map=device)
 
     def watched(x, w, *args):
         seen.add(w.data.data_ptr())
         return rows(x, w, *args)
 
-    monkeypatch.setattr(projection, "gemm", watched)
+    monkeypatch.setattr(passes, "gemm", watched)
     got, want = model(IDS.to(device)).logits, stock(folder / "decoded")(IDS).logits
     assert seen == {t.data_ptr() for t in expert_weights(model).values()}
     assert 1e-3 < relative_error(got, want) < 0.2

@@ -1,7 +1,10 @@
 """The package's shape: the direction of its imports, and where other libraries' private names may stand."""
 
 import ast
+import graphlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +14,19 @@ FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for pat
 # A file imports from its own part, and from those on later lines.
 LEVELS = [
     "__init__ __main__",
-    "stored",
     "cli",
-    "integrations",
-    "layers",
+    "integrations.transformers integrations.torchao integrations.torchao_tensors integrations.torchtitan",
+    "stored integrations.__init__",
+    "integrations.parity",
+    "integrations.replay",
+    "integrations.checkpoints",
+    "integrations.swap",
+    "integrations.packed",
+    "layers.parallel layers.explain layers.operators layers.grouped_gemm layers.__init__",
+    "layers.moe layers.quantize",
+    "layers.router layers.peft",
+    "layers.experts",
+    "layers.checks layers.initial layers.modules",
     "kernels.operators kernels.router",
     "kernels.gemm",
     "kernels.epilogue",
@@ -49,7 +61,7 @@ def imports(path):
 
 def test_imports_point_one_way():
     edges = {(part_of(module), part_of(name)) for module, path in FILES.items() for name in imports(path)}
-    assert ("layers", "kernels.gemm") in edges and not imports(FILES["reference"])
+    assert ("layers.experts", "kernels.gemm") in edges and not imports(FILES["reference"])
     assert [(a, b) for a, b in edges if a != b and PARTS[a] >= PARTS[b]] == []
 
 
@@ -70,3 +82,37 @@ def test_private_names_have_one_home(pattern, home):
         return re.sub(r"""(["']).*?\1""", "", ast.unparse(ast.parse(path.read_text("utf-8")))).splitlines()
 
     assert [module for module, path in FILES.items() if any(map(pattern.search, code(path)))] == [home]
+
+
+def test_no_files_import_each_other():
+    def file_of(name):
+        return name if name in FILES else name.rpartition(".")[0]
+
+    graph = {module: {file_of(name) for name in imports(path)} - {module} for module, path in FILES.items()}
+    order = [*graphlib.TopologicalSorter(graph).static_order()]
+    assert order.index("layers.experts.passes") < order.index("integrations.swap.swap")
+
+
+def test_nothing_reads_the_heap_a_call_stack_a_closure_or_source_text():
+    spying = re.compile(r"gc\.get_|currentframe|_getframe|walk_stack|getsource|__closure__|comptime")
+    assert [module for module, path in FILES.items() if spying.search(path.read_text("utf-8"))] == []
+
+
+@pytest.mark.slow
+def test_a_private_name_that_torch_lacks_costs_one_feature():
+    script = """if True:
+        import re, sys, pkgutil, pytest, torch
+        names = re.findall(r'_bind\\(\\s*"(.*?)"', open(sys.argv[1]).read())
+        assert 10 < len(names)
+        resolve = pkgutil.resolve_name
+        pkgutil.resolve_name = lambda name: resolve(name + "_renamed" * (name in names))
+        import moe_gg
+        layer, x = moe_gg.MoE(16, 8, 4, 2), torch.randn(5, 16)
+        want = moe_gg.reference.moe(x, layer.router.weight, *layer.experts.weights()[:2], 2)
+        assert torch.allclose(layer(x), want, atol=1e-6) and want.any()
+        with pytest.raises(ImportError, match="run the torch backend in bf16 with torch .*_grouped_mm"):
+            layer.bfloat16()(x.bfloat16())
+    """
+    subprocess.run(
+        [sys.executable, "-c", script, FILES["runtime.torch_private"]], cwd=PACKAGE.parent, check=True
+    )

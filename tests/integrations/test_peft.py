@@ -395,3 +395,13 @@ def test_few_of_our_calls_precede_the_experts():
     finally:
         sys.setprofile(None)
     assert calls.index("moe_experts") <= 35, " ".join(calls[:40])
+
+
+def test_a_release_of_peft_that_is_too_old_or_lacks_a_name_is_refused(monkeypatch):
+    ours = pair()[1]
+    del ours.model.model.layers[0].mlp.experts._did_swap_in_out_features
+    with pytest.raises(ImportError, match=f"cannot run LoRA on experts with peft {peft.__version__}"):
+        ours(IDS)
+    monkeypatch.setattr(peft, "__version__", "0.19.1")
+    with pytest.raises(ImportError, match="needs peft 0.20 or later, and this is 0.19.1"):
+        pair()

@@ -223,7 +223,7 @@ def test_packed_documents_have_the_losses_of_padded_ones(mode, backend, device):
     moe_gg.set_aux_loss_scale(layer, 1)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     places = torch.arange(12, device=device).expand(4, -1)
-    for lengths in (5, 7, 1, 9), (11, 1, 8, 2), (6, 6, 3, 7):  # by the third call, a tape would be played
+    for lengths in (5, 7, 1, 9), (11, 1, 8, 2), (6, 6, 3, 7):  # by the third call, the launch cache is used
         real = places < torch.tensor(lengths, device=device)[:, None]
         padded = torch.randn(4, 12, 16, device=device) + torch.randn(4, 1, 16, device=device)
         want, want_loss = auxiliary(layer, partial(layer, padded, mask=real))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from moe_gg.formats import choose
-from moe_gg.layers.router.module import RoutingConfig
+from moe_gg.layers.router.config import RoutingConfig
 from moe_gg.recipe import PRESETS, Recipe, recipe_from_table, toml_tables
 from moe_gg.runtime.target import BACKENDS, resolve_backend
 

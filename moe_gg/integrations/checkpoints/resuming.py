@@ -52,7 +52,8 @@ def _under_the_models_keys(model: Any, given: Mapping[str, Tensor]) -> dict[str,
             parts = (
                 revert_weight_conversion(stand_in(model, _weight_conversions=conversions), present) | parts
             )
-        for key in sorted(parts, key=dot_natural_key):
-            converter.add_tensor(target, key, keys.target(key)[1], parts[key])
+        renamed = {keys.renamed(key): (keys.target(key)[1], tensor) for key, tensor in parts.items()}
+        for key in sorted(renamed, key=dot_natural_key):
+            converter.add_tensor(target, key, *renamed[key])
         loaded |= converter.convert(target, model=model, config=model.config)
     return loaded

@@ -62,7 +62,7 @@ class Fused:
         self.values = self.read(holder)
 
     def read(self, holder: object) -> list[object]:
-        """A method stands as its name, so that a pickle notices a class that has been patched since."""
+        """A method stands as its name and line, so that a pickle notices a class patched since."""
         values: list[object] = []
         for name, inner in self.names.items():
             parts = [value := getattr(holder, name, None)]
@@ -72,7 +72,7 @@ class Fused:
                     parts.append(getattr(value, each, None))
             for part in parts:
                 if isinstance(part, MethodType):
-                    values += origin(part), part.__func__.__qualname__
+                    values += part.__func__.__code__.co_name, part.__func__.__code__.co_firstlineno
                 else:
                     values += isinstance(part, Tensor), part.func if isinstance(part, partial) else part
         return values

@@ -64,18 +64,22 @@ def _seeds(call: Call) -> tuple[Tensor | None, ...]:
     return torch.randint(2**62, (sum(_SEEDS),), device=call.x.device).split(_SEEDS)
 
 
-def _up(call: Call, seeds: Tensor | None) -> tuple[Activated, list[Tensor | None], list[Tensor | None]]:
-    """Return the down projection's input, what backward needs besides the plan, and the plan."""
+def _up_arguments(call: Call) -> tuple[str, *tuple[object, ...]]:
     settings, x, p, up, down, routes, num_rows = call
-    results = ops.UP(settings.backend, settings, x, p, up, down and down.lora, routes, num_rows, seeds)
+    return settings.backend, settings, x, p, up, down and down.lora, routes, num_rows
+
+
+def _parted(results: list[Any]) -> tuple[Activated, list[Tensor | None], list[Tensor | None]]:
+    """Return the down projection's input, what backward needs besides the plan, and the plan."""
     data, scale, global_scale, u, h, u_up, pu_down, *plan = results
     return Activated(data, scale, global_scale, u), [h, u_up, pu_down], plan
 
 
-def _down(call: Call, seeds: Tensor | None, a: Activated, plan: list[Tensor | None]) -> Tensor:
+def _down(call: Call, seeds: Tensor | None, a: Activated, plan: list[Tensor | None]) -> Callable[[], Tensor]:
+    """Return the rest of the forward pass, to be called now or later."""
     if call.down is None:
-        return a.data
-    return ops.DOWN(call.settings.backend, call.settings, a, call.p, call.down, seeds, *plan)
+        return lambda: a.data
+    return partial(ops.DOWN, call.settings.backend, call.settings, a, call.p, call.down, seeds, *plan)
 
 
 class _Experts(torch.autograd.Function):
@@ -88,15 +92,15 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, later: list[Callable[[], Tensor]] | None, *leaves: Any) -> Tensor:
         up_seeds, down_seeds, backward_seeds = _seeds(call)
-        a, kept, plan = _up(call, up_seeds)
+        a, kept, plan = _parted(ops.UP(*_up_arguments(call), up_seeds))
         # Tensors stay out of ctx, or checkpointing and FSDP could not free them.
         ctx.save_for_backward(*leaves, backward_seeds, *kept, *plan)
         ctx.settings, ctx.up, ctx.down = call.settings, _frozen(call.up), call.down and _frozen(call.down)
         if later is not None and call.down is not None:
-            later.append(partial(_down, call, down_seeds, a, plan))
+            later.append(_down(call, down_seeds, a, plan))
             shape = call.x.shape[0], call.down.weight.shape[1]
             return call.x.new_empty_strided(shape, (0, 0), dtype=call.settings.dtype)
-        out = _down(call, down_seeds, a, plan)
+        out = _down(call, down_seeds, a, plan)()
         # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased.
         return out.clone() if call.settings.backend != "triton" and torch.compiler.is_compiling() else out
 
@@ -155,8 +159,8 @@ def is_differentiated() -> bool:
 def infer(call: Call) -> Tensor:
     """Run the forward pass outside autograd."""
     up_seeds, down_seeds, _ = _seeds(call)
-    a, _, plan = _up(call, up_seeds)
-    return _down(call, down_seeds, a, plan)
+    a, _, plan = _parted(ops.UP(*_up_arguments(call), up_seeds))
+    return _down(call, down_seeds, a, plan)()
 
 
 def apply(call: Call) -> Tensor:

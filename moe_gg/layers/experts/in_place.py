@@ -1,5 +1,6 @@
 """Add a weight's gradient straight into `.grad`, wherever that gives the result that autograd would."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd.graph import Node
 from moe_gg.formats import is_transposed
 from moe_gg.layers.experts.passes import Leaves
 from moe_gg.layers.experts.projection import Projection, Wanted
-from moe_gg.layers.experts.weight_cache import CachedCastsOp, cached
+from moe_gg.layers.experts.weight_cache import cached
 from moe_gg.runtime.tensors import is_traced
 from moe_gg.runtime.torch_private import running_node, will_execute
 
@@ -62,25 +63,18 @@ class _Wait:
             theirs.wait_stream(self.ours)
 
 
-class InPlaceOp(CachedCastsOp):
-    """The backward op. A compiled graph must return every gradient, so there it returns the sum itself.
+def adding_in_place(backward: Callable[..., Leaves[Tensor | None]], *args: Any) -> Leaves[Tensor | None]:
+    """Run the backward op of a compiled graph. That must return every gradient, so it returns the sum itself.
 
     The parameter is left with no `.grad` meanwhile, and autograd then takes the sum back without a copy.
     """
-
-    dgrad = True
-
-    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
-        if not (dispatched and args[0].reuses_casts):
-            return CachedCastsOp.__call__(self, backend, *args, dispatched=dispatched)
-        settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept = args
-        taken = {"up_weight": _take_sum(up, needs.up), "down_weight": _take_sum(down, needs.down)}
-        sums = [
-            given if t is None else t for given, t in zip((up_sum, down_sum), taken.values(), strict=True)
-        ]
-        inputs = settings, x, p, up, down, dout, needs, *sums, *kept
-        gradients = Leaves(*CachedCastsOp.__call__(self, backend, *inputs, dispatched=True))
-        return gradients._replace(**{name: t for name, t in taken.items() if t is not None})
+    settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept = args
+    if not (settings.reuses_casts and (needs.up.traced_parameter or needs.down.traced_parameter)):
+        return backward(*args)
+    up_sum, down_sum = _take_sum(up, needs.up), _take_sum(down, needs.down)
+    gradients = Leaves(*backward(settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept))
+    sums = {"up_weight": up_sum, "down_weight": down_sum}
+    return gradients._replace(**{name: t for name, t in sums.items() if t is not None})
 
 
 def _take_sum(projection: Projection | None, wanted: Wanted) -> Tensor | None:

@@ -1,5 +1,7 @@
 """The experts' passes as ops: the layouts that a trace sees, and their work for `FlopCounterMode`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,13 @@ from moe_gg.kernels.gemm.select import decodes
 from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer, restore_plan
 from moe_gg.layers.experts import passes
-from moe_gg.layers.experts.in_place import InPlaceOp
+from moe_gg.layers.experts.in_place import adding_in_place
 from moe_gg.layers.experts.passes import Activated, Leaves, Needs
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.layers.experts.run import Settings
-from moe_gg.layers.experts.weight_cache import CachedCastsOp
+from moe_gg.layers.experts.weight_cache import with_cached_casts
 from moe_gg.lora import LoRA
+from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import target_of
 
 
@@ -103,6 +106,12 @@ def _backward_flops(
     return (x if h is None else h).shape[0] * flops
 
 
-UP = CachedCastsOp(passes.experts_up, fake=_up_layout, flops=_up_flops)
-DOWN = CachedCastsOp(passes.experts_down, fake=_down_layout, flops=_down_flops)
-BACKWARD = InPlaceOp(passes.experts_backward, fake=_backward_layout, flops=_backward_flops)
+UP = Op(passes.experts_up, prepare=with_cached_casts, fake=_up_layout, flops=_up_flops)
+DOWN = Op(passes.experts_down, prepare=with_cached_casts, fake=_down_layout, flops=_down_flops)
+BACKWARD = Op(
+    passes.experts_backward,
+    prepare=partial(with_cached_casts, dgrad=True),
+    around=adding_in_place,
+    fake=_backward_layout,
+    flops=_backward_flops,
+)

@@ -14,6 +14,7 @@ from moe_gg.kernels import permute
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.grouped import gemm
 from moe_gg.kernels.gemm.operands import Operand
+from moe_gg.kernels.gemm.select import decodes
 from moe_gg.kernels.plan import make_plan, restore_plan, save_plan
 from moe_gg.layers.experts import lora, projection
 from moe_gg.layers.experts.projection import Projection, Wanted, by_expert, weight_for
@@ -101,16 +102,23 @@ def experts_up(
     E, h_width, _ = up.weight.shape
     label("plan")
     plan = make_plan(routes, E, num_rows, target_of(x_TD.device, settings.backend))
-    run, h_RH, pu_down = start(settings, plan, num_rows, h_width, seeds), None, None
+    run, casts = start(settings, plan, num_rows, h_width, seeds), settings.recipe.forward
+    label("up")
+    w, x = weight_for(up, casts, run), by_expert(x_TD, casts, run)
+    u_up, _ = lora.shrink(x, up.lora, None, run)
+    epilogue = Epilogue(settings.out_dtype, up.bias, update=lora.update(u_up, up.lora, run))
+    if settings.activation is not None:
+        epilogue = epilogue._replace(activation=settings.activation, keep=settings.training)
+        if casts and not down_lora:  # a LoRA must read the activation before its cast
+            epilogue = epilogue._replace(casts=Casts(casts.left, decoded=decodes(casts, run.target)))
+    x = projection.cast(x, casts, run, meets=w)[0]
+    h_RH, a_RF, *_ = gemm(x, w, plan, epilogue, run.target)
+    del x, w
     if settings.activation is None:
-        y_RD, _, u_up = projection.project_up(x_TD, up, run, Epilogue(settings.out_dtype))
-        a = activated(_by_token(y_RD, p_TK, run, weighted=True), None)
+        a, h_RH, pu_down = activated(_by_token(h_RH, p_TK, run, weighted=True), None), None, None
     else:
-        casts = Casts() if down_lora else projection.activation_casts(run)  # a LoRA reads it before the cast
-        epilogue = Epilogue(run.dtype, None, settings.activation, settings.training, casts)
-        h_RH, a_RF, u_up = projection.project_up(x_TD, up, run, epilogue)
         u_down, pu_down = lora.shrink(Operand(a_RF), down_lora, p_TK, run)
-        a = activated(projection.cast(Operand(a_RF), run.recipe.forward, run)[0].values, u_down)
+        a = activated(projection.cast(Operand(a_RF), casts, run)[0].values, u_down)
     kept = (h_RH, u_up, pu_down) if settings.training else (None, None, None)
     return [*a, *kept, *save_plan(plan, run.target)]
 

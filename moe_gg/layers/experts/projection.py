@@ -15,12 +15,10 @@ from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, unpacks_first
 from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_torch
-from moe_gg.layers.experts import lora
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Cast, Product
 from moe_gg.runtime.crossing import crosses
-from moe_gg.runtime.launch import label
 
 
 @crosses
@@ -108,24 +106,6 @@ def cast_gradient(
 def cast_input(x: Operand, run: Run) -> Operand:
     """Cast x for wgrad."""
     return cast(x, None, run, run.recipe.wgrad.right if run.recipe.wgrad else None)[1]
-
-
-def project_up(x_TD: Tensor, up: Projection, run: Run, epilogue: Epilogue) -> tuple[Any, Any, Tensor | None]:
-    """Return the up projection's result, its activation, and its LoRA's u."""
-    label("up")
-    casts = run.recipe.forward
-    w, x = weight_for(up, casts, run), by_expert(x_TD, casts, run)
-    u, _ = lora.shrink(x, up.lora, None, run)
-    epilogue = epilogue._replace(bias=up.bias, update=lora.update(u, up.lora, run))
-    x = cast(x, casts, run, meets=w)[0]
-    h, a, *_ = gemm(x, w, run.plan, epilogue, run.target)
-    return h, a, u
-
-
-def activation_casts(run: Run) -> Casts:
-    """Ask for the activation as the down projection reads it."""
-    casts = run.recipe.forward
-    return Casts(casts.left, decoded=decodes(casts, run.target)) if casts else Casts()
 
 
 def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:

@@ -6,8 +6,7 @@ compiled graph are the same whatever it holds.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +19,8 @@ from moe_gg.layers.checks import Weight
 from moe_gg.layers.experts.projection import Projection
 from moe_gg.layers.experts.run import Settings
 from moe_gg.layers.modules import options_of
-from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import target_of
-from moe_gg.runtime.tensors import is_plain, is_tracing
+from moe_gg.runtime.tensors import is_plain
 from moe_gg.runtime.torch_private import is_under_fsdp, raw_stream, version_of
 
 
@@ -89,21 +87,14 @@ def cached(w: Weight) -> CachedWeight | None:
     return found if found.memory() is w.untyped_storage() and not capturing else None
 
 
-class CachedCastsOp(Op):
-    """An op whose first argument is the `Settings`, and whose projections get their cached casts."""
-
-    dgrad = False
-
-    def __call__(self, backend: str, *args: Any, dispatched: bool = False) -> Any:
-        if args[0].reuses_casts and (dispatched or not is_tracing()):
-            args = tuple([self._cast(a, args[0]) if type(a) is Projection else a for a in args])
-        return Op.__call__(self, backend, *args, dispatched=dispatched)
-
-    def _cast(self, projection: Projection, settings: Settings) -> Projection:
-        w = projection.weight
-        found = cached(w)
-        cast = found and found.cast(w.mT if self.dgrad else w, self.dgrad, settings)
-        return projection if cast is None else projection._replace(weight=cast)
+def with_cached_casts(settings: Settings, *args: object, dgrad: bool = False) -> Sequence[object]:
+    """Give each projection among an op's arguments its cached cast."""
+    prepared = [settings, *args]
+    for index, each in enumerate(prepared if settings.reuses_casts else ()):
+        if isinstance(each, Projection) and (found := cached(w := each.weight)):
+            if (cast := found.cast(w.mT if dgrad else w, dgrad, settings)) is not None:
+                prepared[index] = each._replace(weight=cast)
+    return prepared
 
 
 @contextlib.contextmanager

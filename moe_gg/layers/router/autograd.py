@@ -1,6 +1,7 @@
 """The router's autograd Function, and its two passes."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from moe_gg.kernels.router import logits, losses, top_k
 from moe_gg.kernels.router.losses import Losses
 from moe_gg.kernels.router.scores import Routing, Rule
 from moe_gg.layers.experts.autograd import is_differentiated, refuse_second_derivatives
-from moe_gg.layers.router.statistics import check_balanced
+from moe_gg.layers.router.config import RoutingConfig
+from moe_gg.layers.router.statistics import Tally, check_balanced
 from moe_gg.runtime import split
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.launch_cache import holds_no_tensor
@@ -18,11 +20,22 @@ from moe_gg.runtime.target import resolve_backend
 from moe_gg.runtime.tensors import all_plain, plain
 from moe_gg.runtime.torch_private import in_backward
 
-if TYPE_CHECKING:
-    from moe_gg.layers.router.module import Router
-
 Sequences = tuple[int, int] | Tensor  # their number and length, or each token's document
 _Auxiliary = tuple[Tensor, Losses] | tuple[()]  # the running sums of the losses, and their settings
+
+
+class RouterState(Protocol):
+    """What the passes read of a `Router`."""
+
+    config: RoutingConfig
+    num_experts: int
+    top_k: int
+    backend: str
+    training: bool
+    tally: Tally
+    moe_gg_steering: Callable[[Tensor], Tensor] | None
+
+    def exact_bias(self) -> Tensor: ...
 
 
 def _logits_layout(x_TD: Tensor, w_ED: Tensor) -> Tensor:
@@ -106,7 +119,7 @@ def _overflow(ids_TK: Tensor, dropped_TK: Tensor | None, num_experts: int, facto
     return real_TK & ((queued_TK < 0) | (place_TK >= real_TK.sum().double() * factor / num_experts))
 
 
-def _rules(router: "Router", x_TD: Tensor) -> _Rules:
+def _rules(router: RouterState, x_TD: Tensor) -> _Rules:
     config, fused = router.config, resolve_backend(router.backend, x_TD) == "triton"
     grouping = config.groups, config.top_groups, min(config.group_top, router.num_experts // config.groups)
     rule = Rule(router.top_k, config.score, config.renormalize is not False, config.scale, *grouping)
@@ -114,7 +127,7 @@ def _rules(router: "Router", x_TD: Tensor) -> _Rules:
 
 
 def _choose(
-    router: "Router",
+    router: RouterState,
     rules: _Rules,
     x_TD: Tensor,
     w_ED: Tensor,
@@ -151,7 +164,7 @@ class _Route(torch.autograd.Function):
         ctx: Any,
         x_TD: Tensor,
         w_ED: Tensor,
-        router: "Router",
+        router: RouterState,
         mask_T: Tensor | None,
         ids_TK: Tensor | None,
         sequences: Sequences,
@@ -210,7 +223,7 @@ def _count_in_forward(total: Tensor, amount: Tensor) -> None:
 def route(
     x_TD: Tensor,
     w_ED: Tensor,
-    router: "Router",
+    router: RouterState,
     mask_T: Tensor | None,
     ids_TK: Tensor | None,
     sequences: Sequences,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
+from moe_gg.layers.modules import wrap
 from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
 from moe_gg.layers.router.module import Router
 
@@ -69,19 +71,19 @@ def _wrap_train() -> None:
 
     No event tells a callback how many batches a step has fetched, or that an exception has ended the run.
     """
-    stock = transformers.Trainer.train
+    wrap(transformers.Trainer, train=_train)
 
-    @functools.wraps(stock)
-    def train(self: transformers.Trainer, *args: Any, **kwargs: Any) -> object:
-        with contextlib.ExitStack() as undo:
-            for callback in self.callback_handler.callbacks:
-                if isinstance(callback, MoECallback):
-                    callback.trainer = self
-                    undo.callback(setattr, callback, "trainer", None)
-                    undo.callback(callback.end_step)
-            return stock(self, *args, **kwargs)
 
-    setattr(transformers.Trainer, stock.__name__, train)
+def _train(
+    stock: Callable[..., object], trainer: "transformers.Trainer", *args: object, **kwargs: object
+) -> object:
+    with contextlib.ExitStack() as undo:
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, MoECallback):
+                callback.trainer = trainer
+                undo.callback(setattr, callback, "trainer", None)
+                undo.callback(callback.end_step)
+        return stock(trainer, *args, **kwargs)
 
 
 def _figures(model: nn.Module) -> dict[str, float]:
