@@ -1,7 +1,8 @@
 """Look inside other libraries' wrappers, and replace a module's methods in a way that can be undone."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any
@@ -38,6 +39,20 @@ def outer_path(name: str, wrappers: Sequence[str] = WRAPPERS) -> str:
 def options_of(module: nn.Module) -> Any:
     """Return what holds `recipe`, `weight_casts` and such: a swapped module's state, or else the module."""
     return vars(module).get("moe_gg", module)
+
+
+@contextlib.contextmanager
+def attributes(holder: object, **values: object) -> Iterator[None]:
+    """Set these attributes for the length of the block, whatever is assigned inside it."""
+    own = vars(holder)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            own.pop(name, None)
+        own.update(before)
 
 
 def origin(function: object) -> str:

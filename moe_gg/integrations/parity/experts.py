@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe_gg import reference
 from moe_gg.formats import Quantized
 from moe_gg.integrations.swap.state import Swapped, state_of
-from moe_gg.layers.modules import options_of, outer_path
+from moe_gg.layers.modules import attributes, options_of, outer_path
 from moe_gg.layers.moe import Experts, SharedExpert
 from moe_gg.layers.peft import Factors
 from moe_gg.layers.router.module import Router
@@ -41,20 +41,6 @@ def find_experts(model: nn.Module) -> list[ExpertsModule]:
     if not found:
         raise ValueError(f"{type(model).__name__} has no moe_gg experts: build it with MoE, or swap it first")
     return found
-
-
-@contextlib.contextmanager
-def attributes(holder: object, **values: object) -> Iterator[None]:
-    """Set these attributes for the length of the block, whatever is assigned inside it."""
-    own = vars(holder)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)
 
 
 def _looped(function: Callable[..., Tensor], x: Tensor, *args: object, **options: Any) -> Tensor:

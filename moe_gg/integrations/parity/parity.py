@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from moe_gg.integrations.parity.bounds import MARGIN, Deviation, deviation, expected_noise
 from moe_gg.integrations.parity.experts import (
     ExpertsModule,
-    attributes,
     find_experts,
     on_reference,
     with_recipe,
@@ -23,6 +22,7 @@ from moe_gg.integrations.parity.report import LayerParity, ParityReport
 from moe_gg.integrations.replay.blocks import find_blocks
 from moe_gg.integrations.replay.steering import steered
 from moe_gg.layers.checks import autocast_dtype, kind_of
+from moe_gg.layers.modules import attributes
 from moe_gg.layers.router.module import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import in_backward, is_under_fsdp
