@@ -8,8 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moe_gg.runtime.torch_private import own_buffers, own_parameters
-
 _materialised = itertools.count()
 
 
@@ -45,7 +43,7 @@ class Drawn(nn.Module):
         vars(self)["_is_hf_initialized"] = done
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: t for name, t in (own_parameters(self) | own_buffers(self)).items() if t is not None}
+        return dict(self.named_parameters(recurse=False)) | dict(self.named_buffers(recurse=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to_empty` leaves no raw memory. It draws nothing from torch's generator either, so that a

@@ -18,6 +18,11 @@ WRAPPERS = ("base_layer", "original_module", *WRAPPED)
 Listener = Callable[[nn.Module, str, nn.Module], object]
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         for name, child in module.named_children():

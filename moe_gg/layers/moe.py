@@ -17,7 +17,7 @@ from moe_gg.layers.router.config import RoutingConfig, checked_size, refuse_rout
 from moe_gg.layers.router.module import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
-from moe_gg.runtime.torch_private import children, unsafe_view
+from moe_gg.runtime.torch_private import unsafe_view
 
 
 class _FeedForward(Drawn):
@@ -169,7 +169,7 @@ class MoE(nn.Module):
         return value == built.get(name, vars(experts).get(name))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _SETTINGS or "experts" not in children(self):
+        if name not in _SETTINGS or not hasattr(self, "experts"):
             return super().__getattr__(name)
         return getattr(self._parts(_SETTINGS[name].owner)[0], _SETTINGS[name].attribute)
 
@@ -177,7 +177,7 @@ class MoE(nn.Module):
         stock = type(self).forward is MoE.forward  # a subclass's own forward may read anything
         if stock:
             refuse_routing_field(name, value)
-        if "experts" not in children(self):
+        if not hasattr(self, "experts"):
             super().__setattr__(name, value)
         elif name in _SETTINGS:
             owner, attribute, load = _SETTINGS[name]

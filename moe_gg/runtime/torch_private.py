@@ -60,16 +60,10 @@ _raw_stream = _bind(
 
 # Autograd
 keeps_graph = _bind("torch._C:_autograd._get_current_graph_task_keep_graph", instead=lambda: True)
-running_node = _bind(
-    "torch._C:_current_autograd_node", "tell a checkpoint's recomputation from its forward pass"
-)
-_will_execute = _bind(
-    "torch._C:_will_engine_execute_node", "split a backward pass, or add gradients in place"
-)
-_saved_tensors_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks", "replay a routing")
-_graph_task = _bind(
-    "torch._C:_current_graph_task_id", "tell a checkpoint's recomputation from its forward pass"
-)
+running_node = _bind("torch._C:_current_autograd_node", "replay a routing, or add gradients in place")
+_will_execute = _bind("torch._C:_will_engine_execute_node", "split a backward, or add gradients in place")
+_saved_hooks = _bind("torch._C:_autograd._top_saved_tensors_default_hooks", "replay a routing")
+_graph_task = _bind("torch._C:_current_graph_task_id", "tell a recomputation from its forward pass")
 
 
 def will_execute(node: Node, if_returned: bool = True) -> bool:
@@ -88,9 +82,9 @@ def in_backward() -> bool:
     return _graph_task() != -1
 
 
-def saves_through_hooks() -> bool:
-    """Say whether saved tensors go through hooks, as under non-reentrant checkpointing."""
-    return _saved_tensors_hooks(True) is not None
+def saved_hooks() -> tuple[Callable[..., Any], Callable[..., Tensor]] | None:
+    """Return the pack and unpack hooks that saved tensors go through, as in a non-reentrant checkpoint."""
+    return _saved_hooks(True)
 
 
 def in_forward_mode() -> bool:
@@ -105,16 +99,8 @@ def gradient_hooks(t: Tensor) -> list[object]:
     return [*(t._backward_hooks or {}).values()]
 
 
-def children(module: nn.Module) -> dict[str, nn.Module]:
-    """Return the live table, as the next three do. It is empty for a module that is not built yet."""
-    return vars(module).get("_modules", {})
-
-
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
-
-
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the live table, as `forward_hooks` does."""
     return module._buffers
 
 

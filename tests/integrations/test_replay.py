@@ -230,19 +230,41 @@ def test_a_recomputation_routes_as_its_own_forward_did(kind, place, late, device
         assert not is_steered(model)
 
 
-def test_a_late_checkpoint_that_is_hidden_by_offloading_and_lies_around_the_model_is_refused():
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_late_offloaded_checkpoint_around_the_model_is_right_or_refused(reentrant):
     model, x = Stack(), torch.randn(2, 9, 16, requires_grad=True)
-    with torch.autograd.graph.save_on_cpu(), replay_routing(model, recorded(model, x)[0]):
-        loss = checkpoint(lambda t: model(t).sin(), x, use_reentrant=False).sum()
+    ids, offloading = torch.rand(2, 9, 2, 8).argsort()[..., :2], torch.autograd.graph.save_on_cpu
+    model(x, ids).tanh().sum().backward()
+    want = gradients(model)
+    with offloading(), replay_routing(model, ids):
+        loss = checkpointed(reentrant)(model)(x).sum()
+    loss.backward()
+    assert worst(gradients(model), want) < 1e-5
     with pytest.raises(RuntimeError, match="the module that contains the checkpoints"):
+        with replay_routing(model, ids), offloading():
+            loss = checkpointed(reentrant)(model)(x).sum()
         loss.backward()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_replay_may_be_inside_the_checkpoint(reentrant):
+def test_replays_of_two_models_share_a_checkpoint(reentrant):
+    models, x = nn.ModuleList([Stack(), Stack()]), torch.randn(2, 9, 16, requires_grad=True)
+    ids = torch.rand(2, 2, 9, 2, 8).argsort()[..., :2]
+    models[1](models[0](x, ids[0]), ids[1]).tanh().sum().backward()
+    want = gradients(models)
+    with replay_routing(models[0], ids[0]), replay_routing(models[1], ids[1]):
+        loss = checkpointed(reentrant)(nn.Sequential(*models))(x).sum()
+    loss.backward()
+    assert worst(gradients(models), want) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("inner", [None, True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replay_may_be_inside_the_checkpoint(reentrant, inner):
     model, x = Stack(), torch.randn(2, 9, 16, requires_grad=True)
     ids = torch.rand(2, 9, 2, 8).argsort()[..., :2]
-    want = results(model, x, ids)[1:]
+    want, model.reentrant = results(model, x, ids)[1:], inner
 
     def replayed(x):
         with replay_routing(model, ids):

@@ -20,7 +20,7 @@ from moe_gg.integrations.parity.experts import (
 )
 from moe_gg.integrations.parity.report import LayerParity, ParityReport
 from moe_gg.integrations.replay.blocks import find_blocks
-from moe_gg.integrations.replay.steering import steered
+from moe_gg.integrations.replay.steering import attached
 from moe_gg.layers.checks import autocast_dtype, kind_of
 from moe_gg.layers.modules import attributes
 from moe_gg.layers.router.module import Router
@@ -119,7 +119,7 @@ class Reference:
         return ids_TK
 
     def _run(self) -> float:
-        with steered(self.blocks, self._steer):
+        with attached(self.blocks, self._steer):
             loss = self._loss()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else kind_of(loss)

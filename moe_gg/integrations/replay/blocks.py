@@ -7,25 +7,19 @@ from torch import nn
 from moe_gg.integrations.swap.families import find_site
 from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.integrations.swap.sites import stored, whole_shape
-from moe_gg.layers.modules import unwrapped
+from moe_gg.layers.modules import check_model, unwrapped
 from moe_gg.layers.moe import SharedExpert
 from moe_gg.layers.router.module import Router
-from moe_gg.runtime.torch_private import own_parameters
 
 
 @dataclass
 class Block:
-    """`stacks` hold its experts' weights. `router` is set if it is moe_gg's."""
+    """One MoE layer. `stacks` hold the experts' weights, and are empty if `module` is moe_gg's router."""
 
     name: str
     module: nn.Module
     num_experts: int
-    router: Router | None = None
     stacks: list[nn.Module] = field(default_factory=list)
-
-
-def _is_wrapper(module: nn.Module) -> bool:
-    return unwrapped(module) is not module
 
 
 def _stacks(model: nn.Module) -> dict[nn.Module, int]:
@@ -46,25 +40,19 @@ def _stacks(model: nn.Module) -> dict[nn.Module, int]:
 
 def _may_route(module: nn.Module, stacks: dict[nn.Module, int]) -> bool:
     """Say whether a module holds parameters beside those of experts and their adapters."""
-    if _is_wrapper(module):
+    if unwrapped(module) is not module:
         return False
     others = (child for child in module.children() if stacks.keys().isdisjoint(child.modules()))
-    held = [*own_parameters(module).values(), *(each for child in others for each in child.parameters())]
-    return any(each is not None for each in held)
-
-
-def _has_our_router(module: nn.Module) -> bool:
-    return any(isinstance(unwrapped(each), Router) for each in module.children())
+    return bool([*module.parameters(recurse=False), *(p for child in others for p in child.parameters())])
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
     """List the model's MoE layers in the order of `model.modules()`."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_model(model)
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
     parents = {child: parent for parent in names for child in parent.children()}
     blocks: dict[nn.Module, Block] = {
-        each: Block(name.removesuffix(".router"), each, each.num_experts, each)
+        each: Block(name.removesuffix(".router"), each, each.num_experts)
         for each, name in names.items()
         if isinstance(each, Router)
     }
@@ -76,7 +64,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
         if entry not in parents:
             raise ValueError(f"found no router for the experts {names[stack]}; pass the module that has both")
         block = parents[entry]
-        if not _has_our_router(block):
+        if not any(isinstance(unwrapped(each), Router) for each in block.children()):
             foreign.setdefault(block, Block(names[block], block, count)).stacks.append(stack)
     if not (blocks := blocks | foreign):
         raise ValueError(

@@ -1,21 +1,18 @@
 """Tie a replay to the autograd graph of the forward passes that it steered.
 
 Activation checkpointing runs a layer again during backward, perhaps after the replay has ended, or next to
-passes that routed freely. So the graph's nodes are marked with their replay, and a recomputation is steered
-if the node that asked for it is marked. Two means mark them, and each covers the other's gap:
+passes that routed freely. So a recomputation is steered only if the replay has marked the node that asks.
 
-- A checkpoint unpacks its saved inputs just before it recomputes, so an unpack hook marks the running node.
-  Other saved-tensor hooks, such as those that offload activations, hide ours.
-- When the model returns, the nodes between its inputs and outputs are marked. This misses a checkpoint around
-  the model.
+- Checkpoints inside the model: when the model returns, the nodes between its inputs and outputs are marked.
+- A checkpoint around the model unpacks its inputs just before it recomputes, and our hook marks that node.
+  If a second checkpoint or an offloading hook hides the inputs from our hook, the replay raises.
 """
 
 import contextlib
-import dataclasses
-import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -23,197 +20,159 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from moe_gg.integrations.replay.blocks import Block
-from moe_gg.integrations.replay.steering import Steer, attached
-from moe_gg.runtime.torch_private import (
-    in_backward,
-    keeps_graph,
-    running_node,
-    saves_through_hooks,
-    version_of,
+from moe_gg.integrations.replay.steering import Steer, attached, tensors_in
+from moe_gg.layers.modules import attributes, origin
+from moe_gg.runtime.torch_private import in_backward, keeps_graph, running_node, saved_hooks, version_of
+
+_UNFOLLOWED = (
+    "replay_routing cannot tell which pass a recomputation repeats, if a checkpoint around the model is "
+    "nested or offloaded. Give replay_routing the module that contains the checkpoints"
 )
-
-_OWNER = "moe_gg_replay"  # the key of the mark in a node's metadata
-
-
-class _Saved(threading.local):
-    count = 0  # of the tensors that this thread has saved through any replay's hooks
-
-
-_saved = _Saved()
 _replays: "weakref.WeakSet[SteeredPasses]" = weakref.WeakSet()
 
 
-class _Call:
-    """A steered call of a block that backward may run again."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.nodes = 0  # how many of its own nodes backward has yet to pass
-        self.marked = False  # whether every node that could ask for it is known to be marked
-
-
-class _Graph:
-    """Only the autograd graph holds this object, so its end means that nothing can be recomputed."""
+class _Token:
+    """An object that only the autograd graph holds, so that a weak reference tells when backward is over."""
 
 
 class SteeredPasses:
     """Steers the forward passes inside `opened`, and their recomputations whenever those come."""
 
     def __init__(self, models: Sequence[nn.Module], blocks: Sequence[Block], steer: Steer) -> None:
-        self._blocks, self._steer, self._mark = blocks, steer, object()
-        self._indices = dict.fromkeys(models) | {block.module: i for i, block in enumerate(blocks)}
-        self._is_open, self._opened_in_backward = False, in_backward()
-        self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()  # held by their nodes, or by `_graphless`
-        self._graphless: list[_Call] = []  # calls that left no nodes, as under a reentrant checkpoint
-        self._at_entry: dict[nn.Module, tuple[int, list[_Call]]] = {}  # `_saved.count`, and calls since
-        self._running: dict[int, bool] = {}  # by thread inside a marked node: whether its graph is retained
-        self._late: contextlib.ExitStack | None = None  # the hooks, during a backward after the replay
+        self._blocks, self._steer = blocks, steer
+        self._hooked = {*models, *(block.module for block in blocks)}
+        self._is_open, self._is_late, self._opened_in_backward = False, False, in_backward()
+        self._checkpointed = False  # whether any block may have run inside a checkpoint
+        # Passes that may lie in a checkpoint whose nodes have no mark. A reentrant one leaves them no graph.
+        self._doubtful, self._graphless = weakref.WeakSet[_Token](), 0
+        self._outermost: dict[int, nn.Module] = {}  # the running module, by thread
+        self._running: set[int] = set()  # the threads inside a marked node, and so in any nested checkpoint
+        self._late = contextlib.ExitStack()  # holds the hooks for a backward pass after the replay
         _replays.add(self)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        graph, saved, hidden = _Graph(), _saved.count, saves_through_hooks()
+        graph, (pack, unpack) = _Token(), saved_hooks() or (_keep, _restore)
         self._graph = weakref.ref(graph)
-        weakref.finalize(graph, self._detach).atexit = False
-        with self._attach(exclusive=True) as undo:
-            if not hidden:  # ours would replace the caller's
-                undo.enter_context(saved_tensors_hooks(partial(self._pack, graph), self._unpack))
-            undo.callback(setattr, self, "_is_open", False)
-            self._is_open = True
+        weakref.finalize(graph, self._late.close).atexit = False
+        hooks = saved_tensors_hooks(partial(self._pack, pack, graph), partial(self._unpack, unpack))
+        with self._attach(exclusive=True), hooks, attributes(self, _is_open=True, _graphless=0):
             yield
-        if (hidden or _saved.count == saved) and not all(call.marked for call in self._calls):
-            self._follow_backward()  # no unpack hook of ours will announce a recomputation
+        if self._doubtful:
+            self._follow_backward()
 
     def _attach(self, exclusive: bool) -> contextlib.ExitStack:
         with contextlib.ExitStack() as undo:
             undo.enter_context(attached(self._blocks, self._steer, self._steers, exclusive))
-            for module in self._indices:
+            for module in self._hooked:
                 undo.enter_context(module.register_forward_pre_hook(self._before))
-                undo.enter_context(module.register_forward_hook(self._after, with_kwargs=True))
+                undo.enter_context(
+                    module.register_forward_hook(self._after, with_kwargs=True, always_call=True)
+                )
             return undo.pop_all()
 
-    def _detach(self) -> None:
-        late, self._late = self._late, None
-        if late is not None:
-            late.close()
-
     def _follow_backward(self) -> None:
-        """After the replay has ended, keep the hooks on the model only while a recomputation may come."""
-        if not self._calls:
-            self._detach()
-        elif not self._is_open and self._late is None:
-            self._late = self._attach(exclusive=False)
+        """Hook the model again after the replay has ended, until its graph is gone."""
+        if self._checkpointed and not (self._is_open or self._is_late):
+            self._is_late = True
+            self._late.enter_context(self._attach(exclusive=False))
 
-    def _steers(self, index: int) -> bool:
-        if not in_backward():
-            self._running.clear()  # a backward that failed never left its node
+    def _recomputes(self) -> bool:
+        """A replay that is itself inside a checkpoint runs its own forward passes during backward."""
+        return in_backward() and not (self._is_open and self._opened_in_backward)
+
+    def _owner(self, replays: Iterable["SteeredPasses"]) -> "SteeredPasses | None":
+        """Return the first of the replays that steers any of this replay's modules."""
+        return next((each for each in replays if each._hooked & self._hooked), None)
+
+    def _steers(self) -> bool:
+        if not self._recomputes():
+            if not in_backward():
+                self._running.clear()  # a backward that failed never left its node
+            self._checkpointed |= _is_hidden() or not torch.is_grad_enabled()
             return self._is_open
-        owner, thread = _metadata(running_node()).get(_OWNER), threading.get_ident()
-        if owner is self._mark or thread in self._running:  # a nested checkpoint's nodes have no mark
-            return True
-        if self._is_open and self._opened_in_backward:  # the replay is itself inside a checkpoint
-            return True
-        unclaimed = owner is None and not any(thread in each._running for each in list(_replays))
-        if unclaimed and any(call.index == index and not call.marked for call in self._calls):
-            raise RuntimeError(
-                f"cannot tell whether this recomputation of {self._blocks[index].name} repeats a pass that "
-                "replay_routing steered. Give replay_routing the module that contains the checkpoints"
-            )
-        return False
+        running = [each for each in list(_replays) if get_ident() in each._running]
+        owner = self._owner(_marks(running_node()) + running)
+        if owner is None and (self._doubtful or self._graphless):
+            raise RuntimeError(_UNFOLLOWED)
+        return owner is self
 
-    def _pack(self, graph: _Graph, t: Tensor) -> tuple[Tensor, int, _Graph | None]:
-        _saved.count += 1
-        owner = None if in_backward() else graph  # the pass that backward recomputes may be another's
-        return (t if t.grad_fn is None else t.detach()), version_of(t), owner
+    def _pack(
+        self, pack: Callable[[Tensor], object], graph: _Token, t: Tensor
+    ) -> tuple[object, _Token | None]:
+        return pack(t), None if self._recomputes() else graph  # the recomputed pass may be another's
 
-    def _unpack(self, packed: tuple[Tensor, int, _Graph | None]) -> Tensor:
-        t, version, owner = packed
-        if version_of(t) != version:  # torch leaves this check to the hooks
-            raise RuntimeError(
-                f"a tensor of shape {list(t.shape)} that is needed for gradient computation has been "
-                "modified by an inplace operation"
-            )
-        if owner is not None and (node := running_node()) is not None:
-            _metadata(node).setdefault(_OWNER, self._mark)
+    def _unpack(self, unpack: Callable[..., Tensor], packed: tuple[object, _Token | None]) -> Tensor:
+        if packed[1] is not None and (node := running_node()) is not None:
+            _marks(node).append(self)
             self._follow_backward()
-        return t
+        return unpack(packed[0])
 
     def _before(self, module: nn.Module, _: object) -> None:
-        self._at_entry[module] = _saved.count, []
+        self._outermost.setdefault(get_ident(), module)
 
     def _after(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        (saved, inner), index = self._at_entry.pop(module, (_saved.count, [])), self._indices[module]
-        unhooked = _saved.count > saved  # so the module did not run inside a checkpoint
-        checkpointed = not unhooked and (saves_through_hooks() or not torch.is_grad_enabled())
-        if in_backward():
-            if index is not None and torch.is_grad_enabled() and self._steers(index):
-                self._finish_graphless(index, checkpointed)
-        elif self._is_open and index is not None and checkpointed:
-            self._calls.add(call := _Call(index))
-            for _, calls in self._at_entry.values():
-                calls.append(call)
-            if not self._mark_nodes((args, kwargs), output, call):
-                self._graphless.append(call)
-        elif inner:
-            outermost = self._mark_nodes((args, kwargs), output, None) and unhooked
-            floats = any(t.is_floating_point() for t in _tensors((args, kwargs)))
-            scoring = not (floats or torch.is_grad_enabled())  # no checkpoint is around such a pass
-            for call in inner:
-                call.marked |= outermost or scoring
+        if self._outermost.get(get_ident()) is not module:
+            return
+        del self._outermost[get_ident()]
+        recomputes, hidden, inputs = self._recomputes(), _is_hidden(), [*tensors_in((args, kwargs))]
+        steered = self in _marks(running_node()) if recomputes else self._is_open
+        if not steered or get_ident() in self._running:
+            return
+        if not torch.is_grad_enabled():
+            if any(t.is_floating_point() for t in inputs):  # or else no gradient could come back through it
+                if hidden or recomputes:
+                    raise RuntimeError(_UNFOLLOWED)
+                self._graphless += 1
+        elif recomputes and not hidden:
+            self._graphless = max(self._graphless - 1, 0)
+        elif self._checkpointed:
+            self._mark(inputs, output, doubtful=hidden)
 
-    def _finish_graphless(self, index: int, checkpointed: bool) -> None:
-        """Note a call's recomputation. If that was checkpointed in its turn, another is to come."""
-        if calls := [call for call in reversed(self._graphless) if call.index == index]:
-            call, thread = min(calls, key=lambda call: call.marked), threading.get_ident()
-            call.marked |= not checkpointed or thread in self._running
-            if not (checkpointed or keeps_graph() or self._running.get(thread)):
-                self._graphless.remove(call)
-
-    def _mark_nodes(self, inputs: object, output: object, call: _Call | None) -> bool:
-        """Mark the nodes between a module's inputs and its output, and return whether there are any."""
-        seen = {t.grad_fn for t in _tensors(inputs)}
-        todo = [t.grad_fn for t in _tensors(output) if t.grad_fn is not None]
-        found = not seen.issuperset(todo)
+    def _mark(self, inputs: list[Tensor], output: object, doubtful: bool) -> None:
+        """Mark the nodes between a pass's inputs and its output."""
+        doubts = [_Token()] if doubtful else []
+        self._doubtful.update(doubts)
+        seen, todo = {None, *(t.grad_fn for t in inputs)}, [t.grad_fn for t in tensors_in(output)]
         while todo:
             node = todo.pop()
-            if node not in seen and node.next_functions:  # a parameter's node serves every pass
+            if node and node not in seen and node.next_functions:  # a parameter's node serves every pass
                 seen.add(node)
-                if _OWNER not in _metadata(node):
-                    _metadata(node)[_OWNER] = self._mark
-                    node.register_prehook(self._enter_node)
-                    node.register_hook(partial(self._leave_node, [call, self._graph()]))
-                    if call is not None:
-                        call.nodes += 1
-                todo.extend(following for following, _ in node.next_functions if following is not None)
-        return found
+                if self._owner(_marks(node)) is None:
+                    _marks(node).append(self)
+                    node.register_prehook(partial(self._enter_node, doubts))
+                    node.register_hook(partial(self._leave_node, [self._graph()]))
+                todo.extend(following for following, _ in node.next_functions)
 
-    def _enter_node(self, _: object) -> None:
-        self._running[threading.get_ident()] = keeps_graph()
+    def _enter_node(self, doubts: list[_Token], _: object) -> None:
+        doubts.clear()  # a checkpoint around the pass has recomputed it by now, or will do so in this node
+        self._running.add(get_ident())
         self._follow_backward()
 
-    def _leave_node(self, held: list[object], *_: object) -> None:
-        self._running.pop(threading.get_ident(), None)
-        if held and isinstance(held[0], _Call):
-            held[0].nodes -= 1
-            held[0].marked |= held[0].nodes <= 0
+    def _leave_node(self, held: list[_Token | None], *_: object) -> None:
+        self._running.discard(get_ident())
         if not keeps_graph():
             held.clear()
-        if not self._calls:
-            self._detach()
 
 
-def _metadata(node: Any) -> dict[str, object]:
-    return node.metadata  # torch's annotation takes this attribute for a method
+def _marks(node: Any) -> list[SteeredPasses]:
+    return node.metadata.setdefault("moe_gg_replays", [])
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    """Yield each tensor in a nest of sequences, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors([*value.values()])
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from _tensors(part)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+def _is_hidden() -> bool:
+    """Say whether saved tensors go to other hooks than a replay's: a checkpoint's, or some that offload."""
+    return (hooks := saved_hooks()) is not None and origin(hooks[0]) != __name__
+
+
+def _keep(t: Tensor) -> tuple[Tensor, int]:
+    return (t if t.grad_fn is None else t.detach()), version_of(t)
+
+
+def _restore(kept: tuple[Tensor, int]) -> Tensor:
+    t, version = kept
+    if version_of(t) != version:  # torch leaves this check to the hooks
+        raise RuntimeError(
+            f"a tensor of shape {list(t.shape)} that is needed for gradient computation has been "
+            "modified by an inplace operation"
+        )
+    return t

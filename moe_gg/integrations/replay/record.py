@@ -71,5 +71,5 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     blocks = find_blocks(model)
     with following_passes(model, blocks) as current:
         record = RoutingRecord([block.name for block in blocks], current)
-        with attached(blocks, record._note, lambda _: not in_backward()):  # a recomputation adds nothing
+        with attached(blocks, record._note, lambda: not in_backward()):  # a recomputation adds nothing
             yield record

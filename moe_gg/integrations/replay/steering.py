@@ -5,6 +5,7 @@ so it computes the weights as it always does. What its experts then receive is c
 """
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +26,6 @@ Steer = Callable[[int, tuple[int, int], Tensor, int], Tensor]
 _TOP_K = (torch.topk, Tensor.topk)
 _MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
 
-
 _lock = threading.RLock()  # the garbage collector may end a replay while its thread holds the lock
 _attached: list[frozenset[nn.Module]] = []  # the blocks of each set of hooks
 _reserved: set[nn.Module] = set()  # the blocks inside an open record or replay
@@ -40,8 +40,17 @@ def is_steered(module: nn.Module) -> bool:
     return any(not blocks.isdisjoint(module.modules()) for blocks in _attached)
 
 
-def _tensors(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-    return [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yield each tensor in a nest of sequences, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in([*value.values()])
+    elif isinstance(value, tuple | list):
+        for part in value:
+            yield from tensors_in(part)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
 def _top_k_operands(input: Tensor, k: int, dim: int = -1, *_: object, **__: object) -> tuple[Tensor, int]:
@@ -51,15 +60,15 @@ def _top_k_operands(input: Tensor, k: int, dim: int = -1, *_: object, **__: obje
 class _Layer:
     """The hooks on one of moe_gg's routers. `applies` says whether the call that begins is to be steered."""
 
-    def __init__(self, index: int, block: Block, steer: Steer, applies: Callable[[int], bool]) -> None:
+    def __init__(self, index: int, block: Block, steer: Steer, applies: Callable[[], bool]) -> None:
         self.index, self.block, self.steer, self.applies = index, block, steer, applies
         self.tokens, self.running, self.steering = (0, 0), False, False
 
-    def before(self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def before(self, module: nn.Module, args: object, kwargs: object) -> None:
         self.after()  # no hook runs after a KeyboardInterrupt
-        *batch, length = _tensors(args, kwargs)[0].shape[:-1] or (1,)
+        *batch, length = next(tensors_in((args, kwargs))).shape[:-1] or (1,)
         self.tokens, self.running = (math.prod(batch), length), True
-        if self.applies(self.index):
+        if self.applies():
             self.steering = True
             self.start()
 
@@ -120,17 +129,18 @@ class _ForeignLayer(_Layer, TorchFunctionMode):
             self.refuse("it chooses among groups, and hides the others' scores without masked_fill")
         return torch.return_types.topk((scores.gather(1, self.chosen), self.chosen))
 
-    def at_experts(self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def at_experts(self, module: nn.Module, args: object, kwargs: object) -> None:
         if not self.running and not in_backward():
             self.refuse("its experts are called from outside its forward")
         if not self.steering:
             return
         chosen, count = self.chosen, self.block.num_experts
         self.stop()
-        nodes = (each.grad_fn for each in _tensors(args, kwargs)[1:] if each.grad_fn is not None)
+        tensors = [*tensors_in((args, kwargs))]
+        nodes = (each.grad_fn for each in tensors[1:] if each.grad_fn is not None)
         if self.changed and any(node.name() == "CheckpointFunctionBackward" for node in nodes):
             self.refuse("it is checkpointed on its own, so backward would route afresh. Checkpoint the block")
-        slots = (each for each in _tensors(args, kwargs) if each.dim() > 1 and not each.is_floating_point())
+        slots = (each for each in tensors if each.dim() > 1 and not each.is_floating_point())
         given = next((each.flatten(0, -2) for each in slots), None)  # itself, if it has two axes
         if given is None or len(given) != math.prod(self.tokens):  # the experts take sorted rows
             if chosen is None:
@@ -172,13 +182,13 @@ def _registered(blocks: Sequence[Block], exclusive: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def attached(
-    blocks: Sequence[Block], steer: Steer, applies: Callable[[int], bool], exclusive: bool = True
+    blocks: Sequence[Block], steer: Steer, applies: Callable[[], bool] = lambda: True, exclusive: bool = True
 ) -> Iterator[None]:
-    """Hook the blocks, and steer each call for which `applies`, given the block's index, returns True."""
+    """Hook the blocks, and steer each call for which `applies` returns True."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(_registered(blocks, exclusive))
         for index, block in enumerate(blocks):
-            layer = (_Layer if block.router else _ForeignLayer)(index, block, steer, applies)
+            layer = (_ForeignLayer if block.stacks else _Layer)(index, block, steer, applies)
             undo.callback(layer.after)
             undo.enter_context(block.module.register_forward_pre_hook(layer.before, with_kwargs=True))
             undo.enter_context(block.module.register_forward_hook(layer.after, always_call=True))
@@ -186,8 +196,3 @@ def attached(
                 for stack in block.stacks:
                     undo.enter_context(stack.register_forward_pre_hook(layer.at_experts, with_kwargs=True))
         yield
-
-
-def steered(blocks: Sequence[Block], steer: Steer) -> contextlib.AbstractContextManager[None]:
-    """Steer every call of the blocks inside the `with`, recomputations included."""
-    return attached(blocks, steer, lambda _: True)

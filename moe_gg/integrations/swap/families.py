@@ -31,7 +31,7 @@ from moe_gg.layers.modules import foreign_forward, origin, unwrapped
 from moe_gg.layers.moe import Experts, SharedExpert
 from moe_gg.layers.peft import Factors, Stacks
 from moe_gg.lora import LoRA
-from moe_gg.runtime.torch_private import assert_async, own_parameters
+from moe_gg.runtime.torch_private import assert_async
 
 _REMEDY = "Undo that, or leave these experts out with moe_gg.unswap or swap's skip="
 _STACKS = ("gate_up_proj", "down_proj")
@@ -206,7 +206,7 @@ def _plain_experts(experts: Any, *args: Tensor, lora: Factors | None = None, **k
 
 def _num_plain_experts(experts: nn.Module) -> int | None:
     """Say how many experts to try a module with, if its weights and signature are those of plain experts."""
-    own = vars(experts) | own_parameters(experts)  # FSDP1 can turn parameters into attributes
+    own = vars(experts) | dict(experts.named_parameters(recurse=False))  # FSDP1 makes them attributes
     w_up, w_down = own.get("gate_up_proj"), own.get("down_proj")
     if not (isinstance(w_up, Tensor) and isinstance(w_down, Tensor)):
         return None

@@ -98,15 +98,7 @@ def moe_experts(
     up, down = _projection("up", w_up, b_up, lora_up), _projection("down", w_down, b_down, lora_down)
     x, p, ids = plain("x", x), plain("expert_weights", expert_weights), plain("expert_ids", expert_ids)
     options = _Options(Activation.load(activation), Recipe.load(recipe), backend, weight_casts is not None)
-    arguments = (
-        x,
-        p,
-        up,
-        down,
-        ids,
-        options,
-        _max_rows,
-    )
+    arguments = (x, p, up, down, ids, options, _max_rows)
     decoding = not (is_differentiated() or is_traced(x) or options.reuses_casts or options.recipe.stochastic)
     if decoding and resolve_backend(backend, x) == "triton":
         out = _DECODE("triton", *arguments)

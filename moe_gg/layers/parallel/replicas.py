@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_gg.runtime.torch_private import gradient_hooks, is_under_fsdp, own_parameters
+from moe_gg.runtime.torch_private import gradient_hooks, is_under_fsdp
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -22,7 +22,7 @@ class Replicas:
 
     def _whole(self) -> list[Tensor]:
         own = (module for module in self.modules if not is_under_fsdp(module))
-        return [p for module in own for p in own_parameters(module).values() if type(p) is nn.Parameter]
+        return [p for module in own for p in module.parameters(recurse=False) if type(p) is nn.Parameter]
 
     def broadcast(self) -> None:
         for parameter in self._whole():
