@@ -221,8 +221,8 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
     trace = [("a torch kernel", 1.0), *((launch.name, 1.0) for launch in ours)]
     other, *kernels = name_steps(trace, ours, inputs.shape, 2, Ceilings(600, 1200, 3), recipe == "fp8")
     named = [kernel.step.split(": ") for kernel in kernels]
-    products = ["up", "down", "down dgrad", "down wgrad", "up dgrad", "up wgrad"]
-    assert [step for step, *chosen in named if chosen] == products and ["combine"] in named
+    gemms = ["up", "down", "down dgrad", "down wgrad", "up dgrad", "up wgrad"]
+    assert [step for step, *chosen in named if chosen] == gemms and ["combine"] in named
     assert other.floor_ms is None and all(kernel.floor_ms for kernel in kernels)
 
 
@@ -245,6 +245,10 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
         ("--tokens 64", "need --model or --pretrain"),
         ("--pretrain --tokens 6144", "--tokens must be 2 to 4096"),
         ("qwen3 --pretrain", "do not apply to --pretrain"),
+        ("--pretrain --against loop", "does not apply to --pretrain"),
+        ("--lora 4 --against", "do not apply to --lora"),
+        ("--lora 4 --model gpt-oss-20b --accumulate 2", "do not apply to --model"),
+        ("--pretrain --layers 0", "--layers must be"),
         ("--pretrain --lora 4", "separate benchmarks"),
         ("--under --operators", "separate benchmarks"),
         ("--under --kernels", "do not apply to --under"),

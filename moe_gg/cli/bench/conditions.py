@@ -1,22 +1,21 @@
 """The layer under the conditions of a real training step, each beside the plain step of the benchmark."""
 
 import argparse
-import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import cycle, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 import moe_gg
 from moe_gg.cli.bench import layers, timing
 from moe_gg.cli.bench.layers import Contender, Data
-from moe_gg.cli.bench.timing import Row
+from moe_gg.cli.bench.timing import Errors, Row
 from moe_gg.kernels import held_sms
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import resolve_backend, triton_obstacle
@@ -29,14 +28,15 @@ class Case(NamedTuple):
     inputs: Data
     make: Callable[[Data], Contender]
     offsets: Iterator[int]  # added to token counts; shared by all recipes, as the router's kernels are
+    cleanup: ExitStack  # closed once the trial has been timed
 
 
 class Trial(NamedTuple):
     call: timing.Workload
     plain: timing.Workload
-    errors: Callable[[], dict[str, float]]  # makes a call, and compares its results with the loop's
+    errors: Callable[[], Errors]  # makes a call, and compares its results with the loop's
     steps: int = 1  # layer steps in each call of `call` or `plain`
-    around: Callable[[float], AbstractContextManager[object]] = contextlib.nullcontext  # wraps a timed turn
+    around: Callable[[float], AbstractContextManager[object]] = nullcontext  # wraps a timed turn
 
 
 def _repeated(case: Case, steps: int) -> timing.Workload:
@@ -49,40 +49,22 @@ def _repeated(case: Case, steps: int) -> timing.Workload:
     return call
 
 
-@contextlib.contextmanager
-def accumulation(case: Case) -> Iterator[Trial]:
+def accumulation(case: Case) -> Trial:
     """Trains fp32 weights under autocast, and sums the micro-batches in their `.grad`."""
-    x, *weights = case.inputs.leaves
-    masters = [nn.Parameter(w.detach().float()) for w in weights]
-    inputs = case.inputs._replace(w_router=masters[0], w_up=masters[1], w_down=masters[2])
-    layer = case.make(inputs)
-    module = layer.module
-    assert module is not None
-    autocast = partial(torch.autocast, x.device.type, torch.bfloat16)
+    w_router, w_up, w_down = (nn.Parameter(w.detach().float()) for w in case.inputs.leaves[1:])
+    inputs = case.inputs._replace(w_router=w_router, w_up=w_up, w_down=w_down)
+    layer, autocast = case.make(inputs), torch.autocast(inputs.x.device.type, torch.bfloat16)
+    layer = layer._replace(forward=autocast(layer.forward), router_ids=autocast(layer.router_ids))
+    call = partial(layers.accumulate, layer, inputs, MICRO_BATCHES, in_place=True)
 
-    def call() -> tuple[Any, ...]:
-        with moe_gg.reuse_weight_casts(module, accumulate=True):
-            for _ in range(MICRO_BATCHES):
-                with autocast():
-                    out = layer.forward()
-                out.backward(inputs.dout)
-                dx, x.grad = x.grad, None
-        results = out.detach(), dx, *(w.grad for w in masters)
-        module.zero_grad()
-        return results
-
-    def errors() -> dict[str, float]:
+    def errors() -> Errors:
         out, dx, *sums = call()
-        with autocast():
-            ids = layer.router_ids()
-        results = out, dx, *(each / MICRO_BATCHES for each in sums)
-        return layers.errors(results, layer._replace(router_ids=lambda: ids), case.inputs)
+        return layers.errors(layer, case.inputs, [out, dx, *(each / MICRO_BATCHES for each in sums)])
 
-    yield Trial(call, _repeated(case, MICRO_BATCHES), errors, MICRO_BATCHES)
+    return Trial(call, _repeated(case, MICRO_BATCHES), errors, MICRO_BATCHES)
 
 
-@contextlib.contextmanager
-def new_counts(case: Case) -> Iterator[Trial]:
+def new_counts(case: Case) -> Trial:
     """Each call steps at the fixed token count plus an offset, then minus it. The offset grows each call."""
     tokens, layer = min(case.inputs.shape.tokens, TOKENS), case.make(case.inputs).module
     assert layer is not None
@@ -96,48 +78,44 @@ def new_counts(case: Case) -> Iterator[Trial]:
         layers.step(*batch(tokens + offset))
         layers.step(*batch(tokens - offset))
 
-    def errors() -> dict[str, float]:
+    def errors() -> Errors:
         each = batch(tokens + next(case.offsets))
-        return layers.errors(layers.step(*each), *each)
+        return layers.errors(*each, layers.step(*each))
 
-    yield Trial(lambda: pair(next(case.offsets)), lambda: pair(0), errors, 2)
+    return Trial(lambda: pair(next(case.offsets)), lambda: pair(0), errors, 2)
 
 
-@contextlib.contextmanager
-def shared_gpu(case: Case) -> Iterator[Trial]:
+def shared_gpu(case: Case) -> Trial:
     """Another kernel holds some SMs all the while."""
     layer, around = case.make(case.inputs), partial(held_sms.holding, HELD_SMS, case.inputs.x.device)
     step = partial(layers.step, layer, case.inputs)
 
-    def errors() -> dict[str, float]:
+    def errors() -> Errors:
         step()  # to load a kernel, CUDA may wait for those that are running
         with around(0):
             results = step()
-        return layers.errors(results, layer, case.inputs)
+        return layers.errors(layer, case.inputs, results)
 
-    yield Trial(step, step, errors, around=around)
+    return Trial(step, step, errors, around=around)
 
 
-@contextlib.contextmanager
-def expert_parallel(case: Case) -> Iterator[Trial]:
+def expert_parallel(case: Case) -> Trial:
     """A single rank sends every token to itself through NCCL, or on a CPU through gloo."""
     from torch.distributed.device_mesh import init_device_mesh
 
     x, layer = case.inputs.x, case.make(case.inputs)
     assert layer.module is not None
     dist.init_process_group("nccl" if x.is_cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        moe_gg.expert_parallel(layer.module, init_device_mesh(x.device.type, (1,)))
-        w_up, w_down = layer.module.get_submodule("experts").parameters()
-        step = partial(layers.step, layer, case.inputs._replace(w_up=w_up, w_down=w_down))
+    case.cleanup.callback(dist.destroy_process_group)
+    moe_gg.expert_parallel(layer.module, init_device_mesh(x.device.type, (1,)))
+    w_up, w_down = layer.module.get_submodule("experts").parameters()
+    step = partial(layers.step, layer, case.inputs._replace(w_up=w_up, w_down=w_down))
 
-        def errors() -> dict[str, float]:
-            results: list[Tensor] = [t.to_local() if hasattr(t, "to_local") else t for t in step()]
-            return layers.errors(tuple(results), layer, case.inputs)
+    def errors() -> Errors:
+        results = [t.to_local() if hasattr(t, "to_local") else t for t in step()]
+        return layers.errors(layer, case.inputs, results)
 
-        yield Trial(step, _repeated(case, 1), errors)
-    finally:
-        dist.destroy_process_group()
+    return Trial(step, _repeated(case, 1), errors)
 
 
 CONDITIONS = {
@@ -155,10 +133,9 @@ def obstacle(name: str, device: torch.device) -> str | None:
     return None
 
 
-def _measure(trial: Trial, device: torch.device, allowed: float, seconds: float) -> Row:
+def _measure(trial: Trial, device: torch.device, recipe: Recipe, seconds: float) -> Row:
     """Times the trial and the plain step in turns, so that both meet the same clock and the same host."""
-    errors, first_call_s = timing.first_call(trial.errors, device)
-    row = {"first_call_s": first_call_s, **timing.judge(errors, allowed)}
+    row = timing.check(trial.errors, lambda errors: errors, device, recipe)
     if "failed" in row:
         return row
     for call in [trial.plain, trial.call] * 2:
@@ -177,10 +154,10 @@ def rows(inputs: Data, args: argparse.Namespace) -> Iterator[Row]:
     device = inputs.x.device
     offsets = cycle(range(1, max(2, min(inputs.shape.tokens, TOKENS))))
     names = args.under or [name for name in CONDITIONS if not obstacle(name, device)]
-    for name, source, backend in product(names, args.recipe, args.backend):
-        recipe, make = Recipe.load(source), partial(layers.ours, recipe=source, backend=backend)
-        allowed = timing.ALLOWED_ERROR[timing.narrowest_bits(recipe)]
-        with CONDITIONS[name](Case(inputs, make, offsets)) as trial:
-            row = _measure(trial, device, allowed, args.seconds)
+    for name, recipe, backend in product(names, args.recipe, args.backend):
+        make = partial(layers.ours, recipe=recipe, backend=backend)
+        with ExitStack() as cleanup:
+            trial = CONDITIONS[name](Case(inputs, make, offsets, cleanup))
+            row = _measure(trial, device, recipe, args.seconds)
         contender = f"{name}, {recipe.name} {resolve_backend(backend, inputs.x)}"
         yield {"contender": contender, "under": name, **row}

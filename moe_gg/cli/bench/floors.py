@@ -1,15 +1,14 @@
 """Names the steps in a layer's kernel trace, each with the least time that its FLOPs or bytes allow."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gg.cli.bench import timing
-from moe_gg.cli.bench.timing import Ceilings
+from moe_gg.cli.bench.timing import Ceilings, Row, Workload, narrowest_bits, trace_kernels
 from moe_gg.cli.cost_model import moe_gemms
 from moe_gg.cli.shapes import Shape
+from moe_gg.recipe import Recipe
 from moe_gg.runtime.launch import listener
 
 _BASELINE_STEPS = ("up", "down", "down wgrad", "down dgrad", "up wgrad", "up dgrad")
@@ -35,7 +34,7 @@ def _tensors(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def launches(step: Callable[[], object]) -> list[Launch]:
+def launches(step: Workload) -> list[Launch]:
     """Runs the step once more, and returns the kernels that moe_gg launches in it."""
     found = []
 
@@ -67,20 +66,17 @@ def name_steps(
             kernels.append(Kernel(name, ms))
         elif (launch := waiting.pop()).gemm and launch.step in gemms:
             flops, read, written = gemms[launch.step]
-            least = max(
-                flops / (rates.fp8 if fp8 else rates.bf16), ((2 - fp8) * read + 2 * written) / rates.copy
-            )
+            rate, nbytes = (rates.fp8, read) if fp8 else (rates.bf16, 2 * read)
+            least = max(flops / rate, (nbytes + 2 * written) / rates.copy)
             kernels.append(Kernel(name, ms, f"{launch.step}: {launch.gemm}", least / 1e9))
         else:
             kernels.append(Kernel(name, ms, launch.step, launch.nbytes / rates.copy / 1e9))
     return kernels
 
 
-def listed(
-    step: timing.Workload, shape: Shape, ids: Tensor, ceilings: Ceilings | None, fp8: bool
-) -> list[timing.Row]:
+def listed(step: Workload, shape: Shape, ids: Tensor, ceilings: Ceilings | None, recipe: Recipe) -> list[Row]:
     """Lists a step's kernels in launch order and, given the ceilings, the least time that each could take."""
-    trace = timing.trace(step, ids.device)
+    trace, fp8 = trace_kernels(step, ids.device), narrowest_bits(recipe) == 8
     if ceilings is None:
         return [Kernel(*launch)._asdict() for launch in trace]
     return [k._asdict() for k in name_steps(trace, launches(step), shape, len(ids.unique()), ceilings, fp8)]

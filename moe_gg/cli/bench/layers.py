@@ -1,7 +1,10 @@
-"""The contenders of the layer benchmark: the baseline, the loop and `MoE`, on one set of inputs."""
+"""The benchmark of the layer: the baseline, the loop and `MoE`, on one set of inputs."""
 
-import contextlib
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -9,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moe_gg
-from moe_gg.cli.bench.timing import relative_error
+from moe_gg import reference
+from moe_gg.cli.bench import floors, timing
 from moe_gg.cli.shapes import Shape
+from moe_gg.recipe import PRESETS, Recipe
+from moe_gg.runtime.target import resolve_backend
 from moe_gg.runtime.torch_private import grouped_mm
 
 
@@ -64,11 +70,6 @@ def _route(x: Tensor, w_router: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return ids, logits.float().softmax(-1).to(x.dtype)
 
 
-def _swiglu(h: Tensor) -> Tensor:
-    gate, up = h.chunk(2, -1)
-    return F.silu(gate) * up
-
-
 def _sorted_layer(
     x: Tensor, w_router: Tensor, w_up: Tensor, w_down: Tensor, top_k: int, forced_ids: Tensor | None
 ) -> Tensor:
@@ -77,25 +78,18 @@ def _sorted_layer(
     ids, order = (ids if forced_ids is None else forced_ids).flatten().sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(len(w_up), device=x.device), right=True).int()
     back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
-    h = grouped_mm(x[order // top_k], w_up.mT, offs=ends)
-    y = grouped_mm(_swiglu(h), w_down.mT, offs=ends)
+    gate, up = grouped_mm(x[order // top_k], w_up.mT, offs=ends).chunk(2, -1)
+    y = grouped_mm(F.silu(gate) * up, w_down.mT, offs=ends)
     return (y[back].view(len(x), top_k, -1) * p[..., None]).sum(1)
 
 
 def _looped_layer(inputs: Data, ids: Tensor, p: Tensor) -> Tensor:
     ids = ids if inputs.forced_ids is None else inputs.forced_ids
-    out = torch.zeros_like(inputs.x)
-    for expert, (up, down) in enumerate(zip(inputs.w_up.unbind(), inputs.w_down.unbind(), strict=True)):
-        token, slot = torch.where(ids == expert)
-        y = F.linear(_swiglu(F.linear(inputs.x[token], up)), down)
-        out.index_add_(0, token, y * p[token, slot, None])
-    return out
+    return reference.moe_experts(inputs.x, ids, p, inputs.w_up, inputs.w_down)
 
 
 def loop(inputs: Data) -> Contender:
-    def route() -> tuple[Tensor, Tensor]:
-        return _route(inputs.x, inputs.w_router, inputs.shape.top_k)
-
+    route = partial(_route, inputs.x, inputs.w_router, inputs.shape.top_k)
     return Contender(lambda: _looped_layer(inputs, *route()), lambda: route()[0])
 
 
@@ -106,7 +100,7 @@ def baseline(inputs: Data) -> Contender:
     return Contender(lambda: layer(*inputs.leaves, top_k, inputs.forced_ids), loop(inputs).router_ids)
 
 
-def ours(inputs: Data, recipe: str = "bf16", backend: str = "auto") -> Contender:
+def ours(inputs: Data, recipe: Recipe | str = "bf16", backend: str = "auto") -> Contender:
     x = inputs.x
     routing = moe_gg.RoutingConfig(renormalize=True)  # as the peers do, with top_k=1 too
     layer = moe_gg.MoE(
@@ -114,14 +108,10 @@ def ours(inputs: Data, recipe: str = "bf16", backend: str = "auto") -> Contender
     )
     layer.router.weight = inputs.w_router
     layer.experts.gate_up_proj, layer.experts.down_proj = inputs.w_up, inputs.w_down
-
-    def router_ids() -> Tensor:
-        return layer.router.forward(x)[0]  # past the hook below
-
     if inputs.forced_ids is not None:
-        forced_ids = inputs.forced_ids.to(router_ids().dtype)
+        forced_ids = inputs.forced_ids.to(layer.router(x)[0].dtype)
         layer.router.register_forward_hook(lambda module, args, routed: (forced_ids, routed[1]))
-    return Contender(lambda: layer(x), router_ids, layer)
+    return Contender(lambda: layer(x), lambda: layer.router.forward(x)[0], layer)  # `forward` skips the hook
 
 
 def step(contender: Contender, inputs: Data) -> tuple[Tensor, ...]:
@@ -130,28 +120,47 @@ def step(contender: Contender, inputs: Data) -> tuple[Tensor, ...]:
     return out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.dout)
 
 
-def accumulate(contender: Contender, inputs: Data, micro_batches: int) -> None:
-    """Runs one optimizer step's forwards and backwards, which sum into the weights' `.grad`."""
-    with (
-        moe_gg.reuse_weight_casts(contender.module)
-        if contender.module is not None
-        else contextlib.nullcontext()
-    ):
-        for _ in range(micro_batches):
-            contender.forward().backward(inputs.dout)
+def accumulate(contender: Contender, inputs: Data, count: int, in_place: bool = False) -> list[Tensor]:
+    """Runs `count` steps, and returns the last one's results, but with the weights' gradients summed."""
+    module = contender.module
+    with nullcontext() if module is None else moe_gg.reuse_weight_casts(module, accumulate=in_place):
+        for _ in range(count):
             inputs.x.grad = None
+            out = contender.forward()
+            out.backward(inputs.dout)
+    results = [out.detach()]
     for leaf in inputs.leaves:
+        results.append(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
         leaf.grad = None
+    return results
 
 
-def errors(result: tuple[Tensor, ...], contender: Contender, inputs: Data) -> dict[str, float]:
+def errors(contender: Contender, inputs: Data, result: Sequence[Tensor]) -> timing.Errors:
     """Compares a step with the loop, which is given the contender's expert ids, as near ties may flip."""
     ids = contender.router_ids().long()
+    p = F.linear(inputs.x, inputs.w_router).gather(1, ids).float().softmax(-1).to(inputs.x.dtype)
+    want = step(Contender(lambda: _looped_layer(inputs, ids, p), lambda: ids), inputs)
+    return timing.relative_errors(("out", "dx", "dw_router", "dw_up", "dw_down"), result, want)
 
-    def forward() -> Tensor:
-        p = F.linear(inputs.x, inputs.w_router).gather(1, ids).float().softmax(-1)
-        return _looped_layer(inputs, ids, p.to(inputs.x.dtype))
 
-    want = step(Contender(forward, lambda: ids), inputs)
-    names = "out", "dx", "dw_router", "dw_up", "dw_down"
-    return dict(zip(names, map(relative_error, result, want), strict=True))
+def rows(inputs: Data, args: argparse.Namespace, ceilings: timing.Ceilings | None) -> Iterator[timing.Row]:
+    """Checks each contender and, unless it fails, measures its memory and its time per micro-batch."""
+    device, count = inputs.x.device, args.accumulate
+    peers: dict[str, Callable[[Data], Contender]] = {"baseline": baseline, "loop": loop}
+    entries = [(name, make, PRESETS["bf16"]) for name, make in peers.items() if name in args.against]
+    for recipe, backend in product(args.recipe, args.backend):
+        name = f"{recipe.name} {resolve_backend(backend, inputs.x)}"
+        entries.append((name, partial(ours, recipe=recipe, backend=backend), recipe))
+    for name, make, recipe in entries:
+        contender = make(inputs)
+        once = partial(step, contender, inputs)
+        row = {"contender": name} | timing.check(once, partial(errors, contender, inputs), device, recipe)
+        if "failed" not in row:
+            timed = once if count == 1 else partial(accumulate, contender, inputs, count)
+            row |= timing.gpu_memory(contender.forward, timed) if inputs.x.is_cuda else {}
+            ms = timing.median_ms(timed, device, args.seconds, calls=max(4, 8 // count)) / count
+            row |= {"ms": ms, "tflops": inputs.shape.flops / ms / 1e9}
+            if args.kernels and name != "loop":
+                ids = contender.router_ids() if inputs.forced_ids is None else inputs.forced_ids
+                row["kernels"] = floors.listed(once, inputs.shape, ids, ceilings, recipe)
+        yield row

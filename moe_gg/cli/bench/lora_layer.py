@@ -14,7 +14,6 @@ import moe_gg
 from moe_gg import reference
 from moe_gg.cli.bench import floors, layers, timing
 from moe_gg.cli.bench.timing import Row
-from moe_gg.cli.shapes import Shape
 from moe_gg.layers.checks import Weight
 from moe_gg.recipe import Recipe
 
@@ -25,7 +24,6 @@ _RESULTS = ("out", "dx", "dp", "da_up", "db_up", "da_down", "db_down")
 class Case(NamedTuple):
     """The router is left out: its ids and weights are given, and the weights take a gradient."""
 
-    shape: Shape
     x: Tensor
     ids: Tensor
     p: Tensor
@@ -52,35 +50,28 @@ def _factors(weight: Tensor, rank: int) -> list[Tensor]:
     return [a.requires_grad_(), b.permute(2, 0, 1).requires_grad_()]
 
 
-def make_case(shape: Shape, device: torch.device, routing: str, rank: int) -> Case:
-    data = layers.make_inputs(shape, device, routing)
-    scores, ids = torch.randn(shape.tokens, shape.experts, device=device).topk(shape.top_k)
+def _case(data: layers.Data, rank: int) -> Case:
+    tokens, _, _, experts, top_k = data.shape
+    scores, ids = torch.randn(tokens, experts, device=data.x.device).topk(top_k)
     ids = ids if data.forced_ids is None else data.forced_ids
     p, weights = scores.softmax(-1).to(data.x.dtype), (data.w_up.detach(), data.w_down.detach())
     factors = [factor for weight in weights for factor in _factors(weight, rank)]
-    return Case(shape, data.x, ids, p.requires_grad_(), data.dout, weights, factors)
+    return Case(data.x, ids, p.requires_grad_(), data.dout, weights, factors)
 
 
-def _loop_results(case: Case) -> tuple[Tensor, ...]:
-    """Runs the reference in fp32, on the values that the weights hold."""
+def _errors(case: Case, result: Sequence[Tensor]) -> timing.Errors:
+    """Compares a step with the reference, which runs in fp32 on the values that the weights hold."""
     weights = [w.float() if isinstance(w, Tensor) else w.dequantize() for w in case.weights]
     exact = case._replace(x=case.x.float(), p=case.p.float(), dout=case.dout.float(), weights=weights)
-    return exact.step(reference.moe_experts)
+    return timing.relative_errors(_RESULTS, result, exact.step(reference.moe_experts))
 
 
-def _measure(case: Case, experts: Callable[..., Tensor], allowed: float, seconds: float) -> Row:
+def _measure(case: Case, experts: Callable[..., Tensor], recipe: Recipe, seconds: float) -> Row:
     step, device = partial(case.step, experts), case.x.device
-    result, first_call_s = timing.first_call(step, device)
-    errors = map(timing.relative_error, result, _loop_results(case))
-    row = {"first_call_s": first_call_s, **timing.judge(dict(zip(_RESULTS, errors, strict=False)), allowed)}
-    del result
+    row = timing.check(step, partial(_errors, case), device, recipe)
     if "failed" in row:
         return row
-    if case.x.is_cuda:
-        row |= {
-            "saved_mib": timing.saved_mib(partial(case.forward, experts)),
-            "peak_mib": timing.peak_mib(step),
-        }
+    row |= timing.gpu_memory(partial(case.forward, experts), step) if case.x.is_cuda else {}
     return row | {"ms": timing.median_ms(step, device, seconds)}
 
 
@@ -94,19 +85,18 @@ def _stored(weight: Weight, format: str) -> Weight:
     return replace(q, global_scale=q.global_scale[:, None].repeat(1, q.shape[1]))
 
 
-def rows(case: Case, args: argparse.Namespace, ceilings: timing.Ceilings | None) -> Iterator[Row]:
+def rows(inputs: layers.Data, args: argparse.Namespace, ceilings: timing.Ceilings | None) -> Iterator[Row]:
     """Times the frozen layer and then the same with LoRA, for each format of experts, recipe and backend."""
+    case = _case(inputs, args.lora)
     bf16_ms: dict[tuple[str, str], float] = {}  # by what is trained and the backend
     for format in sorted(args.experts, key=lambda name: name != "bf16"):
         stored = [_stored(w, format) for w in case.weights]
-        for source, backend in product(args.recipe, args.backend):
-            recipe, frozen_ms = Recipe.load(source), None
-            experts = partial(moe_gg.moe_experts, recipe=recipe, backend=backend)
-            bits = timing.narrowest_bits(recipe)
+        for recipe, backend in product(args.recipe, args.backend):
+            experts, frozen_ms = partial(moe_gg.moe_experts, recipe=recipe, backend=backend), None
             for kind, factors in ("frozen", ()), ("LoRA", case.factors):
                 each = case._replace(weights=stored, factors=factors)
                 row = {"contender": f"{kind}, {format}, {recipe.name} {backend}", "experts_format": format}
-                row |= _measure(each, experts, timing.ALLOWED_ERROR[bits], args.seconds)
+                row |= _measure(each, experts, recipe, args.seconds)
                 if ms := row.get("ms"):
                     if format == recipe.name == "bf16":
                         bf16_ms[kind, backend] = ms
@@ -114,5 +104,5 @@ def rows(case: Case, args: argparse.Namespace, ceilings: timing.Ceilings | None)
                     row["over_bf16"] = ms / bf16_ms[kind, backend] if (kind, backend) in bf16_ms else None
                     if args.kernels:
                         step = partial(each.step, experts)
-                        row["kernels"] = floors.listed(step, case.shape, case.ids, ceilings, bits == 8)
+                        row["kernels"] = floors.listed(step, inputs.shape, case.ids, ceilings, recipe)
                 yield row

@@ -1,25 +1,28 @@
 """The benchmark of a whole LoRA step: a well-known model's shape under peft, with random weights."""
 
+import argparse
 import copy
 import gc
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 import moe_gg
 from moe_gg.cli.bench import models
+from moe_gg.cli.bench.timing import Row
 from moe_gg.recipe import Recipe
 
-Row = dict[str, Any]
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
 
-SEQUENCE = 2048  # tokens at most
+SEQUENCE = 2048  # the most tokens in a sequence
 
 
-def build(name: str, device: torch.device, experts: str, layers: int | None, head: bool) -> Any:
+def build(name: str, device: torch.device, experts: str, layers: int | None, head: bool) -> "PreTrainedModel":
     """Every layer gets a copy of the same random experts, so that only one stack is ever held in bf16."""
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -44,62 +47,45 @@ def build(name: str, device: torch.device, experts: str, layers: int | None, hea
     return model
 
 
-def _with_lora(model: Any, rank: int, device: torch.device) -> Any:
+def _with_lora(model: "PreTrainedModel", rank: int, device: torch.device) -> "PeftModel":
     from peft import LoraConfig, get_peft_model
 
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
-    with device:  # peft would draw the factors on the host
+    with device:  # peft would draw the LoRA factors on the host
         return get_peft_model(model, LoraConfig(r=rank, target_modules=attention, target_parameters=stacks))
 
 
-def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, head: bool) -> Tensor:
-    loss = models.backward(model, ids, head)
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss
-
-
-def _measure(model: Any, optimizer: torch.optim.Optimizer, tokens: int, args: Any) -> Row:
-    def fault() -> str | None:
-        trained = all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
-        return None if trained else "a step has left some of the factors at zero"
-
-    step = partial(_step, model, optimizer, models.random_ids(model, tokens, SEQUENCE), args.head)
-    return models.measure(step, fault, model.device, tokens, 4, args)
-
-
 def _contender_rows(
-    args: Any, device: torch.device, experts: str, ours: tuple[str, str] | None
+    args: argparse.Namespace, device: torch.device, experts: str, recipe: Recipe | None, backend: str
 ) -> Iterator[Row]:
-    """A row for each token count. `ours` is a recipe and a backend, or None for stock peft."""
+    """Yields a row for each token count. Without a recipe, the model is left to stock peft."""
     model, name = build(args.model, device, experts, args.layers, args.head), "baseline"
-    if ours is not None:
-        moe_gg.swap(model, ours[0], backend=ours[1])
-        name = f"{experts}, {Recipe.load(ours[0]).name} {ours[1]}" + ", compiled" * args.compile
+    if recipe is not None:
+        moe_gg.swap(model, recipe, backend=backend)
+        name = f"{experts}, {recipe.name} {backend}" + ", compiled" * args.compile
     layers, model = model.base_model.layers, _with_lora(model, args.lora, device).train()
-    for layer in layers if args.compile and ours is not None else ():
+    for layer in layers if args.compile and recipe is not None else ():
         layer.compile(fullgraph=True, dynamic=False)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+
+    def fault() -> str | None:
+        trained = all(p.any() for key, p in model.named_parameters() if "lora_B" in key)
+        return None if trained else "a step has left some of the LoRA factors at zero"
+
+    case = {"model": args.model, "rank": args.lora, "head": args.head, "layers": len(layers)}
     for tokens in args.tokens or [SEQUENCE]:
-        row = {"contender": name, "experts_format": experts, "layers": len(layers), "tokens": tokens}
-        row |= _measure(model, optimizer, tokens, args)
-        optimizer.zero_grad()  # of a step that ran out of memory
-        yield row
+        backward = partial(models.backward, model, models.random_ids(model, tokens, SEQUENCE), args.head)
+        row = models.measure(backward, optimizer, fault, tokens, 4, args)
+        yield case | {"contender": name, "experts_format": experts, "tokens": tokens} | row
 
 
-def rows(args: Any, device: torch.device) -> Iterator[Row]:
-    """The baseline is stock peft, on transformers' `grouped_mm` experts in bf16."""
-    ours = [(experts, tuple(rest)) for experts, *rest in product(args.experts, args.recipe, args.backend)]
-    baseline_ms = {}
-    for experts, options in [("bf16", None)] * ("baseline" in args.against) + ours:  # type: ignore[operator]
-        for row in _contender_rows(args, device, experts, options):
-            if "ms" in row and options is None:
-                baseline_ms[row["tokens"]] = row["ms"]
-            if "ms" in row and row["tokens"] in baseline_ms:
-                row["ratio"] = baseline_ms[row["tokens"]] / row["ms"]
-            yield {"model": args.model, "rank": args.lora, "head": args.head} | row
+def rows(args: argparse.Namespace, device: torch.device) -> Iterator[Row]:
+    """Times the baseline, which is stock peft on transformers' `grouped_mm` experts in bf16, then ours."""
+    baseline = [("bf16", None, "auto")] if "baseline" in args.against else []
+    for experts, recipe, backend in *baseline, *product(args.experts, args.recipe, args.backend):
+        yield from _contender_rows(args, device, experts, recipe, backend)
         torch.compiler.reset()
         gc.collect()  # the next model needs this one's memory

@@ -1,5 +1,7 @@
 """The operator benchmarks: each operator beside what one would use without it."""
 
+import argparse
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,6 +12,7 @@ from torch import Tensor
 
 import moe_gg
 from moe_gg import reference
+from moe_gg.cli.arguments import backend_on
 from moe_gg.cli.bench import timing
 from moe_gg.cli.bench.timing import Row
 from moe_gg.cli.shapes import SHAPES, Shape
@@ -32,12 +35,6 @@ class Case(NamedTuple):
 
 def _normal(device: torch.device, *size: int) -> Tensor:
     return torch.randn(size, device=device, dtype=torch.bfloat16)
-
-
-def _copy(device: torch.device, nbytes: int) -> timing.Workload:
-    """Returns a copy to time, whose reads and writes together move `nbytes`."""
-    source = torch.ones(nbytes // 8, device=device)
-    return partial(torch.empty_like(source).copy_, source)
 
 
 def _up_projection(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -96,7 +93,7 @@ def jagged(shape: None, device: torch.device, backend: str) -> Case:
         lambda: [moe_gg.batched_dense_vec_jagged_2d_mul(v, a, offsets, backend=backend)],
         lambda: [reference.batched_dense_vec_jagged_2d_mul(v, a, offsets)],
         "its values at copy speed",
-        _copy(device, a.nbytes),
+        timing.copy(device, a.nbytes),
     )
 
 
@@ -107,7 +104,7 @@ def mxfp8_cast(shape: None, device: torch.device, backend: str) -> Case:
         partial(moe_gg.quantize_both, x, "mxfp8", backend=backend),
         lambda: [moe_gg.quantize(x, "mxfp8", axis=axis, backend="torch") for axis in (-1, 0)],
         "two casts at copy speed",
-        _copy(device, 6 * x.numel()),
+        timing.copy(device, 6 * x.numel()),
     )
 
 
@@ -153,9 +150,8 @@ def _decoded(results: Sequence[Weight]) -> list[Tensor]:
 
 
 def measure(case: Case, device: torch.device, seconds: float) -> Row:
-    pairs = zip(_decoded(case.ours()), _decoded(case.want()), strict=True)
-    row = timing.judge({f"result {i}": timing.relative_error(*pair) for i, pair in enumerate(pairs)}, 0.01)
-    del pairs
+    names = (f"result {index}" for index in itertools.count())
+    row = timing.judge(timing.relative_errors(names, _decoded(case.ours()), _decoded(case.want())), 0.01)
     if "failed" in row:
         return row
     ms, peer_ms = (timing.median_ms(call, device, seconds) for call in (case.ours, case.peer))
@@ -163,15 +159,16 @@ def measure(case: Case, device: torch.device, seconds: float) -> Row:
     return row | rates | {"against": case.peer_name, "against_ms": peer_ms}
 
 
-def rows(name: str, shapes: list[Shape], device: torch.device, backend: str, seconds: float) -> Iterator[Row]:
-    make, usual = OPERATORS[name]
-    for shape in (shapes or usual) if usual else [None]:
-        torch.manual_seed(0)
-        case = make(shape, device, backend)
-        label = {"contender": f"{name} {backend}", "shape": shape and str(shape)}
-        yield label | measure(case, device, seconds)
-        if case.replay and device.type == "cuda" and backend == "triton":
-            peer_name = f"{case.peer_name}, both from CUDA graphs"
-            case = case._replace(ours=_captured(case.ours), peer=_captured(case.peer), peer_name=peer_name)
-            yield label | measure(case, device, seconds)
-        del case  # before the next shape's tensors are made
+def rows(shapes: list[Shape], args: argparse.Namespace, device: torch.device) -> Iterator[Row]:
+    for name, asked in itertools.product(args.operators or OPERATORS, args.backend):
+        (make, usual), backend = OPERATORS[name], backend_on(device, asked)
+        for shape in (shapes or usual) if usual else [None]:
+            torch.manual_seed(0)
+            case = make(shape, device, backend)
+            label = {"contender": f"{name} {backend}", "shape": shape and str(shape)}
+            yield label | measure(case, device, args.seconds)
+            if case.replay and device.type == "cuda" and backend == "triton":
+                peer = f"{case.peer_name}, both from CUDA graphs"
+                case = case._replace(ours=_captured(case.ours), peer=_captured(case.peer), peer_name=peer)
+                yield label | measure(case, device, args.seconds)
+            del case  # before the next shape's tensors are made
