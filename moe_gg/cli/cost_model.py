@@ -1,5 +1,6 @@
 """A training step's time from FLOPs and bytes alone. Times are in microseconds."""
 
+import bisect
 from collections.abc import Callable
 from functools import cache
 from math import comb
@@ -26,7 +27,7 @@ class Gpu(NamedTuple):
     byte_efficiency: float = 0.92
 
     def emulates(self, gemm: Product) -> bool:
-        """Whether the operands must be decoded to bf16 before they are multiplied."""
+        """Returns whether the operands must be decoded to bf16 before they are multiplied."""
         how = route(gemm.left.format, gemm.right.format, capability=100)
         return not {Route.FP8: self.fp8, Route.BLOCK_SCALED: self.fp4}.get(how)
 
@@ -92,7 +93,7 @@ def moe_gemms(shape: Shape, active: int) -> dict[str, tuple[float, float, float]
 
 
 def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **repeats: int) -> Times:
-    """The three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands.
+    """Times the three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands.
 
     `repeats` names the operand that is gathered from tokens: its cast reads a token once for so many rows.
     """
@@ -122,21 +123,16 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
 
 @cache
 def remote_ranks(experts: int, top_k: int, ranks: int) -> float:
-    """How many other ranks hold one of a token's experts, on average under uniform routing."""
+    """Counts the other ranks that hold one of a token's experts, on average under uniform routing."""
     return (ranks - 1) * (1 - comb(experts - experts // ranks, top_k) / comb(experts, top_k))
-
-
-def tokens_per_expert(shape: Shape | Dense, ranks: int = 1) -> float:
-    return shape.tokens if isinstance(shape, Dense) else shape.rows * ranks / shape.experts
 
 
 def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> Times:
     """Predicts forward plus backward on one GPU. `per_expert` rescales to that many tokens an expert."""
-    per_expert = per_expert or tokens_per_expert(shape, setup.ranks)
     if isinstance(shape, Dense):
-        return _linear(setup, recipe, per_expert, shape.dim, shape.out_dim, 1)
+        return _linear(setup, recipe, per_expert or shape.tokens, shape.dim, shape.out_dim, 1)
     groups = shape.experts // setup.ranks
-    rows = per_expert * groups
+    rows = per_expert * groups if per_expert else shape.rows
     tokens = rows / shape.top_k
     up = _linear(setup, recipe, rows, shape.dim, 2 * shape.hidden_dim, groups, x=shape.top_k)
     down = _linear(setup, recipe, rows, shape.hidden_dim, shape.dim, groups, dy=shape.top_k)
@@ -158,8 +154,4 @@ def break_even(curve: Callable[[int], float]) -> int | None:
         return None
     while high > 1 and curve(high // 2) > 1:
         high //= 2
-    low = high // 2
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if curve(middle) > 1 else (middle, high)
-    return high
+    return bisect.bisect_left(range(high), True, lo=high // 2 + 1, key=lambda tokens: curve(tokens) > 1)

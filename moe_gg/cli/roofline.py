@@ -1,14 +1,14 @@
 """Predict from FLOPs and bytes when a low-precision recipe beats bf16. Needs no GPU."""
 
 import argparse
-import importlib.util
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from moe_gg.cli import cost_model as model
-from moe_gg.cli.arguments import Gather, check_writable
+from moe_gg.cli.arguments import Gather, check_installed, check_writable
 from moe_gg.cli.cost_model import GPUS, Dense, Setup
 from moe_gg.cli.shapes import LARGEST, SHAPE_HELP, SHAPES, Shape, parse_shape
 from moe_gg.recipe import OPERANDS, PRESETS, Recipe
@@ -34,13 +34,7 @@ def _parse_shape(text: str) -> Shape | Dense:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shape", nargs="?", default=SHAPES["qwen3"], type=_parse_shape, help=f"{SHAPE_HELP}; dense: M,K,N")
-    add(
-        "--recipe",
-        nargs="+",
-        action=Gather,
-        default=list(PRESETS),
-        help="preset names or TOML files (default: all presets)",
-    )
+    add("--recipe", nargs="+", action="extend", help="preset names or TOML files (default: all presets)")
     add("--gpu", type=str.upper, default="H100", choices=list(GPUS))
     for name in "bf16", "fp8", "fp4":
         add(f"--{name}", type=float, metavar="TFLOPS", help=f"peak {name} rate, in place of the GPU's")
@@ -97,8 +91,7 @@ def _check_plot(path: Path, recipes: list[Recipe]) -> None:
         raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {path}")
     if not any(map(_casts, recipes)):
         raise ValueError("--plot needs a recipe that casts something")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("--plot needs matplotlib: pip install 'moe-gg[plots]'")
+    check_installed("--plot", "matplotlib", "plots")
 
 
 def _plot(curves: list[_Curve], title: str, path: Path) -> None:
@@ -122,7 +115,7 @@ def _plot(curves: list[_Curve], title: str, path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    setups, recipes, shape = _setups(args), [Recipe.load(recipe) for recipe in args.recipe], args.shape
+    setups, recipes, shape = _setups(args), list(map(Recipe.load, args.recipe or PRESETS)), args.shape
     if args.plot:
         _check_plot(args.plot, recipes)
     gpu = setups[0].gpu
@@ -132,16 +125,13 @@ def run(args: argparse.Namespace) -> int:
     print("bf16 {:g}, fp8 {:g}, fp4 {:g} TFLOP/s; {:g} TB/s; efficiency {:g} and {:g}".format(*gpu))
     rows: list[list[str]] = []
     curves: list[_Curve] = []
-    for setup in setups:
-        for recipe in recipes:
-            label, times = _label(recipe, setup), model.predict(setup, recipe, shape)
-            curve = partial(model.speed_up, setup, recipe, shape)
-            cells = [f"{us:.2f}" for us in (*times, sum(times))]
-            rows.append([label, *cells, f"{curve(None):.3f}", str(model.break_even(curve) or "never")])
-            if _casts(recipe):
-                curves.append((label, curve))
-            else:
-                rows[-1][-1] = "-"
+    for setup, recipe in product(setups, recipes):
+        label, times = _label(recipe, setup), model.predict(setup, recipe, shape)
+        curve = partial(model.speed_up, setup, recipe, shape)
+        pays_from = str(model.break_even(curve) or "never") if _casts(recipe) else "-"
+        rows.append([label, *(f"{us:.2f}" for us in (*times, sum(times))), f"{curve(None):.3f}", pays_from])
+        if _casts(recipe):
+            curves.append((label, curve))
     _print_table(["", "GEMMs", "casts", "combine", "all-to-all", "total", "speed-up", "pays from"], rows)
     if curves:
         counts = [4**power for power in range(2, 9)]
