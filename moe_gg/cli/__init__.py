@@ -10,14 +10,8 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Parser
 
-_COMMANDS = {
-    "train": "train.command",
-    "check": "check.command",
-    "sample": "sample",
-    "parity": "parity",
-    "bench": "bench.command",
-    "roofline": "roofline",
-}
+_MODULES = "train.command", "check.command", "sample", "parity", "bench.command", "roofline"
+_COMMANDS = {module.removesuffix(".command"): module for module in _MODULES}
 
 
 def _cause(error: Exception) -> str | None:

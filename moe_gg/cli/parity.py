@@ -1,16 +1,18 @@
 """Compare the fused layer with the looped reference, in a short training run or in your own model."""
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from tqdm import trange
 
 from moe_gg.cli import parity_model
+from moe_gg.cli.arguments import device_from
 from moe_gg.cli.text_files import read_text
-from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
+from moe_gg.cli.train.config import Config, add_run_arguments, config_from
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.trainer import Trainer, check_finite
 from moe_gg.integrations.parity.bounds import MARGIN, Deviation, expected_noise
@@ -22,20 +24,12 @@ from moe_gg.recipe import PRESETS
 _STEPS = 20
 
 
-@dataclass(frozen=True)
-class Parity:
+class Parity(NamedTuple):
     losses: list[tuple[float, float]]  # A step's loss with the layer and with the reference.
     gradients: dict[str, Deviation]
     noise: float
-
-    @property
-    def gradient_bound(self) -> float:
-        return MARGIN * self.noise
-
-    @property
-    def loss_bound(self) -> float:
-        """Even exact runs drift apart once a top-k choice flips, hence the constant."""
-        return 0.005 + 0.05 * self.noise
+    gradient_bound: float
+    loss_bound: float
 
     @property
     def loss_error(self) -> float:
@@ -61,7 +55,9 @@ def check(config: Config, corpus: Corpus, device: torch.device, backend: str) ->
     windows = windows.to(device)
     gradients, _ = Reference(ours.model, lambda model: model(windows) / windows[:, 1:].numel()).whole(None)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return Parity(losses, gradients, expected_noise(config.precision, dtype).gradient)
+    noise = expected_noise(config.precision, dtype).gradient
+    # Even exact runs drift apart once a top-k choice flips, hence the constant in the loss's bound.
+    return Parity(losses, gradients, noise, gradient_bound=MARGIN * noise, loss_bound=0.005 + 0.05 * noise)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

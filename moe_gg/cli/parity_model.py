@@ -1,7 +1,6 @@
 """`moe-gg parity --model`: what each recipe does to a pretrained model, on one sequence of text."""
 
 import argparse
-import importlib.util
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -10,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_gg.cli.arguments import check_seed, check_writable
+from moe_gg.cli.arguments import check_installed, check_seed, check_writable, device_from
 from moe_gg.cli.text_files import read_text
 from moe_gg.cli.tokens import check_vocabulary, tokenize
-from moe_gg.cli.train.config import device_from
 from moe_gg.integrations.checkpoints.loading import from_pretrained
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.parity.experts import find_experts, on_reference, with_recipe
@@ -63,9 +61,8 @@ def predict(model: nn.Module, tokens: Tensor) -> Prediction:
 def drift(ours: Prediction, reference: Prediction) -> Drift:
     kl = (reference.log_probs.exp() * (reference.log_probs - ours.log_probs)).sum(-1).clamp(min=0)
     kept = (ours.expert_ids[..., None] == reference.expert_ids[..., None, :]).any(-1)
-    return Drift(
-        ours.loss - reference.loss, kl.median().item(), kl.mean().item(), (~kept).float().mean().item()
-    )
+    rerouted = (~kept).float().mean().item()
+    return Drift(ours.loss - reference.loss, kl.median().item(), kl.mean().item(), rerouted)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -78,9 +75,8 @@ def _check(args: argparse.Namespace) -> None:
     Request.load(args.experts)
     if args.plot is not None:
         check_writable("--plot", args.plot)
-    for flag, module, extra in ("model", "transformers", "transformers"), ("plot", "matplotlib", "plots"):
-        if getattr(args, flag) is not None and importlib.util.find_spec(module) is None:
-            raise ImportError(f"--{flag} needs {module}: pip install 'moe-gg[{extra}]'")
+        check_installed("--plot", "matplotlib", "plots")
+    check_installed("--model", "transformers", "transformers")
 
 
 def _tokens(args: argparse.Namespace) -> Tensor:

@@ -8,21 +8,20 @@ from pathlib import Path
 
 import torch
 
-from moe_gg.cli.arguments import check_seed
+from moe_gg.cli.arguments import add_device_arguments, check_seed, device_from
 from moe_gg.cli.train import checkpoint
-from moe_gg.cli.train.config import Config, add_device_arguments, device_from
+from moe_gg.cli.train.config import Config
 from moe_gg.cli.train.model import ByteModel
 from moe_gg.cli.train.settings import config_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a run's folder, or a step-N in it")
-    parser.add_argument("--prompt", default="\n", help="the text to continue (default: a line break)")
-    parser.add_argument("--length", type=int, default=400, help="bytes to add (default: 400)")
-    parser.add_argument(
-        "--temperature", type=float, default=0.8, help="0 takes the likeliest byte (default: 0.8)"
-    )
-    parser.add_argument("--seed", type=int, default=0)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="RUN", help="a run's folder, or a step-N in it")
+    add("--prompt", default="\n", help="the text to continue (default: a line break)")
+    add("--length", type=int, default=400, help="bytes to add (default: 400)")
+    add("--temperature", type=float, default=0.8, help="0 takes the likeliest byte (default: 0.8)")
+    add("--seed", type=int, default=0)
     add_device_arguments(parser)
 
 

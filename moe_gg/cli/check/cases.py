@@ -112,7 +112,7 @@ def _layers(case: Case, device: torch.device, backend: str) -> tuple[_Function, 
 def _experts(
     case: Case, inputs: Tensors, ids: Tensor, device: torch.device, backend: str
 ) -> tuple[_Function, _Function]:
-    """Weights that the case packs are taken out of `inputs`: they have no gradient."""
+    """Returns ours and the reference. Packed weights have no gradient, so they are taken out of `inputs`."""
     packed = {
         name: quantize(inputs.pop(name).to(device), case.packed, backend="torch")
         for name in ("w_up", "w_down")

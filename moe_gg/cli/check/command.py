@@ -13,9 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from moe_gg import __version__
-from moe_gg.cli.arguments import Gather
+from moe_gg.cli.arguments import add_device_arguments, device_from
 from moe_gg.cli.check.cases import CASES, worst_result
-from moe_gg.cli.train.config import add_device_arguments, device_from
 from moe_gg.integrations.parity.bounds import Deviation
 from moe_gg.layers.explain import explain
 from moe_gg.runtime import triton_private
@@ -25,22 +24,14 @@ _Result = Callable[[], tuple[Deviation, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        action=Gather,
-        type=str.lower,
-        choices=CASES,
-        default=list(CASES),
-        metavar="CASE",
-        help=f"some of {', '.join(CASES)}",
-    )
+    add, usage = parser.add_argument, f"some of {', '.join(CASES)}"
+    add("--only", nargs="+", action="extend", type=str.lower, choices=CASES, metavar="CASE", help=usage)
     add_device_arguments(parser)
-    parser.add_argument("--jobs", type=int, help=f"processes (default: up to {_JOBS} on a GPU, else 1)")
+    add("--jobs", type=int, help=f"processes (default: up to {_JOBS} on a GPU, else 1)")
 
 
 def run(args: argparse.Namespace) -> int:
-    device, names, start = device_from(args), list(dict.fromkeys(args.only)), time.perf_counter()
+    device, names, start = device_from(args), list(dict.fromkeys(args.only or CASES)), time.perf_counter()
     if args.jobs is not None and args.jobs < 1:
         raise ValueError(f"--jobs must be at least 1, got {args.jobs}")
     jobs = args.jobs or (min(_JOBS, os.cpu_count() or 1) if device.type == "cuda" else 1)

@@ -1,6 +1,7 @@
 """Sharded checkpoints, each a folder `step-N` that gets that name only once it is whole."""
 
 import contextlib
+import functools
 import re
 import shutil
 import warnings
@@ -40,7 +41,7 @@ def discard(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _explained(action: str, path: Path, remedy: str) -> Iterator[None]:
+def _explained(action: str, remedy: str, path: Path) -> Iterator[None]:
     """A failure in the block, on any rank, stops every rank with its cause."""
     with ranks.together(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # One process is intended.
@@ -51,12 +52,8 @@ def _explained(action: str, path: Path, remedy: str) -> Iterator[None]:
             raise ValueError(f"could not {action} the checkpoint {path}: {cause}; {remedy}") from error
 
 
-def _loading(path: Path) -> contextlib.AbstractContextManager[None]:
-    return _explained("load", path, TO_RESUME)
-
-
-def _saving(path: Path) -> contextlib.AbstractContextManager[None]:
-    return _explained("save", path, "earlier checkpoints are kept")
+_loading = functools.partial(_explained, "load", TO_RESUME)
+_saving = functools.partial(_explained, "save", "earlier checkpoints are kept")
 
 
 def save(folder: Path, state: dict[str, object], record: Record) -> Path:

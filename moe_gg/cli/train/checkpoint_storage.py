@@ -16,13 +16,11 @@ from moe_gg.runtime.torch_private import INDEX_PARTS
 
 INDEX = ".metadata"
 SHARD = re.compile(r"__\d+_\d+\.distcp")
+# No BytesStorageMetadata: torch would unpickle such an entry freely.
+_METADATA = "ChunkStorageMetadata Metadata MetadataIndex StorageMeta TensorProperties TensorStorageMetadata"
 _PARTS_OF_AN_INDEX = {
-    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    # No BytesStorageMetadata: torch would unpickle such an entry freely.
-    "torch.distributed.checkpoint.metadata": set(
-        ["ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta"]
-        + ["TensorProperties", "TensorStorageMetadata"]
-    ),
+    "torch": ["Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))],
+    "torch.distributed.checkpoint.metadata": _METADATA.split(),
 }
 
 

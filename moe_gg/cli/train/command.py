@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from moe_gg.cli.arguments import device_from
 from moe_gg.cli.text_files import read_text
 from moe_gg.cli.train import checkpoint, ranks
-from moe_gg.cli.train.config import Config, add_run_arguments, config_from, device_from
+from moe_gg.cli.train.config import Config, add_run_arguments, config_from
 from moe_gg.cli.train.corpus import Corpus
 from moe_gg.cli.train.record import Evaluation
 from moe_gg.cli.train.run_folder import RunFolder, holds_run, locked
@@ -24,10 +25,9 @@ _READ_EVERY = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("--out", type=Path, help="the run's folder (default: runs/RECIPE-HASH)")
-    parser.add_argument(
-        "--freeze-experts", action="store_true", default=None, help="leave the routed experts as initialised"
-    )
+    add = parser.add_argument
+    add("--out", type=Path, help="the run's folder (default: runs/RECIPE-HASH)")
+    add("--freeze-experts", action="store_true", default=None, help="leave the routed experts as initialised")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,21 +3,30 @@
 import argparse
 import math
 import typing
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from moe_gg.cli.arguments import add_device_arguments
 from moe_gg.formats import choose
 from moe_gg.layers.router.config import RoutingConfig
 from moe_gg.recipe import PRESETS, Recipe, recipe_from_table, toml_tables
-from moe_gg.runtime.target import BACKENDS, resolve_backend
 
 # Far above any model's sizes, and low enough that a slip of the keyboard is refused at once.
 _MOST = {"layers": 2**10} | dict.fromkeys(
     ("dim", "hidden_dim", "shared_hidden_dim", "num_experts", "batch_size", "sequence_length"), 2**24
 )
+# For each type of field: the types that it accepts, the stored one first, and their name in a message.
+_ACCEPTED: dict[object, tuple[tuple[type, ...], str]] = {
+    float: ((float, int), "a number"),
+    float | None: ((float, int), "a number"),
+    tuple[int, ...]: ((tuple, list), "a list of integers"),
+    bool: ((bool,), "true or false"),
+    int: ((int,), "an integer"),
+    str: ((str,), "a string"),
+}
 
 
 def _check_ranges(config: object, table: str, may_be_zero: tuple[str, ...]) -> None:
@@ -89,11 +98,7 @@ class Config:
         with toml_tables(path) as tables:
             if not tables:
                 raise ValueError("the file is empty; it needs a [precision], [model] or [train] table")
-            return Config.from_tables(tables)
-
-    @staticmethod
-    def from_tables(tables: dict[str, object]) -> "Config":
-        return _override(Config(), tables, "")
+            return override(Config(), tables)
 
     def check_router_learns(self) -> None:
         if self.model.top_k == 1 and self.model.routing.renormalizes_by_default:
@@ -121,7 +126,7 @@ def flattened(table: dict[str, object]) -> dict[str, object]:
     return flat
 
 
-def _override(defaults: _Table, table: dict[str, Any], prefix: str) -> _Table:
+def override(defaults: _Table, table: dict[str, Any], prefix: str = "") -> _Table:
     """Returns `defaults` with a TOML table's values, each checked against its field's type."""
     kinds = typing.get_type_hints(type(defaults))
     changes: dict[str, Any] = {}
@@ -132,102 +137,52 @@ def _override(defaults: _Table, table: dict[str, Any], prefix: str) -> _Table:
         if (kind := kinds[key]) is Recipe:
             changes[key] = recipe_from_table(value)
             continue
-        accepted, wanted = _accepted(kind)
+        accepted, wanted = _ACCEPTED.get(kind, ((dict,), "a table"))
         if type(value) not in accepted or (type(value) is list and any(type(v) is not int for v in value)):
             raise ValueError(f"{prefix}{key} must be {wanted}, got {value!r}")
         if type(value) is int and abs(value) >= 2**64:
             raise ValueError(f"{prefix}{key} is too large: an integer has 64 bits at most")
         if type(value) is dict:
-            changes[key] = _override(getattr(defaults, key), value, f"{prefix}{key}.")
+            changes[key] = override(getattr(defaults, key), value, f"{prefix}{key}.")
         else:
             changes[key] = value.lower() if type(value) is str else accepted[0](value)
     return replace(defaults, **changes)
 
 
-def _accepted(kind: object) -> tuple[tuple[type, ...], str]:
-    """Returns the types that a field accepts, the stored one first, and their name for a message."""
-    if is_dataclass(kind):
-        return (dict,), "a table"
-    if kind in (float, float | None):
-        return (float, int), "a number"
-    if kind == tuple[int, ...]:
-        return (tuple, list), "a list of integers"
-    if kind is bool:
-        return (bool,), "true or false"
-    if kind is int:
-        return (int,), "an integer"
-    return (str,), "a string"
-
-
 def add_run_arguments(parser: argparse.ArgumentParser, **of_recipe: Any) -> None:
     """Adds the arguments that `train` and `parity` share."""
-    parser.add_argument("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
-    parser.add_argument(
-        "--recipe", help="a preset name or TOML file, in place of the config's [precision]", **of_recipe
-    )
-    parser.add_argument(
-        "--data",
-        type=Path,
-        action="append",
-        default=[],
-        help="a UTF-8 file or a folder of them; may be repeated (default: Python's library)",
-    )
-    parser.add_argument("--steps", type=int, help="optimizer steps")
-    parser.add_argument("--seed", type=int, help="seeds the weights, the batches and stochastic rounding")
+    add = parser.add_argument
+    add("config", nargs="?", type=Path, help="a TOML file such as those under recipes/")
+    add("--recipe", help="a preset name or TOML file, in place of the config's [precision]", **of_recipe)
+    data = "a UTF-8 file or a folder of them; may be repeated (default: Python's library)"
+    add("--data", type=Path, action="append", default=[], help=data)
+    add("--steps", type=int, help="optimizer steps")
+    add("--seed", type=int, help="seeds the weights, the batches and stochastic rounding")
     add_device_arguments(parser)
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", default="auto", type=str.lower, choices=BACKENDS)
-    parser.add_argument("--device", type=str.lower, choices=["cpu", "cuda"], help="default: the GPU, if any")
-
-
-def _with_recipe_file(config: Config, path: str, flags: dict[str, Any]) -> Config:
+def _with_recipe_file(config: Config, path: str, flags: dict[str, object]) -> Config:
     """Applies a file's `[precision]` and `bf16_layers`, and refuses any other change that it asks for."""
     with toml_tables(path) as tables:
         if "precision" not in tables:
             raise ValueError(f"there is no [precision] table, only {list(tables)}")
-        asked = _with_flags(_override(config, tables, ""), flags)
+        asked = override(override(config, tables), {"train": flags})
         model = replace(config.model, bf16_layers=config.model.bf16_layers or asked.model.bf16_layers)
         config = replace(config, precision=asked.precision, model=model)
-        used, defaults = (flattened(asdict(other)) for other in (config, Config(asked.precision)))
-        lost = [
-            key for key, value in flattened(asdict(asked)).items() if value not in (used[key], defaults[key])
-        ]
-        if lost:
+        wanted, used, defaults = (flattened(asdict(c)) for c in (asked, config, Config(asked.precision)))
+        if lost := [key for key in wanted if wanted[key] not in (used[key], defaults[key])]:
             raise ValueError(f"--recipe would not apply its {', '.join(lost)}; set that in the config")
     return config
-
-
-def _with_flags(config: Config, flags: dict[str, Any]) -> Config:
-    return replace(config, train=replace(config.train, **flags))
 
 
 def config_from(args: argparse.Namespace) -> Config:
     if str(args.config).lower() in PRESETS and not args.config.is_file():
         raise ValueError(f"{args.config} is a recipe, not a config file; pass --recipe {args.config}")
-    flags = {
-        key: v for key in ("steps", "seed", "freeze_experts") if (v := getattr(args, key, None)) is not None
-    }
-    config = _with_flags(Config.load(args.config) if args.config else Config(), flags)
+    flags = {key: getattr(args, key, None) for key in ("steps", "seed", "freeze_experts")}
+    flags = {key: value for key, value in flags.items() if value is not None}
+    config = override(Config.load(args.config) if args.config else Config(), {"train": flags})
     if args.recipe is None:
         return config
     if args.recipe.lower() not in PRESETS and Path(args.recipe).is_file():
         return _with_recipe_file(config, args.recipe, flags)
     return replace(config, precision=Recipe.load(args.recipe))
-
-
-def device_from(args: argparse.Namespace) -> torch.device:
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda was asked for, but PyTorch finds no GPU")
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    check_backend(args.backend, device)
-    return device
-
-
-def check_backend(backend: str, device: torch.device) -> None:
-    """On the command line, a backend that cannot run is bad input."""
-    try:
-        resolve_backend(backend, torch.empty(0, device=device))
-    except RuntimeError as error:
-        raise ValueError(error) from None

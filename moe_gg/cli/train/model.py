@@ -36,9 +36,8 @@ class Block(nn.Module):
 
     def forward(self, x_BSD: Tensor) -> Tensor:
         normed = self.attention_norm(x_BSD)
-        query, key = _rotate(
-            rearrange(self.query_key(normed), "B S (two H d) -> two B H S d", two=2, H=self.heads)
-        )
+        query_key = rearrange(self.query_key(normed), "B S (two H d) -> two B H S d", two=2, H=self.heads)
+        query, key = _rotate(query_key)
         value = rearrange(self.value(normed), "B S (H d) -> B H S d", H=self.heads)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x_BSD = x_BSD + self.out(rearrange(mixed, "B H S d -> B S (H d)"))
@@ -69,7 +68,7 @@ class ByteModel(nn.Module):
             return self.head(self.norm(self.blocks(x_BSD))).float()
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The summed loss, in nats, of predicting each byte of [B, S + 1] from those before it."""
+        """Returns the summed loss, in nats, of predicting each byte of [B, S + 1] from those before it."""
         windows = windows.long()
         logits = self.logits(windows[:, :-1])
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")

@@ -126,11 +126,9 @@ def _draw(record: Record, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    evaluations = record["evaluations"]
+    held_out = {each["step"]: each["held_out_loss"] for each in record["evaluations"]}
     axes.plot(range(1, len(record["losses"]) + 1), record["losses"], linewidth=0.8, label="training")
-    axes.plot(
-        [e["step"] for e in evaluations], [e["held_out_loss"] for e in evaluations], "o", label="held out"
-    )
+    axes.plot(list(held_out), list(held_out.values()), "o", label="held out")
     axes.set(xlabel="step", ylabel="loss, nats a byte")
     axes.legend()
     figure.savefig(path, format="png", dpi=120)

@@ -3,10 +3,10 @@
 import json
 import re
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from moe_gg.cli.train.config import Config, flattened
+from moe_gg.cli.train.config import Config, flattened, override
 from moe_gg.recipe import Recipe
 
 Settings = dict[str, Any]
@@ -56,7 +56,7 @@ def config_of(settings: Settings) -> Config:
                 for part in path:
                     table = table.setdefault(part, {})
                 table[name] = value
-        return replace(Config.from_tables(tables), precision=Recipe.from_spec(settings["precision"]))
+        return override(Config(Recipe.from_spec(settings["precision"])), tables)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"the run's settings cannot be read by this release: {error}") from error
 

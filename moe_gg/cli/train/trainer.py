@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_gg.cli.arguments import backend_on
 from moe_gg.cli.train import ranks
 from moe_gg.cli.train.config import Config
 from moe_gg.cli.train.corpus import Corpus
@@ -16,7 +16,6 @@ from moe_gg.cli.train.model import ByteModel
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
 from moe_gg.layers.parallel.clipping import clip_grad_norm_
 from moe_gg.layers.router.balancing import set_aux_loss_scale, update_balance
-from moe_gg.runtime.target import resolve_backend
 
 # The first steps of a process compile kernels. They are not timed, and a CUDA graph is captured in the last.
 WARM_STEPS = 3
@@ -32,7 +31,7 @@ def graph_obstacle(device: torch.device, backend: str) -> str | None:
     """Returns a phrase that says why `train.cuda_graph` has no effect here, or None if it has one."""
     if device.type != "cuda":
         return "on a CPU"
-    if (name := resolve_backend(backend, torch.empty(0, device=device))) != "triton":
+    if (name := backend_on(device, backend)) != "triton":
         return f"on the {name} backend, whose GEMMs may read the group sizes on the host"
     return None
 
@@ -65,7 +64,7 @@ class Trainer:
         self._windows = ranks.own_part(corpus.batch(settings.seed, 0, settings.batch_size)).to(device)
         self._loss = torch.zeros((), device=device)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        groups: list[dict[str, Any]] = [
+        groups: list[dict[str, object]] = [
             {"params": [weight for weight in trained if weight.ndim > 1]},
             {"params": [weight for weight in trained if weight.ndim == 1], "weight_decay": 0.0},
         ]
@@ -133,7 +132,7 @@ class Trainer:
         return ranks.summed(total).item() / (len(windows) * settings.sequence_length)
 
     def state(self) -> dict[str, object]:
-        """The live weights, buffers and optimizer moments by name: loading into them restores the run."""
+        """Returns the live weights, buffers and optimizer moments: loading into them restores the run."""
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
         model, optimizer = get_state_dict(self.model, self.optimizer)
