@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-MAX_RANK = (
-    512  # of one update. Several adapters' ranks add up, and peft's "all-linear" doubles gate_up_proj's
-)
+# Of one update. Several adapters' ranks add up, and peft's "all-linear" doubles gate_up_proj's.
+MAX_RANK = 512
 
 
 class LoRA(NamedTuple):

@@ -1,4 +1,6 @@
-"""Functions that kernels of every kind call."""
+"""What kernels of every kind share: functions that they call, and the sizes of a GEMM's tiles."""
+
+from dataclasses import dataclass
 
 import torch
 
@@ -7,6 +9,18 @@ from moe_gg.runtime import INTERPRETING, tl, triton
 INTERPRETED = tl.constexpr(INTERPRETING)
 # Launch options for a kernel that calls `require`: Triton otherwise drops assertions.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A GEMM's tile is `m` by `n`, and each step of its main loop contracts `k` elements."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    levels: int = 1  # a tile of few rows halves its height and doubles its step, up to `levels - 1` times
 
 
 @triton.jit

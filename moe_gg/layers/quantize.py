@@ -57,9 +57,8 @@ def quantize_both(
     A matrix whose blocks are not square is read once for both.
     """
     _check_input(x)
-    rows, columns = _quantize(
-        x, Cast(Format.load(format), rounding, hadamard), sizes, ends, True, True, backend
-    )
+    cast = Cast(Format.load(format), rounding, hadamard)
+    rows, columns = _quantize(x, cast, sizes, ends, True, True, backend)
     return rows, columns
 
 
@@ -96,29 +95,24 @@ def _quantize(
 
 
 def _cast(
-    x: Tensor,
-    ends: Tensor,
-    seeds: Tensor | None,
-    cast: Cast,
-    options: tuple[bool, ...],
-    fallbacks: bool = False,
+    x: Tensor, ends: Tensor, seeds: Tensor | None, cast: Cast, options: tuple[bool, ...], kernels: bool = True
 ) -> list[Tensor | None]:
     """Returns the data, scale and global scale of each cast and then, if x is grouped, the plan's ends."""
     (grouped, rows, columns), seed = options, (None, None) if seeds is None else (seeds[:1], seeds[1:])
     if x.ndim == 3 or cast.format.block_rows > 1:
-        cast_weight = fallback.cast_weight_torch if fallbacks else launcher.cast_weight
+        cast_weight = launcher.cast_weight if kernels else fallback.cast_weight_torch
         stack = x if x.ndim == 3 else x[None]
         casts = [cast_weight(stack, cast, seed=seed[0])] if rows else []
         casts += [cast_weight(stack.mT, cast, seed=seed[1]).mT] if columns else []
         return [part for q in casts for part in _parts(q, ... if x.ndim == 3 else 0)]
 
-    plan = (plan_groups_torch if fallbacks else plan_groups)(ends, x.shape[0])
-    cast_rows = fallback.cast_rows_torch if fallbacks else launcher.cast_rows
+    plan = (plan_groups if kernels else plan_groups_torch)(ends, x.shape[0])
+    cast_rows = launcher.cast_rows if kernels else fallback.cast_rows_torch
     both = cast_rows(x, plan, cast if rows else None, cast if columns else None, seed=seed[0])
     casts = [q for q in both if q is not None]
     if not grouped:
         return [part for q in casts for part in _parts(_unpadded(q), ...)]
-    for q in () if fallbacks else casts:
+    for q in casts if kernels else ():
         launcher.zero_undefined(q, plan)
     return [part for q in casts for part in _parts(q, ...)] + [plan.ends.clone()]
 
@@ -126,7 +120,7 @@ def _cast(
 def _cast_torch(
     x: Tensor, ends: Tensor, seeds: Tensor | None, cast: Cast, options: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    return _cast(x, ends, seeds, cast, options, fallbacks=True)
+    return _cast(x, ends, seeds, cast, options, kernels=False)
 
 
 _CAST = Op(_cast, _cast_torch, fake=_cast_torch)  # the fallbacks lay out their results as the kernels do

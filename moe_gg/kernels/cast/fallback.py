@@ -54,11 +54,8 @@ def cast_weight_torch(
     require_seed(seed, cast)
     G, N, _ = w.shape
     axis = 0 if G * cast.format.block_rows > N else 1  # whichever has more places to cut
-    cuts = (
-        [slice(None)]
-        if torch.compiler.is_compiling()
-        else pieces(w.shape, axis, (1, cast.format.block_rows)[axis])
-    )
+    unit = cast.format.block_rows if axis else 1
+    cuts = [slice(None)] if torch.compiler.is_compiling() else pieces(w.shape, axis, unit)
     indices = [(slice(None), cut) if axis else (cut,) for cut in cuts]  # one, for a compiler, which fuses
     row_peaks = torch.cat([_amax(_transform(w[at].float(), cast)) for at in indices], axis)
     group_peaks = _amax(row_peaks)
@@ -221,7 +218,6 @@ def _encode(
     height, span = format.block_rows, span or format.span or max(length, 1)
     down = (count + height - 1) // height
     across = (length + span - 1) // span if format.span else peaks.shape[-1]
-
     sizes = {"down": down, "h": height, "across": across, "s": span}
 
     def to_blocks(x: Tensor) -> Tensor:

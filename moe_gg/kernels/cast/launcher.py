@@ -33,14 +33,6 @@ class Output(NamedTuple):
     result: Quantized | None = None
 
 
-class _Source(NamedTuple):
-    shape: tuple[int, int, int]
-    strides: tuple[int, ...]
-    plan: Plan | None = None  # says which of a stack's weights have rows
-    tiles: Tensor | None = None  # of grouped rows
-    tokens: Tensor | None = None
-
-
 def cast_rows(
     x: Tensor,
     plan: Plan,
@@ -57,8 +49,7 @@ def cast_rows(
     shape = (x if tokens is None else tokens).shape[0], x.shape[1]
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
-    covered = 1, TILE_ROWS * plan.tiles.shape[0], shape[1]
-    _run(x, _Source(covered, (0, *x.stride()), None, plan.tiles, tokens), seed, by_rows, by_columns)
+    _run(x, plan, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
@@ -68,7 +59,7 @@ def cast_weight(
     """Casts w [G, N, K] with any strides along K. Given a plan, it may skip the groups that have no rows."""
     require_seed(seed, cast)
     out = _allocate_weight(w, cast, decoded, is_transposed(w))
-    _run(w, _stack(w, plan), seed, *((Output(), out) if is_transposed(w) else (out, Output())))
+    _run(w, plan, None, seed, out, Output())
     assert out.result is not None
     return out.result
 
@@ -77,7 +68,7 @@ def cast_weight_both(w: Tensor, casts: tuple[Cast, Cast], decoded: bool) -> list
     """Does `cast_weight` for w and for `w.mT` from one read. Neither cast may be stochastic."""
     along = _allocate_weight(w, casts[0], decoded, is_transposed(w))
     across = _allocate_weight(w.mT, casts[1], decoded, not is_transposed(w))
-    _run(w, _stack(w, None), None, *((across, along) if is_transposed(w) else (along, across)))
+    _run(w, None, None, None, along, across)
     return [along.result, across.result]
 
 
@@ -85,13 +76,6 @@ def _allocate_weight(w: Tensor, cast: Cast, decoded: bool, transposed: bool) -> 
     G, N, K = w.shape
     layout = "transposed weights" if transposed else "weights"
     return _allocate(w, cast, layout, (G, N, K), decoded, (G, N, K), None)
-
-
-def _stack(w: Tensor, plan: Plan | None) -> _Source:
-    """Weights are read as they lie in memory, so the kernel casts transposed ones along its columns."""
-    stored = w.mT if is_transposed(w) else w
-    G, height, width = stored.shape
-    return _Source((G, height, width), stored.stride(), plan)
 
 
 def allocate_grouped(
@@ -205,13 +189,20 @@ def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
     return Tile(64, 128, 4, 16)
 
 
-def _run(x: Tensor, source: _Source, seed: Tensor | None, *outputs: Output) -> None:
-    """Launches the cast, after a pass that measures each row's or group's maximum if a scale needs it."""
-    (stack, height, width), strides, plan, tiles, tokens = source
-    listed, few = None if plan is None else plan.tiles, False
+def _run(x: Tensor, plan: Plan | None, tokens: Tensor | None, seed: Tensor | None, *outputs: Output) -> None:
+    """Casts grouped rows or a stack of weights, after a pass that measures the maxima that scales need."""
+    if is_transposed(x):  # weights are read as they lie in memory, so rows and columns change places
+        x, outputs = x.mT, outputs[::-1]
+    if plan is not None and x.ndim == 2:
+        listed, tiles, strides = None, plan.tiles, (0, *x.stride())
+        stack, height, width = 1, TILE_ROWS * len(plan.tiles), x.shape[1]
+    else:
+        listed, tiles, strides = None if plan is None else plan.tiles, None, x.stride()
+        stack, height, width = x.shape
     # Where rows are few, the plan's tiles name the groups worth casting, at most an eighth of them twice.
-    if plan is not None and 8 * len(plan.tiles) <= 9 * stack:
-        few, stack = True, len(plan.tiles) if plan.tokens is None else min(len(plan.tiles), len(plan.tokens))
+    few = listed is not None and 8 * len(listed) <= 9 * stack
+    if few and plan is not None:
+        stack = len(plan.tiles) if plan.tokens is None else min(len(plan.tiles), len(plan.tokens))
     for measure in (True, False):
         rows, columns = (out if out.spec and (out.spec.peaks or not measure) else Output() for out in outputs)
         if not (rows.spec or columns.spec):

@@ -22,9 +22,8 @@ def cast_searched(w: Tensor, format: Format) -> Quantized:
     K, factor = w.shape[-1], None
     rows = F.pad(w.float().contiguous(), (0, -K % format.span))
     if format.scale_rule == "nvfp4":
-        factor = (rows.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)).clamp(
-            min=fallback.SMALLEST_GLOBAL_SCALE
-        )
+        factor = rows.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)
+        factor = factor.clamp(min=fallback.SMALLEST_GLOBAL_SCALE)
         rows = rows / factor[..., None]
     blocks = rows.unflatten(-1, (-1, format.span))
     sizes = blocks.abs()

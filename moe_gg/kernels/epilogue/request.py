@@ -41,19 +41,12 @@ class Epilogue(NamedTuple):
     def rank(self) -> int:
         return 0 if self.update is None else self.update.u.shape[1]
 
-    def before_activation(self) -> "Epilogue":
-        return Epilogue(self.dtype, self.bias, update=self.update)
-
     def casts_by_tile(self, h_width: int) -> bool:
         """Whether there are casts, each needs only one tile, and no block mixes gate and up columns."""
         casts, activation = [cast for cast in self.casts[:3] if cast], self.activation
         if not casts or not activation or (activation.gated and (activation.interleaved or h_width % 256)):
             return False
         return all(cast.format.span in (32, 128) and not (cast.stochastic or cast.hadamard) for cast in casts)
-
-    def tile_cast(self, h_width: int) -> Cast | None:
-        """Returns the cast of the activation in forward, if the GEMM's own tiles could make it."""
-        return self.casts.a if self.h is None and self.casts_by_tile(h_width) else None
 
 
 class Outputs(NamedTuple):

@@ -96,9 +96,8 @@ def pointers(t: Tensor | Quantized, *, columns: bool, has_fp8: bool) -> Pointers
         factor = factor if fits_int32(factor) else factor.contiguous()
         by_group = factor.stride(0) if factor.shape[0] > 1 else 0
         factors = factor, by_group, factor.stride(1) if factor.ndim == 2 else 0
-    return Pointers(
-        data, *_strides(data, columns), data if scale is None else scale, *scale_strides, *factors
-    )
+    scale = data if scale is None else scale
+    return Pointers(data, *_strides(data, columns), scale, *scale_strides, *factors)
 
 
 def in_words(q: Quantized) -> bool:
@@ -150,7 +149,7 @@ def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
 
 # Two multiplications move a byte's magnitudes and signs to their places in a pair of bf16 values, which
 # are then 2^-126 of the E2M1 ones, subnormals included. Ampere has only fma for bf16; adding -0 is exact.
-_E2M1_PAIR = """
+_E2M1_PAIR = """{
     .reg .b32 pair, signs, bias, zero, scales, rest;
     mul.lo.u32 pair, $1, 0x00040040;
     mul.lo.u32 signs, $1, 0x01001000;
@@ -160,13 +159,10 @@ _E2M1_PAIR = """
     mov.b32 zero, 0x80008000;
     fma.rn.bf16x2 pair, pair, bias, zero;
 """
-_TIMES_BF16 = tl.constexpr(
-    "{" + _E2M1_PAIR + "mov.b32 scales, {$2, $2}; fma.rn.bf16x2 $0, pair, scales, zero; }"
-)
+_TIMES_BF16 = tl.constexpr(_E2M1_PAIR + "mov.b32 scales, {$2, $2}; fma.rn.bf16x2 $0, pair, scales, zero; }")
 # An fp32 scale is split into two bf16 ones, whose products are summed before they are rounded.
 _TIMES_FP32 = tl.constexpr(
-    "{"
-    + _E2M1_PAIR
+    _E2M1_PAIR
     + """
     .reg .f32 high, low;
     and.b32 high, $2, 0xFFFF0000;

@@ -26,10 +26,12 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     choice = FALLBACK
     if target.kernels:
         kinds = describe(a, False, False), describe(w, False, True)
-        cast, h = epilogue.tile_cast(w.values.shape[-2]), epilogue.h
-        casts = cast.format if cast else None, h is not None and epilogue.casts_by_tile(h.shape[1])
+        forward, cast = epilogue.h is None, epilogue.casts.a
+        by_tile = epilogue.casts_by_tile(w.values.shape[-2] if epilogue.h is None else epilogue.h.shape[1])
+        casts = cast.format if cast and by_tile and forward else None, by_tile and not forward
         choice = select(Problem(False, *kinds, epilogue.dtype, *casts), target)
-    a, fused = _readable(a, choice, plan, target), epilogue if choice.fuses else epilogue.before_activation()
+    a = _readable(a, choice, plan, target)
+    fused = epilogue if choice.fuses else Epilogue(epilogue.dtype, epilogue.bias, update=epilogue.update)
     label(gemm=choice.name)
     out = choice.launchers.gemm(a, w, plan, fused, target)
     label()

@@ -1,35 +1,28 @@
 """`gemm` and `wgrad` for plain operands in portable Triton, for any GPU and strides."""
 
-from typing import NamedTuple
+import functools
 
 from torch import Tensor
 
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
-from moe_gg.kernels.language import add_update, contract, store_or_add, tile_coordinates
+from moe_gg.kernels.language import Tiling, add_update, contract, store_or_add, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
 from moe_gg.runtime.target import Target
 
 
-class Tiles(NamedTuple):
-    """A tile is TILE_ROWS by `n`, and each step of its main loop contracts `k` elements."""
-
-    n: int
-    k: int
-    warps: int
-    stages: int
-
-
-def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool = False) -> Tiles:
+@functools.cache
+def choose_tiles(width: int, itemsize: int, target: Target, heavy_epilogue: bool = False) -> Tiling:
     if itemsize == 4:  # no tensor cores
-        return Tiles(64, 16, 8, 3)
+        return Tiling(TILE_ROWS, 64, 16, 8, 3)
     # sm_120's 99 KiB would hold only two stages of the wider tile, of which one is being multiplied.
     widest = 256 if target.capability >= 90 and not (target.warp_mma or heavy_epilogue) else 128
     n, k = min(max(power_of_two(width), 32), widest), 64
-    return Tiles(n, k, 8, min(4, (target.shared_memory - 1024) // ((TILE_ROWS + n) * k * itemsize)))
+    stages = min(4, (target.shared_memory - 1024) // ((TILE_ROWS + n) * k * itemsize))
+    return Tiling(TILE_ROWS, n, k, 8, stages)
 
 
 @triton.jit
@@ -92,7 +85,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     work = tile_work(x, a.height, N, plan, epilogue, tiles.n // 2)
     operands = x, x.stride(), a.tokens, w.data, w.data.stride(), factor_of(a, w), epilogue.update
     finishing = work.io, epilogue.rank, work.function, work.activation, work.paired
-    arguments = *operands, plan.tiles, row_tiles, K, *finishing, TILE_ROWS, tiles.n, tiles.k
+    arguments = *operands, plan.tiles, row_tiles, K, *finishing, tiles.m, tiles.n, tiles.k
     grid = (row_tiles * cdiv(N, tiles.n),)
     launch(_gemm_kernel, grid, x.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)
     return work.outputs
@@ -121,6 +114,6 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     left, right, (G, N, K) = dy.data, x.data, dw.shape
     tiles = choose_tiles(K, right.itemsize, target)
     operands = left, left.stride(), right, right.stride(), factor_of(dy, x)
-    arguments = *operands, plan.groups, dw, N, K, adds, TILE_ROWS, tiles.n, tiles.k
-    grid = (G * cdiv(N, TILE_ROWS) * cdiv(K, tiles.n),)
+    arguments = *operands, plan.groups, dw, N, K, adds, tiles.m, tiles.n, tiles.k
+    grid = (G * cdiv(N, tiles.m) * cdiv(K, tiles.n),)
     launch(_wgrad_kernel, grid, dw.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages)

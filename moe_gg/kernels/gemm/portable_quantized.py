@@ -14,7 +14,7 @@ from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.gemm.decode import STEP, Coding, Window, decoded_tile, stored_tile, sum_scales
 from moe_gg.kernels.gemm.operands import Operand, Route, route
 from moe_gg.kernels.gemm.portable import finish_tile, weight_channels
-from moe_gg.kernels.language import add_update, narrow, store_or_add, tile_coordinates
+from moe_gg.kernels.language import Tiling, add_update, narrow, store_or_add, tile_coordinates
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
@@ -22,18 +22,6 @@ from moe_gg.runtime.target import Target
 
 _TILE, _STEP = tl.constexpr(TILE_ROWS), tl.constexpr(STEP)
 _FUSED_WARPS = 8  # enough for a tile's sums and its part of h to fit in registers
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A tile of few rows is computed at half the height and twice the step, up to `levels - 1` times over."""
-
-    m: int
-    n: int
-    k: int
-    warps: int
-    stages: int
-    levels: int = 1
 
 
 def choose_tiles(how: Route, left: Coding, right: Coding, wgrad: bool, wide: bool, target: Target) -> Tiling:
@@ -247,14 +235,7 @@ def _storage(t: Tensor | Quantized) -> _Storage:
 
 @functools.cache
 def _specialise(
-    left: _Storage,
-    right: _Storage,
-    N: int,
-    K: int,
-    wgrad: bool,
-    target: Target,
-    words: bool = False,
-    rounding: bool = False,
+    left: _Storage, right: _Storage, N: int, K: int, wgrad: bool, target: Target, words: bool, rounding: bool
 ) -> tuple[Coding, Coding, _Method, Tiling]:
     """Picks a kernel's constants. `words`: the weight is `in_words`. `rounding`: the result is bf16."""
     crosswise = not wgrad and right.axis != -1
@@ -265,10 +246,8 @@ def _specialise(
     # Decoded values pass fp16's range, but TF32 holds both. The interpreter has no bf16 dot.
     wide = bool(plain - {torch.bfloat16}) or not target.capability
     precision = "ieee" if torch.float32 in plain else "tf32"
-    blocks_of_fp8 = (
-        B.element == "e4m3" and B.scale_outer == B.scale_k == STEP and not 0 < target.capability < 89
-    )
-    if blocks_of_fp8 and words and rounding and plain == {torch.bfloat16}:
+    blocks_of_fp8 = B.element == "e4m3" and B.scale_outer == B.scale_k == STEP
+    if blocks_of_fp8 and words and rounding and plain == {torch.bfloat16} and not 0 < target.capability < 89:
         B = replace(B, scaled_at="tile", packing=2)  # scaled sums would need a second accumulator
     T = choose_tiles(how, A, B, wgrad, wide, target)
     dtype = tl.float32 if wide else tl.bfloat16
@@ -311,7 +290,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     G, N, K = dw.shape
-    *_, T = fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target)
+    *_, T = fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target, False, False)
     pointers = [decode.pointers(t.values, columns=True, has_fp8=target.capability >= 89) for t in (dy, x)]
     grid, args = (G * cdiv(N, T.m) * cdiv(K, T.n),), (*pointers, dw, plan.groups, N, K, *fixed, adds)
     launch(_scaled_wgrad, grid, dw.device, *args, num_warps=T.warps, num_stages=T.stages)

@@ -3,28 +3,18 @@
 cuBLAS chooses its order of summation by the number of tokens, so the logits never come from it.
 """
 
-from typing import NamedTuple
+import functools
 
 import torch
 from torch import Tensor
 
-from moe_gg.kernels.language import contract, narrow
+from moe_gg.kernels.language import Tiling, contract, narrow
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch_if
 from moe_gg.runtime.target import target_of
 
 _MOST_TERMS = 2**29  # up to here cuBLAS's host time, 30 us or more, outlasts a gradient's simple kernel
-
-
-class Tiles(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-_GRADIENT_TILES = Tiles(32, 64, 128, 4, 3)
+_GRADIENT_TILES = Tiling(32, 64, 128, 4, 3)
 
 
 @triton.jit(do_not_specialize=["M", "runs"])
@@ -40,24 +30,24 @@ def _matmul_kernel(
     tl.store(out_ptr + rows * N + columns, narrow(acc, out_ptr.dtype.element_ty), (rows < M) & (columns < N))
 
 
-def _multiply_if(needed: bool, a: Tensor, b: Tensor, out: Tensor, tiles: Tiles) -> None:
+def _multiply_if(needed: bool, a: Tensor, b: Tensor, out: Tensor, tiles: Tiling) -> None:
     (M, K), N = a.shape, b.shape[1]
     run = 16 if K % 16 == 0 and a.stride(0) != 1 else 1  # where a is transposed, K counts tokens
-    grid = (cdiv(M, tiles.rows) * cdiv(N, tiles.columns),)
-    arguments = a, a.stride(), b, b.stride(), out, M, N, K // run, run, *tiles[:3]
-    launch_if(
-        needed, _matmul_kernel, grid, a.device, *arguments, num_warps=tiles.warps, num_stages=tiles.stages
-    )
+    grid = (cdiv(M, tiles.m) * cdiv(N, tiles.n),)
+    arguments = a, a.stride(), b, b.stride(), out, M, N, K // run, run, tiles.m, tiles.n, tiles.k
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    launch_if(needed, _matmul_kernel, grid, a.device, *arguments, **options)
 
 
-def choose_tiles(num_experts: int, wide: bool) -> tuple[Tiles, Tiles | None]:
+@functools.cache
+def choose_tiles(num_experts: int, wide: bool) -> tuple[Tiling, Tiling | None]:
     """Returns tiles for few tokens, and for many if they differ. `wide` means that operands are fp32.
 
     Both take the same instruction, which adds 16 terms at a time in order, so no tile changes a bit. That
     needs 64 rows for every 4 warps. fp32 sums depend on the depth too, and keep to one tile.
     """
-    few = Tiles(64, 16 if num_experts <= 16 else 32, 64 if wide else 128, 4, 4)
-    return few, None if wide or num_experts <= 32 else Tiles(128, 64 if num_experts <= 64 else 128, 64, 8, 4)
+    few = Tiling(64, 16 if num_experts <= 16 else 32, 64 if wide else 128, 4, 4)
+    return few, None if wide or num_experts <= 32 else Tiling(128, 64 if num_experts <= 64 else 128, 64, 8, 4)
 
 
 def router_logits(x_TD: Tensor, w_ED: Tensor) -> Tensor:
@@ -69,7 +59,7 @@ def router_logits(x_TD: Tensor, w_ED: Tensor) -> Tensor:
     few, many = choose_tiles(E, x_TD.dtype != w_ED.dtype or x_TD.itemsize == 4)
     crowded = False
     if many and target.capability:  # in the interpreter, sums do depend on the tile
-        crowded = cdiv(T, few.rows) * cdiv(E, few.columns) > 2 * target.sms  # more blocks than run at once
+        crowded = cdiv(T, few.m) * cdiv(E, few.n) > 2 * target.sms  # more blocks than run at once
         _multiply_if(crowded, x_TD, w_ED.t(), logits_TE, many)
     _multiply_if(not crowded, x_TD, w_ED.t(), logits_TE, few)
     return logits_TE
