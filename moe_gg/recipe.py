@@ -240,9 +240,8 @@ def _gemm_casts(name: str, given: object, preset: Recipe) -> Product | None:
     base = getattr(PRESETS[choose("preset", table.pop("preset", preset.name), PRESETS)], name)
     if not table:
         return base
-    hadamard = choose(
-        "hadamard", table.get("hadamard", base and base.left.hadamard or 0), (0, *HADAMARD_SIZES)
-    )
+    usual = base and base.left.hadamard or 0
+    hadamard = choose("hadamard", table.get("hadamard", usual), (0, *HADAMARD_SIZES))
     casts = (base.left, base.right) if base else (None, None)
     left, right = (
         _cast(operand, table.get(operand, {}), cast, hadamard or None)

@@ -125,11 +125,9 @@ def moe_experts(
     function, count, top_k = _function(activation), len(w_up), expert_ids.shape[-1]
     x_TD = x.reshape(-1, x.shape[-1])
     ids_TK, p_TK = expert_ids.reshape(-1, top_k), expert_weights.reshape(-1, top_k)
-    experts = zip(
-        _linears(w_up, b_up, lora_up, count), _linears(w_down, b_down, lora_down, count), strict=True
-    )
+    ups, downs = _linears(w_up, b_up, lora_up, count), _linears(w_down, b_down, lora_down, count)
     out = x_TD.new_zeros(len(x_TD), w_down.shape[1])
-    for expert, (up, down) in enumerate(experts):
+    for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
         token, slot = torch.where(ids_TK == expert)
         y = down(function(up(x_TD[token])))
         out.index_add_(0, token, (y * p_TK[token, slot, None]).to(out.dtype))
@@ -169,9 +167,8 @@ def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tens
 
 def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
     """The first valid_rows[g] rows of x[g] [M, K] times w[g] [N, K]. Later rows give 0."""
-    ys = [
-        F.linear(rows[:count], weight) for rows, weight, count in zip(x, w, valid_rows.tolist(), strict=True)
-    ]
+    groups = zip(x, w, valid_rows.tolist(), strict=True)
+    ys = [F.linear(rows[:count], weight) for rows, weight, count in groups]
     return torch.stack([F.pad(y, (0, 0, 0, x.shape[1] - len(y))) for y in ys])
 
 

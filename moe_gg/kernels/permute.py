@@ -30,9 +30,8 @@ def _combine(
         if p_ptr is not None:
             y *= tl.load(p_ptr + tokens * K + k, rows >= 0, 0.0).to(tl.float32)
         acc += y
-    tl.store(
-        out_ptr + tokens * D + columns, narrow(acc, out_ptr.dtype.element_ty), (tokens < T) & (columns < D)
-    )
+    out_ptrs = out_ptr + tokens * D + columns
+    tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), (tokens < T) & (columns < D))
 
 
 def combine(y_RD: Tensor, rows_TK: Tensor, p_TK: Tensor | None = None) -> Tensor:

@@ -213,9 +213,8 @@ def _place_routes(
             sizes += tl.sum(counts, 0)
             earlier += tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0)
     ends = tl.cumsum(sizes, 0)
-    _write_schedule(
-        groups_ptr, tiles_ptr, tl.minimum(ends - sizes, M), tl.minimum(ends, M), E, num_tiles, BINS
-    )
+    kept_starts, kept_ends = tl.minimum(ends - sizes, M), tl.minimum(ends, M)
+    _write_schedule(groups_ptr, tiles_ptr, kept_starts, kept_ends, E, num_tiles, BINS)
 
     next_rows = ends - sizes + earlier
     i = tl.arange(0, CHUNK)

@@ -28,9 +28,8 @@ def _stack_of_one(w: Weight) -> Weight:
     if isinstance(w, Tensor):
         return w[None]
     assert w.scale is not None
-    return Quantized(
-        w.data[None], w.scale[None], w.global_scale, w.format, (1, *w.shape), -1 if w.axis == -1 else -2
-    )
+    axis = -1 if w.axis == -1 else -2
+    return Quantized(w.data[None], w.scale[None], w.global_scale, w.format, (1, *w.shape), axis)
 
 
 def grouped_gemm(

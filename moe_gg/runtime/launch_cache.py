@@ -131,9 +131,8 @@ class Entry(DispatchMode):
         buffers = [buffer for buffer, last in self._last_use.items() if last == len(self._launches)]
         self.complete &= compiled is not None and builder is not None
         if self.complete and builder is not None:
-            self._launches.append(
-                _Launch(functools.partial(binder(compiled), grid), builder, buffers, self._pending)
-            )
+            bind = functools.partial(binder(compiled), grid)
+            self._launches.append(_Launch(bind, builder, buffers, self._pending))
             self._pending = []
 
     def finish(self, results: Tensors | Tensor) -> None:

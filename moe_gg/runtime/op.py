@@ -95,9 +95,8 @@ class Op:
         flat, at = Flat([], [], [], []), self.updates
         flatten(args if at is None else args[:at] + args[at + 1 :], flat)
         updated = () if at is None else (args[at],)
-        results = self._op(
-            "\t".join(flat.entries), flat.tensors, flat.integers or None, flat.floats or None, *updated
-        )
+        text = "\t".join(flat.entries)
+        results = self._op(text, flat.tensors, flat.integers or None, flat.floats or None, *updated)
         return results if self._single else [None if t.dtype == torch.bool else t for t in results]
 
     def _register(self, fake: Function, flops: Function | None, waits: bool) -> Function:

@@ -81,9 +81,8 @@ def _load(x_ptr, strides, tokens_ptr, row, end_row, column, width, ROWS: tl.cons
         return tl.reshape(tl.permute(halves, 0, 1, 3, 2), row.shape[0], 2 * left.shape[1])
     else:
         source = row if tokens_ptr is None else tl.load(tokens_ptr + row, row < end_row, 0)
-        pointers = (
-            x_ptr + source.to(tl.int64)[:, None] * strides[0] + column.to(tl.int64)[None, :] * strides[1]
-        )
+        row_ptr = x_ptr + source.to(tl.int64)[:, None] * strides[0]
+        pointers = row_ptr + column.to(tl.int64)[None, :] * strides[1]
         return tl.load(pointers, (row < end_row)[:, None] & (column < width)[None, :], 0.0)
 
 
@@ -102,11 +101,8 @@ def load_tile(x_ptr, strides, tokens_ptr, first_row, end_row, first_column, widt
 def locate(tiles_ptr, position):
     """Maps a position of the padded layout to its group, row and group's end row; 0 past the last group."""
     entry_ptr = tiles_ptr + 4 * (position // PLAN_ROWS)
-    return (
-        tl.load(entry_ptr).to(tl.int64),
-        tl.load(entry_ptr + 1) + position % PLAN_ROWS,
-        tl.load(entry_ptr + 2),
-    )
+    group = tl.load(entry_ptr).to(tl.int64)
+    return group, tl.load(entry_ptr + 1) + position % PLAN_ROWS, tl.load(entry_ptr + 2)
 
 
 @triton.jit
@@ -121,9 +117,8 @@ def _convert(x, SPEC: tl.constexpr):
     even, odd = _pairs(x)
     first, third = _pairs(even)
     second, fourth = _pairs(odd)
-    return tl.inline_asm_elementwise(
-        SPEC.conversion, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1
-    )
+    quads = [first, second, third, fourth]
+    return tl.inline_asm_elementwise(SPEC.conversion, "=r,f,f,f,f", quads, tl.int32, True, 1)
 
 
 @triton.jit
@@ -148,20 +143,14 @@ def _to_blocks(x, BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr):
     """Views x as [blocks down, blocks across, a block's elements]. No data moves."""
     DOWN: tl.constexpr = x.shape[0] // BLOCK_ROWS
     ACROSS: tl.constexpr = x.shape[1] // SPAN
-    return tl.reshape(
-        tl.permute(tl.reshape(x, DOWN, BLOCK_ROWS, ACROSS, SPAN), 0, 2, 1, 3), DOWN, ACROSS, BLOCK_ROWS * SPAN
-    )
+    blocks = tl.permute(tl.reshape(x, DOWN, BLOCK_ROWS, ACROSS, SPAN), 0, 2, 1, 3)
+    return tl.reshape(blocks, DOWN, ACROSS, BLOCK_ROWS * SPAN)
 
 
 @triton.jit
 def _from_blocks(x, BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr):
-    DOWN: tl.constexpr = x.shape[0]
-    ACROSS: tl.constexpr = x.shape[1]
-    return tl.reshape(
-        tl.permute(tl.reshape(x, DOWN, ACROSS, BLOCK_ROWS, SPAN), 0, 2, 1, 3),
-        DOWN * BLOCK_ROWS,
-        ACROSS * SPAN,
-    )
+    rows = tl.permute(tl.reshape(x, x.shape[0], x.shape[1], BLOCK_ROWS, SPAN), 0, 2, 1, 3)
+    return tl.reshape(rows, x.shape[0] * BLOCK_ROWS, x.shape[1] * SPAN)
 
 
 @triton.jit
@@ -179,15 +168,6 @@ def _block_peaks(blocks, RUN: tl.constexpr):
 
 
 @triton.jit
-def _offsets(strides, group, row, position):
-    return (
-        group * strides[0]
-        + row.to(tl.int64)[:, None] * strides[1]
-        + position.to(tl.int64)[None, :] * strides[2]
-    )
-
-
-@triton.jit
 def _measure(x, out, group, first_row, end_row, SPEC: tl.constexpr, RUN: tl.constexpr):
     """Raises the stored peaks to the tile's. Integer maxima are exact in any order, and NaN is largest."""
     peaks_ptr = out.peaks + group * out.peaks_stride
@@ -196,11 +176,9 @@ def _measure(x, out, group, first_row, end_row, SPEC: tl.constexpr, RUN: tl.cons
         peak = tl.reshape(_block_peaks(_to_blocks(x, 1, x.shape[1]), RUN), x.shape[0])
         tl.atomic_max(peaks_ptr + row, rounding.bits_of(peak), row < end_row, sem="relaxed")
     else:
-        tl.atomic_max(
-            peaks_ptr + tl.arange(0, 1),
-            rounding.bits_of(rounding.amax(tl.reshape(x, 1, x.numel), 1)),
-            sem="relaxed",
-        )
+        peaks_ptr += tl.arange(0, 1)
+        peak = rounding.amax(tl.reshape(x, 1, x.numel), 1)
+        tl.atomic_max(peaks_ptr, rounding.bits_of(peak), sem="relaxed")
 
 
 @triton.jit
@@ -241,9 +219,8 @@ def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constex
     position = first + tl.arange(0, x.shape[1])
     noise = None
     if SPEC.stochastic:
-        noise = rounding.uniform_noise(
-            tl.load(seed_ptr), SPEC.stream, group * out.stacked_rows + row, position
-        )
+        seed = tl.load(seed_ptr)
+        noise = rounding.uniform_noise(seed, SPEC.stream, group * out.stacked_rows + row, position)
         noise = _to_blocks(noise, BLOCK_ROWS, SPAN)
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
@@ -254,8 +231,9 @@ def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constex
             sign = rounding.sign_of(values, SPEC.bits)
             values = sign | rounding.code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
     if not SPEC.decoded:
-        scale_ptr = out.scale + _offsets(out.scale_strides, group, down, across)
-        tl.store(scale_ptr, scale, real & (across * SPAN < out.length)[None, :])
+        at = group * out.scale_strides[0] + down.to(tl.int64)[:, None] * out.scale_strides[1]
+        at += across.to(tl.int64)[None, :] * out.scale_strides[2]
+        tl.store(out.scale + at, scale, real & (across * SPAN < out.length)[None, :])
     _store(_from_blocks(values, BLOCK_ROWS, SPAN), out, group, row, end_row, first, SPEC)
 
 
@@ -293,9 +271,8 @@ def cast_columns(
     x, out, seed_ptr, group, first_row, end_row, first,
     SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
 ):  # fmt: skip
-    cast_rows(
-        tl.trans(x), out, seed_ptr, group, first_row, end_row, first, SPEC, MEASURE, TILE.thread_columns
-    )
+    RUN: tl.constexpr = TILE.thread_columns
+    cast_rows(tl.trans(x), out, seed_ptr, group, first_row, end_row, first, SPEC, MEASURE, RUN)
 
 
 @triton.jit(do_not_specialize=["height", "band", "few"])
@@ -330,9 +307,8 @@ def cast_tiles(
 def zero_from(x_ptr, strides, start_ptr, unit, height, width, SIDE: tl.constexpr):
     """Zeroes the rows of `x` from row `unit * start` on, where `start` is read from the device."""
     column = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[None, :]
-    for first in range(
-        tl.load(start_ptr) * unit + tl.program_id(1) * SIDE, height, tl.num_programs(1) * SIDE
-    ):
+    start = tl.load(start_ptr) * unit + tl.program_id(1) * SIDE
+    for first in range(start, height, tl.num_programs(1) * SIDE):
         row = first + tl.arange(0, SIDE)[:, None]
         offsets = row.to(tl.int64) * strides[0] + column.to(tl.int64) * strides[1]
         tl.store(x_ptr + offsets, 0, (row < height) & (column < width))

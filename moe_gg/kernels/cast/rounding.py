@@ -33,9 +33,8 @@ def widen(x):
 def rounded(x, dtype: tl.constexpr):
     """Rounds fp32 values to those of `dtype`, and keeps them in fp32."""
     if dtype == tl.bfloat16 and not INTERPRETED:  # a lone bf16 conversion runs at a quarter of this rate
-        return tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1
-        )
+        code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        return tl.inline_asm_elementwise(code, "=r,f", [x], tl.float32, True, 1)
     else:
         return widen(narrow(x, dtype))
 

@@ -80,9 +80,8 @@ def _sigmoid(x, FACTOR: tl.constexpr):
         return 1 / (1 + tl.exp(-FACTOR * x))
     else:  # tl.sigmoid spends as many instructions again on subnormals
         code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
-        return tl.inline_asm_elementwise(
-            code, "=f,f", [x * (-1.4426950408889634 * FACTOR)], tl.float32, True, 1
-        )
+        exponent = x * (-1.4426950408889634 * FACTOR)
+        return tl.inline_asm_elementwise(code, "=f,f", [exponent], tl.float32, True, 1)
 
 
 @triton.jit
@@ -174,9 +173,8 @@ def spread(place, width):
 def store(value, up, place, io, ACT: tl.constexpr):
     rows, columns, mask = spread(place, io.width)
     if io.bias is not None:
-        value += tl.load(io.bias + place[0].to(tl.int64) * io.width + columns, columns < io.width).to(
-            tl.float32
-        )
+        bias_ptr = io.bias + place[0].to(tl.int64) * io.width
+        value += tl.load(bias_ptr + columns, columns < io.width).to(tl.float32)
     _put(io.y + rows.to(tl.int64) * io.width + columns, value, mask)
 
 
@@ -230,9 +228,8 @@ def differentiate(da, gate, up, place, io, ACT: tl.constexpr, p=None):
         p = (load_p(rows, end, io) if p is None else p)[:, None]
         a, d_gate, d_up = activation_gradients(p * da, gate, up, ACT)
         blocks = (io.width + da.shape[1] - 1) // da.shape[1]
-        tl.store(
-            io.dp + rows.to(tl.int64) * blocks + block, tl.sum(da * a, 1), (rows < end) & (block < blocks)
-        )
+        dp_ptr = io.dp + rows.to(tl.int64) * blocks + block
+        tl.store(dp_ptr, tl.sum(da * a, 1), (rows < end) & (block < blocks))
         return p * a, d_gate, d_up
 
 

@@ -120,12 +120,6 @@ def _exact_dtype(out_dtype: torch.dtype, *operands: Operand) -> torch.dtype:
     return torch.float32 if torch.float32 in dtypes or torch.float16 in dtypes else torch.bfloat16
 
 
-def _unscaled(w: Quantized) -> Quantized:
-    """Returns w with its stored values as its values: still transformed, and without `global_scale`."""
-    shape = (*w.shape[:-1], w.length) if w.hadamard else w.shape
-    return replace(w, global_scale=None, hadamard=None, shape=shape)
-
-
 def _by_row(values: Tensor, plan: Plan, num_rows: int) -> Tensor:
     """Gives each row the values of its group, from [G, n] or from one [1, n] for all groups."""
     return values.expand(plan.groups.shape[0], -1)[row_groups(plan, num_rows)[0]]
@@ -149,7 +143,9 @@ def _decoded(
     elif by_channel is not None:
         factor = by_channel if factor is None else factor * by_channel
     if dtype == torch.bfloat16:
-        weight = weight if isinstance(weight, Tensor) else _unscaled(weight).dequantize(dtype)
+        if isinstance(weight, Quantized):  # its stored values: still transformed, and without `global_scale`
+            shape = (*weight.shape[:-1], weight.length) if weight.hadamard else weight.shape
+            weight = replace(weight, global_scale=None, hadamard=None, shape=shape).dequantize(dtype)
         weight = weight.expand(plan.groups.shape[0], -1, -1)
     return x.to(dtype), weight, factor
 

@@ -128,9 +128,8 @@ def _rows_tile(
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + ww.group * bias_stride + columns, real_channels).to(tl.float32)
     inside = real_rows & real_channels
-    tl.store(
-        out_ptr + rows.to(tl.int64) * ww.outer_end + columns, narrow(acc, out_ptr.dtype.element_ty), inside
-    )
+    out_ptrs = out_ptr + rows.to(tl.int64) * ww.outer_end + columns
+    tl.store(out_ptrs, narrow(acc, out_ptr.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -97,9 +97,8 @@ def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.conste
     As in Triton's own pipelines, what cp.async has written needs no proxy fence once it has landed.
     """
     B_TRANSPOSED: gl.constexpr = ring.b.shape[1] == _K
-    b_stages = pipeline.view(
-        ring.b, ring.b.dtype, [STAGES, _K, 256] if B_TRANSPOSED else [STAGES, 256, _K], SMEM_16BIT
-    )
+    B_SHAPE: gl.constexpr = [STAGES, _K, 256] if B_TRANSPOSED else [STAGES, 256, _K]
+    b_stages = pipeline.view(ring.b, ring.b.dtype, B_SHAPE, SMEM_16BIT)
     acc = gl.zeros([64, 2 * HALF], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
     pipeline.sync_threads()  # or Triton puts this barrier inside the loop
     for _ in range(steps):

@@ -17,10 +17,9 @@ def _layout(run, warps):
 @gluon.jit
 def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
     """Loads a chunk's gate values, up values and p. Values are paired in int32s, to halve the registers."""
-    rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, _layout(4, gl.num_warps())))[:, None]
-    columns = (
-        block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, _layout(4, gl.num_warps())))[None, :]
-    )
+    LAYOUT: gl.constexpr = _layout(4, gl.num_warps())
+    rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, LAYOUT))[None, :]
     width = io.width // 16 * 8
     offsets, gap = gate_offsets(rows, columns, width, ACT)
     pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)

@@ -179,9 +179,8 @@ def load_halves(ring, link, shared, stage, b, first, second, KERNEL: gl.constexp
 
 
 def launch_persistent(
-    kernel: TritonKernel, tiles: TileCount, target: Target,
-    arguments: tuple[Any, ...], **options: int,
-) -> None:  # fmt: skip
+    kernel: TritonKernel, tiles: TileCount, target: Target, arguments: tuple[Any, ...], **options: int
+) -> None:
     """Runs a persistent kernel over the tiles, adding its last argument, `pair`."""
     device, blocks, pair = arguments[0].base.device, min(target.sms, tiles.most), None
     if tiles.in_pairs:

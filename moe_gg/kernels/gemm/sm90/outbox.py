@@ -58,9 +58,8 @@ def hand_over(outbox, count, piece):
 def send(outbox, count, target, at, ADDS: gl.constexpr = False):
     buffers, ready, drained = outbox
     mbarrier.wait(ready.index(count % _BUFFERS), count // _BUFFERS & 1)
-    piece = pipeline.view(
-        buffers.index(count % _BUFFERS), target.dtype, target.block_type.shape, target.layout
-    )
+    buffer = buffers.index(count % _BUFFERS)
+    piece = pipeline.view(buffer, target.dtype, target.block_type.shape, target.layout)
     if ADDS:
         pipeline.tma_add(target, at, piece)
     else:

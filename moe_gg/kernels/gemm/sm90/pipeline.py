@@ -97,9 +97,8 @@ def half_columns(n, width, APART: gl.constexpr):
 def add_bias(value, bias, group, n, width, SECOND: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
     """Adds the bias to one half of a tile before it is rounded, which keeps a ReLU's sign right."""
     if bias is not None:
-        columns = (n if PAIRED else 2 * n + SECOND) * HALF + gl.arange(
-            0, HALF, gl.SliceLayout(0, value.type.layout)
-        )
+        first = (n if PAIRED else 2 * n + SECOND) * HALF
+        columns = first + gl.arange(0, HALF, gl.SliceLayout(0, value.type.layout))
         if PAIRED:
             at, gap = gate_offsets(group, columns, width, ACT)
             at += SECOND * gap

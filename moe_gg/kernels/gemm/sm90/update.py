@@ -29,9 +29,8 @@ def _part(stages, stage, u, ROWS_TAKEN: gl.constexpr, STAGE_ROWS: gl.constexpr, 
     """Views ROWS_TAKEN rows of a stage that holds STAGE_ROWS rows of 64 elements as a matrix like u's box."""
     STEP: gl.constexpr = u.block_type.shape[1]
     EACH: gl.constexpr = STAGE_ROWS * 64 // (ROWS_TAKEN * STEP)
-    return pipeline.view(stages, u.dtype, [STAGES * EACH, ROWS_TAKEN, STEP], u.layout).index(
-        stage * EACH + part
-    )
+    parts = pipeline.view(stages, u.dtype, [STAGES * EACH, ROWS_TAKEN, STEP], u.layout)
+    return parts.index(stage * EACH + part)
 
 
 @gluon.jit
@@ -72,9 +71,8 @@ def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.conste
             pipeline.take_turn(GROUP)
             running = hopper.warpgroup_mma(rows, columns, acc, is_async=True)
             pipeline.pass_turn(GROUP)
-            added += (
-                gl.convert_layout(hopper.warpgroup_mma_wait(0, (running,)), LAYOUT, assert_trivial=True),
-            )
+            acc = hopper.warpgroup_mma_wait(0, (running,))
+            added += (gl.convert_layout(acc, LAYOUT, assert_trivial=True),)
         multicast.release(ring, link, stage)
         sums = added
         stage, phase = pipeline.advance(stage, phase)
