@@ -16,16 +16,16 @@ from torch import nn
 from moe_gg.integrations.swap.families import find_site
 from moe_gg.integrations.swap.install import connect, install
 from moe_gg.integrations.swap.state import Swapped, state_of
-from moe_gg.layers.parallel.replicas import Replicas
+from moe_gg.layers.modules import remove_hooks
+from moe_gg.layers.parallel.expert_parallel import Replicas
 from moe_gg.layers.router.statistics import Tally
-from moe_gg.runtime.torch_private import forward_hooks
 
 # From a module that pickles name to the one that has its classes now. None stands for patches, made anew.
 _MOVED = {
     "layers.expert_parallel": "layers.parallel.expert_parallel",
     "layers.router": "layers.router.module",
     "layers.tally": "stored",
-    "layers.training.replicas": "layers.parallel.replicas",
+    "layers.training.replicas": "layers.parallel.expert_parallel",
     "layers.training.loans": None,
     "integrations.adapters": None,
     "integrations.lending": None,
@@ -92,11 +92,7 @@ def _upgrade(module: nn.Module) -> None:
             own.update(zip([name], before, strict=False))  # `before` is empty if it had no value
     if own.pop("moe_gg_loans", None) or own.pop("_activate_lora", None) or options:
         _opened.add(module)
-    for hooks in forward_hooks(module):
-        for key in [
-            key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), _Patch)
-        ]:
-            del hooks[key]
+    remove_hooks(module, _Patch)
     if type(module).__name__ == "_ShardedExperts":
         own.setdefault("replicas", Replicas([], None))
     if options:

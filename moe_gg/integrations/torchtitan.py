@@ -53,9 +53,7 @@ class FusedRoutedExperts(RoutedExperts):
         super().__init__(config)
         self.recipe, self.backend = Recipe.load(config.recipe), config.backend
         _refuse_to_bypass(self)
-        self.fused: Fused | str = (
-            UNKNOWN  # another `__call__` also gets the offsets, and may differ by expert
-        )
+        self.fused: Fused | str = UNKNOWN  # another `__call__` gets the offsets, and may differ by expert
         if type(self.activation_fn).__call__ is BinaryActivationFn.__call__:  # which compiles what it calls
             self.fused = examine(self.activation_fn, "_activation_fn", 8, True, _of_halves)
 
@@ -76,11 +74,9 @@ class FusedRoutedExperts(RoutedExperts):
         x_RD, sizes_E, metadata = self.token_dispatcher.dispatch(x_TD, *routing, **named)
         ends_E = sizes_E.cumsum(0, dtype=torch.int32)
         with maybe_set_sparse_mesh():
-            name, recompute = (
-                self.remat_region_name("grouped_experts"),
-                self.remat_should_recompute("grouped_experts"),
-            )
-            region = remat.region(self._experts, name, recompute=recompute)
+            name = "grouped_experts"
+            recompute = self.remat_should_recompute(name)
+            region = remat.region(self._experts, self.remat_region_name(name), recompute=recompute)
             y_RD = region(x_RD, self.w13.weight, self.w2.weight, ends_E)
             if self.output_postprocess is not None:
                 remat.recompute_needs_tensor(y_RD)

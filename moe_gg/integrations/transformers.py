@@ -10,9 +10,9 @@ from moe_gg.runtime.releases import internals_of, require
 require("transformers", "5.17")
 
 from moe_gg import stored  # noqa: E402
-from moe_gg.integrations.checkpoints import resuming, saving  # noqa: E402
+from moe_gg.integrations.checkpoints import saving  # noqa: E402
 from moe_gg.integrations.packed import storage  # noqa: E402
-from moe_gg.integrations.swap import interface, switch  # noqa: E402
+from moe_gg.integrations.swap import install, interface  # noqa: E402
 from moe_gg.integrations.swap.callback import MoECallback  # noqa: E402
 from moe_gg.layers.modules import wrap  # noqa: E402
 
@@ -23,9 +23,8 @@ __getattr__ = functools.partial(stored.find, None)  # earlier pickles name a cla
 def _num_parameters(
     stock: Callable[..., int], model: nn.Module, only_trainable: bool = False, *args: bool, **kwargs: bool
 ) -> int:
-    return stock(model, only_trainable, *args, **kwargs) + (
-        0 if only_trainable else storage.uncounted_weights(model)
-    )
+    uncounted = 0 if only_trainable else storage.uncounted_weights(model)
+    return stock(model, only_trainable, *args, **kwargs) + uncounted
 
 
 with internals_of("transformers", "swap experts"):
@@ -35,12 +34,12 @@ with internals_of("transformers", "swap experts"):
     ExpertsInterface.register(interface.NAME, interface.forward)
     wrap(
         PreTrainedModel,
-        post_init=switch.post_init,
-        get_experts_implementation=switch.get_implementation,
-        set_experts_implementation=switch.set_implementation,
+        post_init=install.post_init,
+        get_experts_implementation=install.get_implementation,
+        set_experts_implementation=install.set_implementation,
         save_pretrained=saving.save_pretrained,
-        load_state_dict=resuming.load_state_dict,
+        load_state_dict=saving.load_state_dict,
         num_parameters=_num_parameters,
     )
 if hasattr(core_model_loading, "revert_weight_conversion"):
-    wrap(core_model_loading, revert_weight_conversion=saving.revert_weight_conversion)
+    wrap(core_model_loading, revert_weight_conversion=saving.refuse_packed)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from moe_gg.runtime.torch_private import WRAPPED
+from moe_gg.runtime.torch_private import WRAPPED, forward_hooks
 
 # What peft, checkpointing, FSDP1 and `torch.compile` call the module inside their wrappers.
 WRAPPERS = ("base_layer", "original_module", *WRAPPED)
@@ -114,6 +114,13 @@ def patch(module: nn.Module, **methods: Callable[..., object]) -> None:
     """Give this one module other methods. They survive deepcopy and pickling."""
     for name, function in methods.items():
         vars(module)[_forward_slot(module) if name == "forward" else name] = Method(function, module).call
+
+
+def remove_hooks(module: nn.Module, kind: type) -> None:
+    """Remove the module's forward hooks that are methods of that class."""
+    for hooks in forward_hooks(module):
+        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), kind)]:
+            del hooks[key]
 
 
 def wrap(owner: object, **functions: Callable[..., object]) -> None:

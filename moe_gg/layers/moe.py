@@ -19,6 +19,8 @@ from moe_gg.recipe import Recipe
 from moe_gg.runtime.target import checked_backend
 from moe_gg.runtime.torch_private import unsafe_view
 
+_Options = tuple[Activation, bool, Recipe, str]  # the activation, bias, recipe and backend
+
 
 class _FeedForward(Drawn):
     """The parameters of a stack of experts, under transformers' names."""
@@ -26,12 +28,7 @@ class _FeedForward(Drawn):
     weight_casts: WeightCasts | None = None
 
     def __init__(
-        self,
-        stack: tuple[int, ...],
-        dim: int,
-        hidden_dim: int,
-        options: tuple[Activation, bool, Recipe, str],
-        **factory: Any,
+        self, stack: tuple[int, ...], dim: int, hidden_dim: int, options: _Options, **factory: Any
     ) -> None:
         activation, bias, recipe, backend = options
         super().__init__()
@@ -40,10 +37,8 @@ class _FeedForward(Drawn):
         up, width = ("gate_up_proj", 2 * hidden_dim) if activation.gated else ("up_proj", hidden_dim)
         self._names = (up, "down_proj", f"{up}_bias", "down_proj_bias")
         for name, shape in zip(self._names, [(width, dim), (dim, hidden_dim), (width,), (dim,)], strict=True):
-            wanted = bias or len(shape) == 2
-            self.register_parameter(
-                name, nn.Parameter(torch.empty(*stack, *shape, **factory)) if wanted else None
-            )
+            values = torch.empty(*stack, *shape, **factory) if bias or len(shape) == 2 else None
+            self.register_parameter(name, None if values is None else nn.Parameter(values))
         listen(adopt)
         self.reset_parameters()
 
@@ -92,11 +87,6 @@ class SharedExpert(_FeedForward):
         return grouped_experts(
             x, w_up[None], w_down[None], ends=ends, b_up=b_up, b_down=b_down, **self.options(lora)
         )
-
-
-def _reshaped(t: Tensor, shape: torch.Size) -> Tensor:
-    """Reshape with no view, as nn.Linear does: adding to a view in place would drop FSDP's hook on it."""
-    return unsafe_view(t.contiguous(), shape)
 
 
 class _Setting(NamedTuple):
@@ -211,4 +201,5 @@ class MoE(nn.Module):
         elif self.shared is not None and mask is not None:
             real_T1 = mask.reshape(-1, 1).bool()
             out_TD = out_TD + self.shared(x_TD.where(real_T1, 0)).where(real_T1, 0)
-        return out_TD if x.dim() == 2 else _reshaped(out_TD, x.shape)
+        # As nn.Linear, return no view: adding to a view in place would drop FSDP's hook on it.
+        return out_TD if x.dim() == 2 else unsafe_view(out_TD.contiguous(), x.shape)

@@ -6,6 +6,7 @@ merging and saving adapters stay its own business.
 """
 
 import warnings
+from functools import partial
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -52,11 +53,11 @@ def adopt(wrapper: nn.Module, name: str, child: nn.Module) -> bool:
     if wrapper.parameter_name not in stacks.names:
         return False
     require("peft", "0.20")
-    patch(wrapper, forward=_transposed_forward if stacks.transposed else _forward)
+    patch(wrapper, forward=partial(_forward, transposed=stacks.transposed))
     return True
 
 
-def _forward(wrapper: ParamWrapper, *args: Tensor, transposed: bool = False, **kwargs: object) -> Tensor:
+def _forward(wrapper: ParamWrapper, *args: Tensor, transposed: bool, **kwargs: object) -> Tensor:
     adapters, rank = [], 0
     for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
         if name in wrapper.lora_A:
@@ -68,10 +69,6 @@ def _forward(wrapper: ParamWrapper, *args: Tensor, transposed: bool = False, **k
     update = {wrapper.parameter_name: _update(wrapper, adapters, transposed)}
     kwargs["lora"] = update | outer if isinstance(outer, dict) else update
     return wrapper.base_layer(*args, **kwargs)
-
-
-def _transposed_forward(wrapper: ParamWrapper, *args: Tensor, **kwargs: object) -> Tensor:
-    return _forward(wrapper, *args, transposed=True, **kwargs)
 
 
 def _leave_to_peft(wrapper: ParamWrapper, rank: int) -> bool:

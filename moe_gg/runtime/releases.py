@@ -7,19 +7,16 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 
-def _release(package: str) -> str:
-    return sys.modules[package].__version__
-
-
 def require(package: str, least: str) -> None:
     """Check the release of a package that has been imported."""
-    if Version(_release(package)).release < Version(least).release:
-        raise ImportError(f"moe_gg needs {package} {least} or later, and this is {_release(package)}")
+    release = sys.modules[package].__version__
+    if Version(release).release < Version(least).release:
+        raise ImportError(f"moe_gg needs {package} {least} or later, and this is {release}")
 
 
 def lacking(package: str, feature: str, cause: object) -> ImportError:
     return ImportError(
-        f"moe_gg cannot {feature} with {package} {_release(package)}: {cause}. "
+        f"moe_gg cannot {feature} with {package} {sys.modules[package].__version__}: {cause}. "
         f"Update moe_gg, or install an earlier {package}"
     )
 

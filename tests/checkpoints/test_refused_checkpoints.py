@@ -1,5 +1,6 @@
 """What cannot be read or done is refused with its cause and remedy, and no weight is left random."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -260,3 +261,13 @@ def test_transformers_own_quantised_experts(layout):
     model.model.layers[1].mlp.experts = kind(model.config)
     with pytest.raises(ValueError, match=f"own quantised {kind.__name__}.*moe_gg.from_pretrained"):
         moe_gg.swap(model)
+
+
+def test_a_loader_whose_internals_are_renamed_still_loads_floats(checkpoint, monkeypatch):
+    for name in "quantizer", "reader", "sources":
+        monkeypatch.delitem(sys.modules, f"moe_gg.integrations.checkpoints.{name}", raising=False)
+    monkeypatch.setitem(sys.modules, "moe_gg.integrations.checkpoints.sources", None)  # its import now fails
+    with pytest.raises(ImportError, match="cannot pack or decode experts while loading with transformers"):
+        moe_gg.from_pretrained(checkpoint("fp8") / "packed")
+    model = moe_gg.from_pretrained(checkpoint("fp8") / "decoded")
+    assert "moe_gg" in repr(model.model.layers[1].mlp.experts)

@@ -1,1 +1,1 @@
-"""Checkpoints whose experts are packed, or are to be: their layouts, reading and writing."""
+"""Read and write checkpoints whose experts are quantised, and pack experts while they load."""

@@ -1,4 +1,4 @@
-"""The weights in a checkpoint's files, each with its scales. A header is checked before any value is read."""
+"""Find and read the weights in a checkpoint's files. Each header is checked before any value is read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from moe_gg.formats import Format
-from moe_gg.integrations.checkpoints.layouts import Layout, Part
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Part
 from moe_gg.integrations.packed import storage
 
-DAMAGED = "The files are incomplete, or are not those of this config.json: get them again"
 _UNQUANTISED = ("F64", "F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """One weight. `name` is the key it would have unquantised, and `shape` counts elements."""
+    """Describes one stored weight. `name` is its unquantised key, and `shape` counts elements, not bytes."""
 
     name: str
     keys: tuple[str, ...]
@@ -27,7 +26,7 @@ class Stored:
 
 
 class Checkpoint:
-    """Files are read, not mapped, so a weight that has been packed leaves nothing in the process."""
+    """Reads safetensors files without mapping them, so a weight takes no memory once it is packed."""
 
     def __init__(self, files: Sequence[str] | None, layout: Layout | None) -> None:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
@@ -39,18 +38,18 @@ class Checkpoint:
         self.layout, self.files = layout, {key: file for file in opened for key in file.keys()}
 
     def name_of(self, key: str) -> str:
-        """The weight's name if `key` holds its codes, and otherwise `key`."""
+        """Return the name of the weight whose codes a key holds. Any other key comes back as it is."""
         return key if self.layout is None else key.removesuffix(self.layout.parts[0].suffix)
 
     def missing_codes(self, key: str) -> str | None:
-        """The key of the codes whose scales are under `key`, if the files lack it."""
+        """If a key holds scales whose codes the files lack, return the key that the codes should have."""
         if self.layout is None or not key.endswith(suffix := self.layout.parts[1].suffix):
             return None
         codes = key.removesuffix(suffix) + self.layout.parts[0].suffix
         return None if codes in self.files else codes
 
     def find(self, key: str) -> Stored:
-        """The weight whose values or codes are under `key`."""
+        """Describe the weight whose values or codes a key holds, and check the headers of its parts."""
         name, (dtype, shape) = self.name_of(key), self._header(key)
         if name == key and dtype in _UNQUANTISED:
             return Stored(name, (key,), shape, None)
@@ -76,7 +75,7 @@ class Checkpoint:
         return entry.get_dtype(), tuple(entry.get_shape())
 
     def _require(self, name: str, part: Part) -> str:
-        """The part's dtype."""
+        """Check that a part of a weight is in the files, and return its dtype."""
         assert self.layout is not None
         if (key := name + part.suffix) not in self.files:
             raise ValueError(f"the checkpoint lacks {key}, which {self.layout.name} needs. {DAMAGED}")
@@ -88,7 +87,7 @@ class Checkpoint:
     def _require_shape(
         self, name: str, part: Part, size: tuple[int, ...], format: Format, shape: tuple[int, ...]
     ) -> None:
-        """`size` is that of the part's bytes in a module. A published global scale is a single number."""
+        """Check a stored part against `size`, its shape as bytes. A published global scale is one number."""
         assert self.layout is not None
         if self._require(name, part) == "U8":
             allowed = [size]
@@ -103,7 +102,7 @@ class Checkpoint:
             )
 
     def parts(self, weight: Stored) -> list[Tensor]:
-        """A quantised weight's bytes on the CPU, as a module holds them."""
+        """Read a quantised weight's bytes to the CPU, in the form that a module holds."""
         assert self.layout is not None and weight.format is not None
         codes, scales, *factors = (self.files[key].get_tensor(key) for key in weight.keys)
         if scales.is_floating_point():
@@ -114,11 +113,9 @@ class Checkpoint:
         return [t.view(torch.uint8) for t in (codes.reshape(*weight.shape[:-1], -1), scales, *factors)]
 
     def floats(self, weight: Stored, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A weight's values, decoded if it is quantised."""
+        """Read a weight's values, and decode them if they are quantised."""
         if weight.format is None:
             return self.files[weight.name].get_tensor(weight.name).to(device, dtype)
-        stack = [
-            part.to(device) if len(weight.shape) == 3 else part.to(device)[None]
-            for part in self.parts(weight)
-        ]
+        parts = [part.to(device) for part in self.parts(weight)]
+        stack = parts if len(weight.shape) == 3 else [part[None] for part in parts]
         return storage.view(weight.format, *stack).dequantize(dtype).view(weight.shape)

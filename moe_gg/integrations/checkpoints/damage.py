@@ -41,10 +41,9 @@ def naming_damaged_files(model: str | PathLike[str], **hub: object) -> Iterator[
 
 
 def _files(model: str | PathLike[str], pattern: str, hub: dict[str, object]) -> list[Path]:
+    offline = hub | {"local_files_only": True, "force_download": False}
     try:
-        config = cached_file(
-            model, "config.json", **hub | {"local_files_only": True, "force_download": False}
-        )
+        config = cached_file(model, "config.json", **offline)
     except OSError:
         return []
     return sorted(Path(config).parent.glob(pattern)) if config else []

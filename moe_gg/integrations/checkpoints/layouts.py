@@ -1,19 +1,25 @@
-"""How a checkpoint stores its quantised weights, going by the `quantization_config` of its config."""
+"""Work out how a checkpoint stores its quantised weights from the `quantization_config` of its config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_gg.formats import FORMATS, Format
+from moe_gg.integrations.packed.storage import SUFFIXES
 
 OWN_METHOD, _LOADER = "moe_gg", "moe_gg.from_pretrained"
 _FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}  # safetensors' names, and int4's scale rules
+DAMAGED = "The files are incomplete, or are not those of this config.json: get them again"
 _REMEDY = 'Use an unquantised release of the model, with experts="nvfp4" if it is too large'
 
 
-@dataclass(frozen=True)
-class Part:
-    """One of a weight's tensors: what follows the weight's name in its key, and the dtypes it may have."""
+def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    if [*found] != [*expected]:
+        raise ValueError(f"{name} is {[*found]} in the checkpoint, and {[*expected]} in the model. {DAMAGED}")
+
+
+class Part(NamedTuple):
+    """Describes one tensor of a quantised weight. Its key is the weight's name followed by `suffix`."""
 
     suffix: str
     dtypes: tuple[str, ...]
@@ -21,12 +27,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    """`parts` are the codes, the scales and, for NVFP4, the global scale."""
+    """A layout stores each quantised weight in `parts`: codes, scales and, for NVFP4, a global scale."""
 
     name: str
     format: Format | None
     parts: tuple[Part, ...]
-    divides: bool = False  # by the global scale
+    divides: bool = False  # whether values are divided by the global scale, and not multiplied
     stacked: bool = False  # experts lie as [E, out, in], whichever way the model holds its floats
     formats: Mapping[str, Format] = field(default_factory=dict)  # by weight, where `format` is None
 
@@ -45,28 +51,16 @@ _MXFP4 = Layout("MXFP4", FORMATS["mxfp4"], (Part("_blocks", _BYTES), Part("_scal
 _FP8 = Layout(
     "block fp8", FORMATS["fp8_128x128"], (Part("", _E4M3), Part("_scale_inv", (*_FLOATS, "F8_E8M0")))
 )
-_MODELOPT = Layout(
-    "modelopt's NVFP4",
-    FORMATS["nvfp4"],
-    (Part("", _BYTES), Part("_scale", _E4M3), Part("_scale_2", ("F32",))),
-)
-_COMPRESSED_NVFP4 = Layout(
-    "compressed-tensors' NVFP4",
-    FORMATS["nvfp4"],
-    (Part("_packed", _BYTES), Part("_scale", _E4M3), Part("_global_scale", (*_FLOATS,))),
-    divides=True,
-)
+_NVFP4, _SCALE = FORMATS["nvfp4"], Part("_scale", _E4M3)
+_MODELOPT = Layout("modelopt's NVFP4", _NVFP4, (Part("", _BYTES), _SCALE, Part("_scale_2", ("F32",))))
+_COMPRESSED_PARTS = Part("_packed", _BYTES), _SCALE, Part("_global_scale", (*_FLOATS,))
+_COMPRESSED_NVFP4 = Layout("compressed-tensors' NVFP4", _NVFP4, _COMPRESSED_PARTS, divides=True)
 _INT4 = Layout("int4", None, (Part("_packed", ("I32",)), Part("_scale", (*_FLOATS,))))
-_OWN = Layout(
-    "moe_gg's layout",
-    None,
-    (Part("", _BYTES), Part("_scales", _BYTES), Part("_factors", _BYTES)),
-    stacked=True,
-)
+_OWN = Layout("moe_gg's layout", None, tuple(Part(suffix, _BYTES) for suffix in SUFFIXES), stacked=True)
 
 
 def own_config(formats: Mapping[str, Format]) -> dict[str, Any]:
-    """The `quantization_config` of a saved model, whose packed weights have these names and formats.
+    """Return the `quantization_config` to save with a model, given its packed weights' formats by name.
 
     transformers passes over a method that it does not know, and would take fp8 codes for the weights, since
     their shapes fit. It stops at a config that names no method.
@@ -76,7 +70,7 @@ def own_config(formats: Mapping[str, Format]) -> dict[str, Any]:
 
 
 def layout_of(config: Mapping[str, Any]) -> Layout:
-    """Only what decides the weights' values is read. The tensors themselves show which are quantised."""
+    """Return the layout that a `quantization_config` describes. The tensors show which are quantised."""
     if not isinstance(config, Mapping):
         raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
     try:
@@ -92,7 +86,7 @@ def layout_of(config: Mapping[str, Any]) -> Layout:
 
 
 def _setting(config: Mapping[str, Any], key: str, *known: Any) -> Any:
-    """The value, in lower case, which must be `known`. None among those lets it be absent."""
+    """Return a setting in lower case, or refuse an unknown value. None in `known` lets it be absent."""
     value = config.get(key)
     if (found := value.lower() if isinstance(value, str) else value) not in known:
         readable = " or ".join(repr(each) for each in known if each is not None) or "none"
@@ -104,7 +98,7 @@ def _setting(config: Mapping[str, Any], key: str, *known: Any) -> Any:
 
 
 def _groups(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The settings of each group of quantised weights."""
+    """List the settings of each group of quantised weights."""
     groups = (config.get("config_groups") or {}).values()
     return [
         {"format": group.get("format") or config.get("format"), **group["weights"]}

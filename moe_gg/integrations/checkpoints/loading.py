@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from moe_gg.integrations.checkpoints.layouts import Layout, layout_of
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, check_shape, layout_of
 from moe_gg.integrations.packed.packing import Request
-from moe_gg.integrations.swap.skipping import Skip, patterns
+from moe_gg.integrations.swap.sites import Skip, patterns
 from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.releases import internals_of, require
@@ -17,14 +17,8 @@ from moe_gg.runtime.target import checked_backend
 
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _FOR_THE_MODEL = ("dtype", "torch_dtype", "quantization_config")
-_NOT_WITH_PACKING = (
-    "quantization_config",
-    "distributed_config",
-    "tp_plan",
-    "tp_size",
-    "device_mesh",
-    "gguf_file",
-)
+_SHARDING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
+_NOT_WITH_PACKING = ("quantization_config", *_SHARDING, "gguf_file")
 
 
 def from_pretrained(
@@ -37,7 +31,7 @@ def from_pretrained(
     auto_class: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """transformers' `from_pretrained`, with `kwargs`, and then `swap`.
+    """Load a model with transformers' `from_pretrained`, which gets `kwargs`, and `swap` its experts.
 
     By default quantised experts stay as stored, packed and frozen. `experts="nvfp4"`, "mxfp4" or
     "fp8_128x128" packs them while they load, and "bf16" decodes them to the model's dtype. Other quantised
@@ -52,9 +46,8 @@ def from_pretrained(
     require("transformers", "5.17")
     from moe_gg.integrations.checkpoints.damage import naming_damaged_files
 
-    with_info, new_head = (
-        kwargs.pop(name, False) for name in ("output_loading_info", "ignore_mismatched_sizes")
-    )
+    with_info = kwargs.pop("output_loading_info", False)
+    new_head = kwargs.pop("ignore_mismatched_sizes", False)
     config, kwargs = read_config(path, kwargs)
     hub = {name: kwargs[name] for name in _HUB if name in kwargs}
     with naming_damaged_files(path, **hub):
@@ -66,18 +59,17 @@ def from_pretrained(
             from moe_gg.integrations.checkpoints.quantizer import LoadingConfig
         kwargs["quantization_config"] = LoadingConfig(layout, wanted, skip)
     kwargs.setdefault("use_kernels", False)  # a hub kernel on the block would bypass the experts
+    kwargs.update(output_loading_info=True, ignore_mismatched_sizes=True)  # for `_check_complete`
     load = (auto_class or AutoModelForCausalLM).from_pretrained
     with naming_damaged_files(path, **hub):
-        model, info = load(
-            path, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
-        )
+        model, info = load(path, config=config, **kwargs)
     _check_complete(model, info, new_head)
     swap(model, recipe, skip=skip, backend=backend)
     return (model, info) if with_info else model
 
 
 def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A config of our own, with the arguments that are its entries, and those that remain for the model."""
+    """Return a private copy of the config, updated from `kwargs`, and the arguments left for the model."""
     from transformers import AutoConfig, PreTrainedConfig
 
     if isinstance(given := kwargs.pop("config", None), PreTrainedConfig):
@@ -95,7 +87,7 @@ def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any,
 
 
 def _take_layout(path: str | PathLike[str], config: Any, hub: dict[str, Any]) -> Layout | None:
-    """The config loses its `quantization_config`, so that transformers does not act on it."""
+    """Return the checkpoint's layout, and remove `quantization_config` so that transformers ignores it."""
     from transformers.utils import cached_file
 
     entries = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
@@ -112,10 +104,7 @@ def _take_layout(path: str | PathLike[str], config: Any, hub: dict[str, Any]) ->
 
 
 def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
-    """transformers only logs these. A head for another task is the one thing that may start random."""
-    from moe_gg.integrations.checkpoints.checkpoint import DAMAGED
-    from moe_gg.integrations.checkpoints.reader import check_shape
-
+    """Refuse missing or misshapen weights, which transformers only logs. A new task's head may be random."""
     pretrained = {*model.base_model.modules(), model.get_output_embeddings()}
 
     def is_pretrained(key: str) -> bool:

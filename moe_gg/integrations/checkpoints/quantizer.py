@@ -13,14 +13,14 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
-from moe_gg.integrations.checkpoints.layouts import OWN_METHOD, Layout
-from moe_gg.integrations.checkpoints.reader import Reader, check_shape
+from moe_gg.integrations.checkpoints.layouts import OWN_METHOD, Layout, check_shape
+from moe_gg.integrations.checkpoints.reader import Reader
 from moe_gg.integrations.checkpoints.sources import Keys
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.install import install
 from moe_gg.integrations.swap.interface import unchecked_site
-from moe_gg.integrations.swap.skipping import Skip
+from moe_gg.integrations.swap.sites import Skip
 from moe_gg.recipe import Recipe
 
 _MINUTES_ON_A_CPU = 2e9  # weights to quantise
@@ -28,7 +28,7 @@ _MINUTES_ON_A_CPU = 2e9  # weights to quantise
 
 @register_quantization_config(OWN_METHOD)
 class LoadingConfig(QuantizationConfigMixin):
-    """What the checkpoint holds, and what is to become of its experts."""
+    """Tells the quantizer the checkpoint's layout, and what is to become of its experts."""
 
     def __init__(self, layout: Layout | None, wanted: Request, skip: Skip) -> None:
         self.quant_method, self.layout, self.wanted, self.skip = OWN_METHOD, layout, wanted, skip
@@ -80,13 +80,11 @@ class Quantizer(HfQuantizer):
             # Or transformers draws normals for the bytes.
             vars(reader.experts[target])["_is_hf_initialized"] = True
         self._warn_if_slow()
-        targets = {
-            keys.renamed(key): target for target, source in reader.sources.items() for key in source.keys
-        }
+        targets = {keys.renamed(key): name for name, source in reader.sources.items() for key in source.keys}
         return [_Diversion(targets, lambda target: reader.read(target, self._device(target))), *conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        """For `device_map="auto"`, and the memory that is reserved."""
+        """Return the bytes a weight takes, by which transformers places layers and reserves memory."""
         if (format := self.reader.formats.get(param_name)) is None:
             return param.element_size()
         shape = storage.oriented(self.reader.experts[param_name], param).shape

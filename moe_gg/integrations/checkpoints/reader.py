@@ -1,4 +1,4 @@
-"""A model's experts and quantised layers, read from a checkpoint one parameter at a time."""
+"""Read a model's experts and quantised layers from a checkpoint, one parameter at a time."""
 
 from copy import deepcopy
 from functools import partial
@@ -8,27 +8,20 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.integrations.checkpoints.checkpoint import DAMAGED, Checkpoint
+from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, check_shape
 from moe_gg.integrations.checkpoints.sources import Keys, Source, check_experts, find_sources
 from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.interface import on_interface
-from moe_gg.integrations.swap.skipping import Skip, named_in
-
-
-def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if tuple(found) != tuple(expected):
-        raise ValueError(
-            f"{name} is {list(found)} in the checkpoint, and {list(expected)} in the model. {DAMAGED}"
-        )
+from moe_gg.integrations.swap.sites import Skip, named_in
 
 
 class Reader:
-    """The model is on the meta device. Making a reader checks the keys, and decides each weight's format.
+    """Fills a model that is on the meta device. The constructor checks the keys, and decides the formats.
 
-    sources: of the parameters that it reads. transformers loads the others.
-    experts: the module of each experts' weight.
-    formats: of the weights that end up packed.
+    Three tables go by parameter name. `sources` has what the reader loads, and transformers loads the rest.
+    `experts` has the module of each expert weight, and `formats` the format of each that ends up packed.
     """
 
     def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Request, skip: Skip) -> None:
@@ -74,7 +67,7 @@ class Reader:
 
     @torch.no_grad()
     def read(self, target: str, device: torch.device) -> dict[str, Tensor]:
-        """By the model's keys, the tensors that come from the source of `target`."""
+        """Return the tensors that the source of the parameter `target` makes, under the model's keys."""
         source, dtype = self.sources[target], self.like[target].dtype
         if (format := self._stored_format(target)) is not None:
             module, stack = self.experts[target], self._stack(target, source, format, device)
@@ -87,21 +80,21 @@ class Reader:
         for name, weight in self._converted(target, source, dtype, device).items():
             check_shape(name, weight.shape, self.like[name].shape)
             if name in self.formats:
-                lines = storage.oriented(self.experts[name], weight)
-                tensors |= self._held(name, packing.packed(lines, self.formats[name]))
+                w_ENK = storage.oriented(self.experts[name], weight)
+                tensors |= self._held(name, packing.packed(w_ENK, self.formats[name]))
             else:
                 tensors[name] = weight
         return tensors
 
     def _joined_shape(self, target: str, source: Source) -> tuple[int, ...]:
-        """The parameter's [E, out, in], which its pieces must fill."""
+        """Return the parameter's shape as [E, out, in], and check that its stored pieces fill that shape."""
         expected = storage.oriented(self.experts[target], self.like[target]).shape
         *stacked, N, K = source.every[0].shape
         check_shape(target, (*(stacked or expected[:1]), N * len(source.weights), K), expected)
         return expected
 
     def _stack(self, target: str, source: Source, format: Format, device: torch.device) -> Quantized:
-        """The stored bytes, joined."""
+        """Join the stored pieces' bytes into one quantised stack, without decoding them."""
         shapes = storage.shapes(format, self._joined_shape(target, source))
         columns = zip(*map(self.checkpoint.parts, source.pieces()), shapes, strict=True)
         return storage.view(format, *(torch.cat(parts).view(shape).to(device) for *parts, shape in columns))
@@ -109,7 +102,7 @@ class Reader:
     def _streamed(
         self, target: str, source: Source, dtype: torch.dtype, device: torch.device
     ) -> list[Tensor]:
-        """Experts that are stored apart, packed as they are read. One layer's floats can take 20 GiB."""
+        """Pack separately stored experts as they are read, since one layer's floats can take 20 GiB."""
         shape = self._joined_shape(target, source)
 
         def read(experts: slice) -> Tensor:
@@ -121,7 +114,7 @@ class Reader:
     def _converted(
         self, target: str, source: Source, dtype: torch.dtype, device: torch.device
     ) -> dict[str, Tensor]:
-        """Floats, put together as the family's converter says."""
+        """Read the source as floats, and put them together with the family's converter."""
         load = partial(self.checkpoint.floats, dtype=dtype, device=device)
         if source.converter is None:
             return {target: load(source.every[0])}
@@ -132,6 +125,6 @@ class Reader:
         return converter.convert(target, model=self.model, config=self.model.config)
 
     def _held(self, target: str, parts: list[Tensor]) -> dict[str, Tensor]:
-        """A weight's packed parts by their keys, for which its module now has places."""
+        """Register a weight's packed parts on its module, and return them under their keys."""
         storage.hold(self.experts[target], target.rpartition(".")[2], [part.to("meta") for part in parts])
         return {target + suffix: part for suffix, part in zip(storage.SUFFIXES, parts, strict=False)}

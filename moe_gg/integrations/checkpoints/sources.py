@@ -1,4 +1,4 @@
-"""Which stored weights make up each of a model's parameters. The family's own conversions say so."""
+"""Match a checkpoint's stored weights to a model's parameters, by the family's own conversions."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,8 @@ from transformers.core_model_loading import (
 )
 
 from moe_gg.formats import Format
-from moe_gg.integrations.checkpoints.checkpoint import DAMAGED, Checkpoint, Stored
+from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
+from moe_gg.integrations.checkpoints.layouts import DAMAGED
 
 # These do not change a weight's values. Activations and the key-value cache stay unquantised.
 _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
@@ -24,7 +25,7 @@ _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scal
 
 @dataclass
 class Source:
-    """What one parameter is made from: for each pattern of `converter`, a weight or one for each expert."""
+    """Holds one parameter's stored weights: for each pattern of `converter`, one, or one for each expert."""
 
     converter: Any
     weights: dict[str, list[Stored]] = field(default_factory=lambda: defaultdict(list))
@@ -44,18 +45,18 @@ class Source:
 
     @property
     def is_apart(self) -> bool:
-        """Whether the parameter is its experts' own matrices, one below the other."""
+        """Say whether each expert's matrices are stored separately, and need only be stacked."""
         steps = [(type(op), getattr(op, "dim", None)) for op in getattr(self.converter, "operations", ())]
         return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
     def pieces(self, experts: slice = slice(None)) -> list[Stored]:
-        """In the order of the parameter's lines: each expert's gate, then its up."""
+        """List the weights in the order of the parameter's rows: each expert's gate, then its up."""
         patterns = self.converter.source_patterns if self.converter else self.weights
         columns = (self.weights[pattern][experts] for pattern in patterns)
         return [piece for expert in zip(*columns, strict=True) for piece in expert]
 
     def stacked_format(self, transposed: bool, stacked: bool) -> Format | None:
-        """The format in which the bytes can be joined into [E, out, in] without decoding them, if any."""
+        """Return the weights' format, if their bytes can be joined into [E, out, in] without decoding."""
         formats, first = {weight.format for weight in self.every}, self.every[0]
         if len(formats) > 1 or first.format is None:
             return None
@@ -66,7 +67,7 @@ class Source:
 
 
 class Keys:
-    """Where transformers would load a checkpoint's key."""
+    """Maps a checkpoint's keys to a model's, as transformers' loader does."""
 
     def __init__(self, model: Any, conversions: list[Any]) -> None:
         self.tensors: dict[str, Tensor] = model.state_dict()
@@ -76,17 +77,17 @@ class Keys:
         self.by_pattern = {pattern: each for each in self.converters for pattern in each.source_patterns}
 
     def renamed(self, key: str) -> str:
-        """As a converter is shown it."""
+        """Apply the family's renamings to a key, as the loader does before any converter sees the key."""
         return rename_source_key(key, self.renamings, [])[0]
 
     def target(self, key: str) -> tuple[str, str | None]:
-        """The model's key, which it may not have, and the pattern of the converter that leads there."""
+        """Return the model's key for a stored key, which the model may lack, and the converter's pattern."""
         target, pattern = rename_source_key(key, self.renamings, self.converters, self.prefix, self.tensors)
         return (key, None) if target not in self.tensors and key in self.tensors else (target, pattern)
 
 
 def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
-    """By the name of each float parameter that the checkpoint has something for."""
+    """Return the source of each float parameter for which the checkpoint has weights, by name."""
     sources: dict[str, Source] = {}
     others = []
     for key in sorted(checkpoint.files, key=dot_natural_key):
@@ -122,7 +123,7 @@ def _place(others: list[str], sources: dict[str, Source]) -> None:
 
 
 def check_experts(target: str, source: Source, count: int) -> None:
-    """Experts that are stored apart must all be there, and alike. transformers stacks whatever it finds."""
+    """Check that separately stored experts are all there and alike. transformers stacks any it finds."""
     patterns = source.converter.source_patterns if source.converter else []
     for pattern in (each for each in patterns if "*" in each):
         weights, wanted = source.weights[pattern], range(count * len(source.converter.target_patterns))

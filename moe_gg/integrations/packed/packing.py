@@ -47,7 +47,7 @@ def packed_in_batches(
     read: Callable[[slice], Tensor], shape: Sequence[int], device: torch.device, format: Format
 ) -> list[Tensor]:
     """Pack a weight that need not exist whole: `read` gives the values of some of its experts."""
-    parts = storage.empty(format, shape, device)
+    parts = [torch.empty(each, dtype=torch.uint8, device=device) for each in storage.shapes(format, shape)]
     for experts in _batches(shape, device):
         values = read(experts)
         q = cast_searched(values, format) if format.element == "e2m1" else quantize(values, format)

@@ -114,10 +114,6 @@ def shapes(format: Format, shape: Sequence[int]) -> list[tuple[int, ...]]:
     return [(*E, *each) for each in ((N, K // format.packing), scales, *factors)]
 
 
-def empty(format: Format, shape: Sequence[int], device: torch.device | str) -> list[Tensor]:
-    return [torch.empty(each, dtype=torch.uint8, device=device) for each in shapes(format, shape)]
-
-
 def mark(
     module: InterfaceExperts, formats: dict[str, Format], dtype: torch.dtype, device: torch.device
 ) -> None:

@@ -67,9 +67,8 @@ def expected_noise(recipe: Recipe, dtype: torch.dtype) -> Noise:
     """Returns a layer's relative errors on Gaussian data, from the SQNR of the GEMMs on the longest path."""
 
     def gemm(casts: Product | None) -> float:
-        return sum(
-            _noise_power(cast, dtype) for cast in ((casts.left, casts.right) if casts else (None, None))
-        )
+        operands = (casts.left, casts.right) if casts else (None, None)
+        return sum(_noise_power(cast, dtype) for cast in operands)
 
     # The gate, up and down projections; the two GEMMs back through them; the weight gradient.
     forward = 3 * gemm(recipe.forward)

@@ -46,9 +46,8 @@ def find_experts(model: nn.Module) -> list[ExpertsModule]:
 def _looped(function: Callable[..., Tensor], x: Tensor, *args: object, **options: Any) -> Tensor:
     """Call the reference with a fused function's arguments. It decodes packed weights, and casts nothing."""
     decoded = [each.dequantize(x.dtype) if isinstance(each, Quantized) else each for each in args]
-    return function(
-        x, *decoded, **{k: v for k, v in options.items() if k not in ("recipe", "backend", "weight_casts")}
-    )
+    kept = {k: v for k, v in options.items() if k not in ("recipe", "backend", "weight_casts")}
+    return function(x, *decoded, **kept)
 
 
 class _OnReference(Swapped):
@@ -92,14 +91,4 @@ def on_reference(model: nn.Module) -> Iterator[None]:
                 undo.enter_context(attributes(module, backend="torch"))
             elif state := state_of(module):
                 undo.enter_context(attributes(module, moe_gg=_OnReference(**vars(state))))
-        yield
-
-
-@contextlib.contextmanager
-def without_held_casts(model: nn.Module) -> Iterator[None]:
-    """Run the model as it runs outside `reuse_weight_casts`."""
-    with contextlib.ExitStack() as undo:
-        for holder in map(options_of, model.modules()):
-            if vars(holder).get("weight_casts") is not None:
-                undo.enter_context(attributes(holder, weight_casts=None))
         yield

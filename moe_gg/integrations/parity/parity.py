@@ -11,18 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.parity.bounds import MARGIN, Deviation, deviation, expected_noise
-from moe_gg.integrations.parity.experts import (
-    ExpertsModule,
-    find_experts,
-    on_reference,
-    with_recipe,
-    without_held_casts,
-)
+from moe_gg.integrations.parity.experts import ExpertsModule, find_experts, on_reference, with_recipe
 from moe_gg.integrations.parity.report import LayerParity, ParityReport
 from moe_gg.integrations.replay.blocks import find_blocks
 from moe_gg.integrations.replay.steering import attached
 from moe_gg.layers.checks import autocast_dtype, kind_of
-from moe_gg.layers.modules import attributes
+from moe_gg.layers.modules import attributes, options_of
 from moe_gg.layers.router.module import Router
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import in_backward, is_under_fsdp
@@ -42,7 +36,8 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, Router):
                 undo.enter_context(attributes(module, tally=module.tally.scratch()))
-        undo.enter_context(without_held_casts(model))
+            if vars(holder := options_of(module)).get("weight_casts") is not None:
+                undo.enter_context(attributes(holder, weight_casts=None))
         try:
             model.zero_grad()
             yield
@@ -76,9 +71,8 @@ class Reference:
     def __init__(self, model: _Model, loss_of: Callable[[_Model], Tensor]) -> None:
         self.model, self._loss = model, lambda: loss_of(model)
         self.blocks, self.experts = find_blocks(model), find_experts(model)
-        if any(map(is_under_fsdp, model.modules())) or any(
-            hasattr(each, "placements") or hasattr(each, "ds_shape") for each in model.parameters()
-        ):
+        sharded = any(hasattr(p, "placements") or hasattr(p, "ds_shape") for p in model.parameters())
+        if sharded or any(map(is_under_fsdp, model.modules())):
             raise ValueError(
                 "parity runs each layer alone, which needs its weights whole: call it before sharding"
             )
@@ -134,18 +128,15 @@ class Reference:
         with _leaving_no_trace(self.model), with_recipe(self.experts, recipe):
             loss = self._run()
             pairs = {name: (each.grad, self._gradients[name]) for name, each in self.model.named_parameters()}
-            return {
-                name: deviation(a, b) for name, (a, b) in pairs.items() if a is not None or b is not None
-            }, loss
+        return {n: deviation(a, b) for n, (a, b) in pairs.items() if a is not None or b is not None}, loss
 
     def _alone(self, experts: ExpertsModule, call: _Call) -> tuple[Tensor, dict[str, Tensor | None]]:
         """Runs one experts module alone, and returns its output and gradients."""
         names = inspect.signature(type(experts.owner).forward).parameters
         given = dict(zip([*names][1:], call.args, strict=False)) | call.kwargs
         inputs = {f"input {name}": each for name, each in given.items() if isinstance(each, Tensor)}
-        wanted = {
-            k: v for k, v in (inputs | dict(experts.outer.named_parameters())).items() if v.requires_grad
-        }
+        leaves = inputs | dict(experts.outer.named_parameters())
+        wanted = {name: each for name, each in leaves.items() if each.requires_grad}
         kind = next(iter(inputs.values())).device.type
         with torch.autocast(kind, call.autocast, enabled=call.autocast is not None):
             output = experts.outer(*call.args, **call.kwargs)
@@ -159,23 +150,19 @@ class Reference:
             want, wanted = self._alone(experts, call)
         got, gradients = self._alone(experts, call)
         found = {name: deviation(gradients[name], wanted[name]) for name in wanted}
-        dtypes = [
-            want.dtype,
-            *(each.dtype for each in experts.owner.parameters() if each.is_floating_point()),
-        ]
+        dtypes = [t.dtype for t in (want, *experts.owner.parameters()) if t.is_floating_point()]
         noise = expected_noise(experts.recipe, call.autocast or max(dtypes, key=lambda t: torch.finfo(t).eps))
         bounds = {"output": MARGIN * noise.output} | dict.fromkeys(found, MARGIN * noise.gradient)
-        return LayerParity(
-            experts.name, experts.recipe.name, {"output": deviation(got, want)} | found, bounds
-        )
+        deviations = {"output": deviation(got, want)} | found
+        return LayerParity(experts.name, experts.recipe.name, deviations, bounds)
 
     def compare(self, recipe: Recipe | None) -> ParityReport:
         whole, loss = self.whole(recipe)
         with _leaving_no_trace(self.model), with_recipe(self.experts, recipe):
-            layers = tuple(
-                self._layer(each, self._calls[each]) for each in self.experts if each in self._calls
-            )
-        return ParityReport(layers, {name: each.error for name, each in whole.items()}, loss, self.loss)
+            layers = [self._layer(each, self._calls[each]) for each in self.experts if each in self._calls]
+        return ParityReport(
+            tuple(layers), {name: each.error for name, each in whole.items()}, loss, self.loss
+        )
 
 
 def parity(

@@ -80,11 +80,6 @@ class ParityReport:
     def __bool__(self) -> bool:
         return self.holds
 
-    def _advice(self) -> list[str]:
-        if names := [layer.name for layer in self.layers if not layer.holds and layer.recipe != "bf16"]:
-            return [f"keep in bf16: {', '.join(names)} (swap's skip=, or the layer's recipe=)"]
-        return []
-
     def __str__(self) -> str:
         recipes = ", ".join(dict.fromkeys(layer.recipe for layer in self.layers))
         missed, (worst, error) = sum(not layer.holds for layer in self.layers), largest(self.errors)
@@ -92,12 +87,14 @@ class ParityReport:
         width = max(len(title), *(len(layer.name) for layer in self.layers))
         verdict = f"FAILED in {missed} of {len(self.layers)} layers" if missed else "holds"
         columns = f"  output    bound gradient    bound  {'share of the bound':{_BAR}}  slope  worst tensor"
+        ruined = [layer.name for layer in self.layers if not layer.holds and layer.recipe != "bf16"]
+        advice = f"keep in bf16: {', '.join(ruined)} (swap's skip=, or the layer's recipe=)"
         return "\n".join(
             [
                 f"{recipes}: parity {verdict}",
                 f"{title:{width}} {columns}",
                 *(layer.row(width) for layer in self.layers),
-                *self._advice(),
+                *([advice] if ruined else []),
                 f"whole model, not judged: loss {self.loss:.5f}, the reference's {self.reference_loss:.5f}",
                 f"gradients' errors: median {median(self.errors.values()):.1e}, most {error:.1e} ({worst})",
             ]

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations.replay.blocks import find_blocks
-from moe_gg.integrations.replay.position import Pass, following_passes
+from moe_gg.integrations.replay.blocks import Pass, find_blocks, following_passes
 from moe_gg.integrations.replay.steering import attached
 from moe_gg.runtime.torch_private import in_backward
 

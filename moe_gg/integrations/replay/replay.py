@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations.replay.blocks import find_blocks
-from moe_gg.integrations.replay.position import Pass, decoders, following_passes
+from moe_gg.integrations.replay.blocks import Pass, decoders, find_blocks, following_passes
 from moe_gg.integrations.replay.recomputation import SteeredPasses
 from moe_gg.layers.checks import kind_of
 

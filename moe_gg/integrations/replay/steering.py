@@ -27,8 +27,7 @@ _TOP_K = (torch.topk, Tensor.topk)
 _MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
 
 _lock = threading.RLock()  # the garbage collector may end a replay while its thread holds the lock
-_attached: list[frozenset[nn.Module]] = []  # the blocks of each set of hooks
-_reserved: set[nn.Module] = set()  # the blocks inside an open record or replay
+_attached: list[tuple[set[nn.Module], bool]] = []  # each set of hooked blocks, and whether its `with` is open
 _eager = contextlib.ExitStack()  # holds the compiler's stance, which all threads share
 
 
@@ -37,7 +36,7 @@ def is_steered(module: nn.Module) -> bool:
 
     That includes a backward pass that recomputes a replayed forward after its `with` block has ended.
     """
-    return any(not blocks.isdisjoint(module.modules()) for blocks in _attached)
+    return any(not blocks.isdisjoint(module.modules()) for blocks, _ in _attached)
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -162,20 +161,19 @@ def _same(a: Tensor, b: Tensor) -> bool:
 @contextlib.contextmanager
 def _registered(blocks: Sequence[Block], exclusive: bool) -> Iterator[None]:
     """Count the blocks as steered. While any is, all code runs eagerly: compiled code would skip hooks."""
-    modules = frozenset(block.module for block in blocks)
+    entry = {block.module for block in blocks}, exclusive
     with _lock:
-        if exclusive and (busy := [block.name for block in blocks if block.module in _reserved]):
+        reserved = {module for modules, is_open in [*_attached] if is_open for module in modules}
+        if exclusive and (busy := [block.name for block in blocks if block.module in reserved]):
             raise RuntimeError(f"the routing of {busy[0]} is already being recorded or replayed")
         if not _attached:
             _eager.enter_context(torch.compiler.set_stance("force_eager"))
-        _attached.append(modules)
-        _reserved.update(modules if exclusive else ())
+        _attached.append(entry)
     try:
         yield
     finally:
         with _lock:
-            _reserved.difference_update(modules if exclusive else ())
-            _attached.remove(modules)
+            _attached.remove(entry)
             if not _attached:
                 _eager.close()
 

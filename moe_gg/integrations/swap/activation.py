@@ -22,7 +22,6 @@ from moe_gg.runtime.torch_private import HOOKS
 Function = Callable[[Tensor], Tensor]
 
 UNKNOWN = "unknown activation"
-ANY_WIDTH = 64  # for weights whose shape FSDP1 hides
 
 _MAGNITUDES = (0.1, 1.0, 4.0, 16.0, 1e2, 1e4)
 _SMALL, _HUGE = 0.25, 1e6  # below and above any clamp
@@ -42,11 +41,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 def settings_of(holder: object) -> list[str]:
     """Name an object's own constants and functions, but not those that torch or DeepSpeed count with."""
-    own = {
-        name: value
-        for name, value in vars(holder).items()
-        if isinstance(value, _CONSTANTS) or callable(value)
-    }
+    own = [name for name, value in vars(holder).items() if isinstance(value, _CONSTANTS) or callable(value)]
     return [name for name in own if not name.startswith(("_", "ds_", "training", "forward", "extra_repr"))]
 
 

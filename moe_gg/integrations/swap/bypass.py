@@ -8,7 +8,14 @@ them is new, a second hook checks that the call came through. A usual call has n
 import torch
 from torch import nn
 
-from moe_gg.layers.modules import foreign_forward, has_our_forward, origin, outer_path, unwrapped
+from moe_gg.layers.modules import (
+    foreign_forward,
+    has_our_forward,
+    origin,
+    outer_path,
+    remove_hooks,
+    unwrapped,
+)
 from moe_gg.runtime.torch_private import forward_hooks
 
 _STOCK = ("transformers.", "moe_gg.")
@@ -82,8 +89,4 @@ def unguard(model: nn.Module) -> None:
     for module in model.modules():
         if (state := vars(module).get("moe_gg")) and state.guard:
             state.guard.active = False
-        for hooks in forward_hooks(module):
-            for key in [
-                key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), Guard)
-            ]:
-                del hooks[key]
+        remove_hooks(module, Guard)

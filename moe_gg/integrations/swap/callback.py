@@ -11,7 +11,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
-from moe_gg.layers.modules import wrap
+from moe_gg.layers.modules import attributes, wrap
 from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
 from moe_gg.layers.router.module import Router
 
@@ -80,8 +80,7 @@ def _train(
     with contextlib.ExitStack() as undo:
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, MoECallback):
-                callback.trainer = trainer
-                undo.callback(setattr, callback, "trainer", None)
+                undo.enter_context(attributes(callback, trainer=trainer))
                 undo.callback(callback.end_step)
         return stock(trainer, *args, **kwargs)
 
@@ -91,11 +90,9 @@ def _figures(model: nn.Module) -> dict[str, float]:
     layers = [stats for stats in routing_stats(model, reset=True).values() if stats.load.any()]
     if not layers:
         return {}
-    figures = {
-        "moe_max_load": max(float(stats.load.max() / stats.load.double().mean()) for stats in layers),
-        "moe_dropped": sum(stats.dropped for stats in layers)
-        / sum(int(stats.load.sum()) for stats in layers),
-    }
+    imbalance = max(float(stats.load.max() / stats.load.double().mean()) for stats in layers)
+    slots = sum(int(stats.load.sum()) for stats in layers)
+    figures = {"moe_max_load": imbalance, "moe_dropped": sum(stats.dropped for stats in layers) / slots}
     for name in "balance_loss", "sequence_loss", "z_loss":
         if values := [getattr(stats, name) for stats in layers if getattr(stats, name) is not None]:
             figures[f"moe_{name}"] = sum(values) / len(values)

@@ -15,18 +15,11 @@ from torch import Tensor, nn
 from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.integrations.swap import interface
-from moe_gg.integrations.swap.activation import (
-    ANY_WIDTH,
-    Function,
-    Fused,
-    examine,
-    is_hooked,
-    recognise,
-    settings_of,
-)
-from moe_gg.integrations.swap.forward import Linear, checked, run_experts, run_gemm
+from moe_gg.integrations.swap.activation import Function, Fused, examine, is_hooked, recognise, settings_of
+from moe_gg.integrations.swap.forward import checked, run_experts, run_gemm
 from moe_gg.integrations.swap.probing import in_mode, isolated, response, same_response, sample, stand_in
-from moe_gg.integrations.swap.sites import Site, whole_shape
+from moe_gg.integrations.swap.sites import ANY_WIDTH, Forwards, Site, whole_shape
+from moe_gg.layers.experts.projection import Projection
 from moe_gg.layers.modules import foreign_forward, origin, unwrapped
 from moe_gg.layers.moe import Experts, SharedExpert
 from moe_gg.layers.peft import Factors, Stacks
@@ -50,9 +43,9 @@ def _examine_gated(experts: nn.Module, weight: Tensor, axis: int) -> Fused | str
     return examine(experts, "act_fn", shape[axis] if shape else ANY_WIDTH, True, _gated)
 
 
-def _linear(module: nn.Module, name: str, lora: Factors | None, transposed: bool = False) -> Linear:
+def _linear(module: nn.Module, name: str, lora: Factors | None, transposed: bool = False) -> Projection:
     weight = checked(getattr(module, name))
-    return Linear(weight.mT if transposed else weight, lora.get(name) if lora else None)
+    return Projection(weight.mT if transposed else weight, None, lora.get(name) if lora else None)
 
 
 def _customised(module: nn.Module, called_differently: bool) -> str | None:
@@ -101,9 +94,8 @@ def _llama4(block: Any) -> Site:
         refusal = "its experts have been split into linear layers. Load the checkpoint dequantised"
         return Site("llama4", block, block.router.weight, refusal=refusal)
     activation = _examine_gated(experts, experts.gate_up_proj, -1)
-    site = Site("llama4", experts, experts.gate_up_proj, activation, lora_stacks=Stacks(_STACKS, True))
-    site.forwards = {block: _llama4_block, experts: _llama4_experts}
-    return site
+    forwards: Forwards = {block: _llama4_block, experts: _llama4_experts}
+    return Site("llama4", experts, experts.gate_up_proj, activation, forwards, Stacks(_STACKS, True))
 
 
 def _dbrx_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -111,13 +103,13 @@ def _dbrx_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     return experts.mlp(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
 
 
-def _dbrx_linear(mlp: Any, name: str, lora: Factors | None) -> Linear:
+def _dbrx_linear(mlp: Any, name: str, lora: Factors | None) -> Projection:
     """To peft the experts are one matrix, so they share its `a` and each has some rows of its `b`."""
     weight = checked(getattr(mlp, name)).unflatten(0, (-1, mlp.ffn_hidden_size))
     if (update := lora.get(name) if lora else None) is not None:
         shared, own = update.a.expand(len(weight), -1, -1), update.b[0].unflatten(0, (len(weight), -1))
         update = LoRA(own.mT, shared.mT, update.scale) if name == "w2" else LoRA(shared, own, update.scale)
-    return Linear(weight.mT if name == "w2" else weight, update)
+    return Projection(weight.mT if name == "w2" else weight, None, update)
 
 
 def _dbrx_mlp(mlp: Any, x: Tensor, ids: Tensor, weights: Tensor, lora: Factors | None = None) -> Tensor:
@@ -129,37 +121,29 @@ def _dbrx_mlp(mlp: Any, x: Tensor, ids: Tensor, weights: Tensor, lora: Factors |
 def _dbrx(experts: Any) -> Site:
     """Fusing would need a copy of w1 and v1 side by side, kept for backward."""
     mlp: Any = unwrapped(experts.mlp)
-    site = Site(
-        "dbrx", mlp, mlp.w1, "gate and up are separate weights", lora_stacks=Stacks(("w1", "v1", "w2"))
-    )
-    site.forwards = {experts: _dbrx_experts, mlp: _dbrx_mlp}
-    return site
+    forwards: Forwards = {experts: _dbrx_experts, mlp: _dbrx_mlp}
+    return Site("dbrx", mlp, mlp.w1, "gate and up are separate weights", forwards, Stacks(("w1", "v1", "w2")))
 
 
 def _longcat_experts(
-    experts: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    lora: Factors | None = None,
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, lora: Factors | None = None
 ) -> Tensor:
     """Ids past the last expert are identity experts, for which `gate_up_proj` has unused slices."""
-    _require_stock(experts)
-    down, update = _linear(experts, "down_proj", lora), lora.get("gate_up_proj") if lora else None
+    _require_stock(self)
+    down, update = _linear(self, "down_proj", lora), lora.get("gate_up_proj") if lora else None
     E, inputs = down.weight.shape[0], (hidden_states, top_k_index, top_k_weights)
-    up = Linear(checked(experts.gate_up_proj)[:E], update and LoRA(update.a[:E], update.b[:E], update.scale))
-    out = run_experts(experts, experts.moe_gg, *inputs, [up], down, _gated(experts.act_fn))
+    update = update and LoRA(update.a[:E], update.b[:E], update.scale)
+    up = Projection(checked(self.gate_up_proj)[:E], None, update)
+    out = run_experts(self, self.moe_gg, *inputs, [up], down, _gated(self.act_fn))
     identity = top_k_weights.where(top_k_index >= E, 0).sum(1, keepdim=True)
-    return out + (experts.identity_expert(hidden_states) * identity).to(out.dtype)
+    return out + (self.identity_expert(hidden_states) * identity).to(out.dtype)
 
 
 def _longcat(experts: Any) -> Site | None:
     if experts.down_proj is None:
         return None
-    activation = _examine_gated(experts, experts.gate_up_proj, -2)
-    return Site(
-        "longcat", experts, experts.gate_up_proj, activation, {experts: _longcat_experts}, Stacks(_STACKS)
-    )
+    activation = _examine_gated(experts, weight := experts.gate_up_proj, -2)
+    return Site("longcat", experts, weight, activation, {experts: _longcat_experts}, Stacks(_STACKS))
 
 
 def _jetmoe_linear(

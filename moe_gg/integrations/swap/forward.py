@@ -1,7 +1,6 @@
 """Run another library's expert weights: fused if the activation is known, and else around the activation."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +8,7 @@ from torch import Tensor, nn
 from moe_gg.integrations.swap.activation import Function
 from moe_gg.integrations.swap.state import Swapped
 from moe_gg.layers.checks import Weight
-from moe_gg.lora import LoRA
-
-
-class Linear(NamedTuple):
-    """One projection of all the experts. The weight is [E, out, in]."""
-
-    weight: Weight
-    lora: LoRA | None = None
-    bias: Tensor | None = None
+from moe_gg.layers.experts.projection import Projection
 
 
 def obstacle(weight: Tensor) -> str | None:
@@ -48,21 +39,17 @@ def _alike(x: Tensor, *others: Weight | None) -> list[Weight | None]:
     """
     values: list[Weight | None] = [x, *others]
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        dtype = None
+        dtype, widest = x.dtype, 0
         for each in others:
-            if (
-                isinstance(each, Tensor)
-                and each.ndim == 3
-                and (not dtype or each.dtype.itemsize >= dtype.itemsize)
-            ):
-                dtype = each.dtype
+            if isinstance(each, Tensor) and each.ndim == 3 and each.dtype.itemsize >= widest:
+                dtype, widest = each.dtype, each.dtype.itemsize
         for index, value in enumerate(values):
-            if isinstance(value, Tensor) and value.dtype != (dtype or x.dtype):
-                values[index] = value.to(dtype or x.dtype)
+            if isinstance(value, Tensor) and value.dtype != dtype:
+                values[index] = value.to(dtype)
     return values
 
 
-def run_gemm(state: Swapped, rows: Tensor, linear: Linear, **groups: Tensor) -> Tensor:
+def run_gemm(state: Swapped, rows: Tensor, linear: Projection, **groups: Tensor) -> Tensor:
     """Run one grouped GEMM, whose groups are given by `sizes` or `ends`."""
     if state.guard is not None and state.guard.waiting:
         state.guard.reached()
@@ -72,7 +59,7 @@ def run_gemm(state: Swapped, rows: Tensor, linear: Linear, **groups: Tensor) -> 
 
 def run_experts(
     module: nn.Module, state: Swapped, x_TD: Tensor, ids_TK: Tensor, weights_TK: Tensor,
-    ups: Sequence[Linear], down: Linear, activation: Function,
+    ups: Sequence[Projection], down: Projection, activation: Function,
     after: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `moe_experts` in x's dtype.
@@ -95,9 +82,8 @@ def run_experts(
     ends_E = torch.searchsorted(sorted_R, torch.arange(num_experts, device=x_TD.device), right=True)
     x_RD = x_TD[order_R // top_k]
     parts = [run_gemm(state, x_RD, up, ends=ends_E) for up in ups]
-    y_RD = run_gemm(
-        state, activation(parts[0] if len(parts) == 1 else torch.cat(parts, 1)), down, ends=ends_E
-    )
+    a_RF = activation(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+    y_RD = run_gemm(state, a_RF, down, ends=ends_E)
     if after is not None:
         y_RD = after(y_RD, sorted_R.clamp(max=num_experts - 1))
     y_TKD = torch.empty_like(y_RD).index_copy(0, order_R, y_RD).unflatten(0, ids_TK.shape)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.storage import InterfaceExperts
-from moe_gg.integrations.swap.activation import ANY_WIDTH, Fused, examine, recognise
-from moe_gg.integrations.swap.forward import Linear, checked, run_experts
+from moe_gg.integrations.swap.activation import Fused, examine, recognise
+from moe_gg.integrations.swap.forward import checked, run_experts
 from moe_gg.integrations.swap.probing import in_mode, isolated, response, same_response, sample, stand_in
-from moe_gg.integrations.swap.sites import Site, stored, whole_shape
+from moe_gg.integrations.swap.sites import ANY_WIDTH, Site, stored, whole_shape
 from moe_gg.integrations.swap.state import Swapped, plug_in
 from moe_gg.layers.checks import Weight
+from moe_gg.layers.experts.projection import Projection
 from moe_gg.layers.modules import foreign_forward, origin
 from moe_gg.layers.peft import Factors, Stacks
 from moe_gg.recipe import Recipe
@@ -54,7 +55,7 @@ def forward(
         else:
             weight = storage.weight(module, name)
         bias = getattr(module, f"{name}_bias") if module.has_bias else None
-        linears.append(Linear(weight, lora.get(name) if lora else None, bias))
+        linears.append(Projection(weight, bias, lora.get(name) if lora else None))
     activation = module._apply_gate if module.has_gate else module.act_fn
     after = module._apply_post_expert_norm if vars(module).get("has_post_expert_norm") else None
     inputs = hidden_states, top_k_index, top_k_weights
@@ -76,10 +77,9 @@ def _activation(module: InterfaceExperts) -> tuple[str, int]:
 
 def unchecked_site(module: InterfaceExperts) -> Site:
     """Describe a module whose forward is known to dispatch."""
-    normed = getattr(module, "has_post_expert_norm", False)
-    activation = (
-        "a norm follows each expert" if normed else examine(module, *_activation(module), module.has_gate)
-    )
+    activation: Fused | str = "a norm follows each expert"
+    if not getattr(module, "has_post_expert_norm", False):
+        activation = examine(module, *_activation(module), module.has_gate)
     # A subclass's own forward might read the weights too, and must then find peft's update in them.
     stock = origin(type(module).forward) == "transformers.integrations.moe"
     stacks = Stacks(storage.projections(module) if stock else (), module.is_transposed)
@@ -119,9 +119,8 @@ def _departs_from_interface(module: InterfaceExperts, training: bool) -> bool:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     ours = ConfigView(module.config)
-    if origin(ALL_EXPERTS_FUNCTIONS.get(ours._config._experts_implementation)).startswith(
-        ("transformers.", "moe_gg.")
-    ):
+    running = ALL_EXPERTS_FUNCTIONS.get(ours._config._experts_implementation)
+    if origin(running).startswith(("transformers.", "moe_gg.")):
         return False
     up, width = ("gate_up_proj", 10) if module.has_gate else ("up_proj", 5)
     E = (whole_shape(module.down_proj) or [getattr(module, "num_experts", 4)])[0]
@@ -134,10 +133,8 @@ def _departs_from_interface(module: InterfaceExperts, training: bool) -> bool:
 
     def run(config: object, x: Tensor, p: Tensor, *values: Tensor) -> Tensor:
         torch.default_generator.manual_seed(0)  # for what a subclass draws around the interface
-        state = Swapped("interface", _UNSWAPPED.recipe, "torch")
-        return _call(
-            module, x, ids, p, config=config, moe_gg=state, **dict(zip(weights, values, strict=True))
-        )
+        state, own = Swapped("interface", _UNSWAPPED.recipe, "torch"), dict(zip(weights, values, strict=True))
+        return _call(module, x, ids, p, config=config, moe_gg=state, **own)
 
     trial = sample(3, 6), sample(3, 2), *weights.values()
     try:
@@ -155,12 +152,9 @@ def site(module: InterfaceExperts) -> Site:
     found, (name, width) = unchecked_site(module), _activation(module)
     with in_mode(module, True):
         # An activation that may be random in training would get its rows, and so its noise, in another order.
-        repeatable = isinstance(found.activation, Fused) or recognise(
-            getattr(module, name), width, module.has_gate
-        )
-    if any(
-        _departs_from_interface(module, training) for training in ([False, True] if repeatable else [False])
-    ):
+        fused = isinstance(found.activation, Fused)
+        repeatable = fused or recognise(getattr(module, name), width, module.has_gate)
+    if _departs_from_interface(module, False) or (repeatable and _departs_from_interface(module, True)):
         reason = "its forward computes something other than its projections around `_apply_gate`"
         found.refusal = f"{reason}. Make the two agree"
     return found

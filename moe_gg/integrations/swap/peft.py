@@ -27,9 +27,8 @@ def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
     """Look at a module that has this child, or is about to get it."""
     if name == "base_layer" and is_param_wrapper(parent):
         tell_peft()
-        if not peft.adopt(parent, name, child) and parent.parameter_name in storage.formats_of(
-            unwrapped(child)
-        ):
+        adopted = peft.adopt(parent, name, child)
+        if not adopted and parent.parameter_name in storage.formats_of(unwrapped(child)):
             raise ValueError(
                 f"{type(unwrapped(child)).__name__} has a forward of its own, for which peft must add its "
                 f"update to {parent.parameter_name}. These experts are packed: {DECODE}"

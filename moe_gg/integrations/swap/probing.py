@@ -63,6 +63,5 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
             yield
         finally:
             for own, saved in before:
+                own.clear()
                 own.update(saved)
-                for name in own.keys() - saved.keys():
-                    del own[name]

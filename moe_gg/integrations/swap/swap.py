@@ -1,26 +1,92 @@
-"""Switch a model's experts to moe_gg, and back."""
+"""Switch a model's experts to moe_gg and back, and report what became of each layer."""
 
+import contextlib
+from dataclasses import dataclass
+from itertools import groupby
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import nn
 
+from moe_gg.activation import Activation
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap import weights
+from moe_gg.integrations.swap.activation import Fused
 from moe_gg.integrations.swap.families import find_site
 from moe_gg.integrations.swap.forward import obstacle
 from moe_gg.integrations.swap.install import connect, install, restore
 from moe_gg.integrations.swap.interface import NAME, on_interface
-from moe_gg.integrations.swap.report import SwapReport, describe
-from moe_gg.integrations.swap.sites import Site, whole_shape
-from moe_gg.integrations.swap.skipping import Skip, named_in
-from moe_gg.layers.modules import foreign_forward
+from moe_gg.integrations.swap.sites import Site, Skip, named_in, whole_shape
+from moe_gg.layers.explain import explain
+from moe_gg.layers.modules import check_model, foreign_forward
 from moe_gg.recipe import Recipe
+from moe_gg.runtime.target import resolve_backend
 
 _ONLY_HERE = (
     'its weights are packed, and only moe_gg runs those. First decode them with swap(model, experts="bf16")'
 )
+
+
+@dataclass(frozen=True)
+class SwappedLayer:
+    """One swapped module. `backend` and `precision` hold for its weights' device and dtype at the swap."""
+
+    name: str
+    adapter: str  # the family of modules that it belongs to
+    path: str  # "fused", or "unfused" and why
+    activation: Activation | None
+    recipe: str
+    backend: str
+    precision: str
+    packed: str | None  # the format of its weights, unless they are floats
+
+    @property
+    def fused(self) -> bool:
+        return self.activation is not None
+
+
+@dataclass(frozen=True)
+class SwapReport:
+    """The swapped layers, those that `skip` named, and those that only look like experts."""
+
+    layers: tuple[SwappedLayer, ...]
+    skipped: tuple[str, ...]
+    unrecognised: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [f"moe_gg swapped {len(self.layers)} of {sum(map(len, vars(self).values()))} expert modules"]
+        for summary, layers in groupby(self.layers, _summary):
+            lines += [f"  {summary}", *(f"    {layer.name or '(the model)'}" for layer in layers)]
+        for reason, names in ("skipped", self.skipped), ("not recognised", self.unrecognised):
+            if names:
+                lines += [f"  {reason}, left as they were", *(f"    {name}" for name in names)]
+        return "\n".join(lines)
+
+
+def _summary(layer: SwappedLayer) -> str:
+    weights = f"weights in {layer.packed}; " if layer.packed else ""
+    return f"{layer.path}; {weights}{layer.precision}; backend {layer.backend}; adapter {layer.adapter}"
+
+
+def _describe(name: str, site: Site, recipe: Recipe, request: Request, backend: str) -> SwappedLayer:
+    """Raises if `backend` cannot run on the weights' GPU. Weights on another device may yet be moved."""
+    device, dtype = site.weight.device, site.weight.dtype
+    uncast = recipe.forward is recipe.dgrad is recipe.wgrad is None
+    precision = f"{str(dtype).removeprefix('torch.')} or autocast's dtype" if uncast else recipe.name
+    running = None
+    with contextlib.nullcontext() if device.type == "cuda" else contextlib.suppress(RuntimeError):
+        running = resolve_backend(backend, torch.empty(0, dtype=dtype, device=device))
+    if running is None or device.type == "meta":
+        running = f"{backend}, decided once the weights leave {device.type}"
+    elif not uncast:
+        precision += ", emulated" if explain(recipe, running, device).emulated else ", native"
+    activation = site.activation.activation if isinstance(site.activation, Fused) else None
+    path = "fused" if activation else f"unfused ({site.activation})"
+    format = request.instead_of(storage.format_of(site.owner))
+    packed = None if format is None else storage.name_of(format)
+    return SwappedLayer(name, site.family, path, activation, recipe.name, running, precision, packed)
 
 
 def swap(
@@ -39,7 +105,7 @@ def swap(
     `skip` holds whole dot-separated parts of module names, with shell wildcards: "layers.0", 0, "*attention".
     A second call replaces the first. After a refusal the model is as it was.
     """
-    _check_model(model)
+    check_model(model)
     request = Request.load(experts)
     report = _redirect(model, Recipe.load(recipe), request, skip, backend)
     adapted = any(hasattr(module, "peft_config") for module in model.modules())
@@ -74,7 +140,7 @@ def _redirect(model: nn.Module, recipe: Recipe, request: Request, skip: Skip, ba
         if (reason := _refusal(name, site, request)) is not None:
             remedy = "" if storage.is_packed(site.owner) else ", or name it in skip="
             raise ValueError(f"cannot swap {name or type(model).__name__}: {reason}{remedy}")
-    layers = tuple(describe(name, site, recipe, request, backend) for name, site in chosen.items())
+    layers = tuple(_describe(name, site, recipe, request, backend) for name, site in chosen.items())
 
     restore(model)
     for site in chosen.values():
@@ -86,7 +152,7 @@ def _redirect(model: nn.Module, recipe: Recipe, request: Request, skip: Skip, ba
 
 def unswap(model: nn.Module) -> None:
     """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
-    _check_model(model)
+    check_model(model)
     for name, module in model.named_modules():
         if storage.is_packed(module):
             raise ValueError(f"cannot unswap {name or type(model).__name__}: {_ONLY_HERE}")
@@ -96,11 +162,6 @@ def unswap(model: nn.Module) -> None:
         if NAME in (current := part.get_experts_implementation()).values():
             default = part.get_correct_experts_implementation(None)
             part.set_experts_implementation({key: default if v == NAME else v for key, v in current.items()})
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def _looks_like_experts(module: nn.Module) -> bool:

@@ -30,9 +30,7 @@ def obstacle(name: str, site: Site, request: Request) -> str | None:
     if ".modules_to_save." in name:
         return "peft trains it whole, and packed weights are frozen. Leave it out of modules_to_save"
     if request.format and not site.lora_stacks.names and ".base_layer" in name:
-        return (
-            "it has a forward of its own, for which peft adds its update to the weights. Leave experts= out"
-        )
+        return "it has a forward of its own, so peft adds its update to the weights. Leave experts= out"
     if parametrize.is_parametrized(module):
         return "its weights are parametrized. Remove the parametrization first"
     if any(type(each) is not nn.Parameter or each.ndim != 3 for each in weights):
@@ -52,9 +50,8 @@ def repack(module: InterfaceExperts, request: Request, trainable: bool) -> None:
         storage.release(module, {name: nn.Parameter(w, trainable) for name, w in floats.items()})
     elif not storage.is_packed(module) and request.format:
         like = module.down_proj
-        made = {
-            n: packing.packed(storage.oriented(module, getattr(module, n)), request.format) for n in names
-        }
+        floats = {name: storage.oriented(module, getattr(module, name)) for name in names}
+        made = {name: packing.packed(w, request.format) for name, w in floats.items()}
         for name, parts in made.items():
             storage.hold(module, name, parts)
         storage.mark(module, dict.fromkeys(names, request.format), like.dtype, like.device)

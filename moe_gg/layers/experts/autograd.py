@@ -1,7 +1,6 @@
 """The autograd Functions behind every grouped GEMM, recipe and backend."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 
 from moe_gg.formats import Quantized, is_transposed
 from moe_gg.layers.experts import ops
-from moe_gg.layers.experts.in_place import running_sum
 from moe_gg.layers.experts.passes import Activated, Leaves, Needs
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.layers.experts.run import Settings
+from moe_gg.layers.experts.weight_cache import running_sum
 from moe_gg.lora import LoRA
 from moe_gg.runtime import split
 from moe_gg.runtime.tensors import all_plain, plain
@@ -57,29 +56,21 @@ def _leaves(projection: Projection | None) -> tuple[Tensor | None, ...]:
     return w if isinstance(w, Tensor) else None, bias, lora and lora.a, lora and lora.b
 
 
-def _seeds(call: Call) -> tuple[Tensor | None, ...]:
-    """Draw the seeds of all three ops now, since checkpointing repeats only the forward pass's draws."""
-    if not call.settings.recipe.stochastic:
-        return None, None, None
-    return torch.randint(2**62, (sum(_SEEDS),), device=call.x.device).split(_SEEDS)
-
-
-def _up_arguments(call: Call) -> tuple[str, *tuple[object, ...]]:
+def _up(call: Call) -> tuple[Callable[[], Tensor], list[Tensor | None]]:
+    """Run the up projection. Return the rest of the forward pass as a function, and what backward needs."""
     settings, x, p, up, down, routes, num_rows = call
-    return settings.backend, settings, x, p, up, down and down.lora, routes, num_rows
-
-
-def _parted(results: list[Any]) -> tuple[Activated, list[Tensor | None], list[Tensor | None]]:
-    """Return the down projection's input, what backward needs besides the plan, and the plan."""
+    up_seeds = down_seeds = backward_seeds = None
+    if settings.recipe.stochastic:  # all are drawn now, since checkpointing repeats only the forward's draws
+        seeds = torch.randint(2**62, (sum(_SEEDS),), device=x.device)
+        up_seeds, down_seeds, backward_seeds = seeds.split(_SEEDS)
+    results = ops.UP(settings.backend, settings, x, p, up, down and down.lora, routes, num_rows, up_seeds)
     data, scale, global_scale, u, h, u_up, pu_down, *plan = results
-    return Activated(data, scale, global_scale, u), [h, u_up, pu_down], plan
 
+    def rest() -> Tensor:
+        a = Activated(data, scale, global_scale, u)
+        return data if down is None else ops.DOWN(settings.backend, settings, a, p, down, down_seeds, *plan)
 
-def _down(call: Call, seeds: Tensor | None, a: Activated, plan: list[Tensor | None]) -> Callable[[], Tensor]:
-    """Return the rest of the forward pass, to be called now or later."""
-    if call.down is None:
-        return lambda: a.data
-    return partial(ops.DOWN, call.settings.backend, call.settings, a, call.p, call.down, seeds, *plan)
+    return rest, [backward_seeds, h, u_up, pu_down, *plan]
 
 
 class _Experts(torch.autograd.Function):
@@ -91,16 +82,15 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, later: list[Callable[[], Tensor]] | None, *leaves: Any) -> Tensor:
-        up_seeds, down_seeds, backward_seeds = _seeds(call)
-        a, kept, plan = _parted(ops.UP(*_up_arguments(call), up_seeds))
+        rest, kept = _up(call)
         # Tensors stay out of ctx, or checkpointing and FSDP could not free them.
-        ctx.save_for_backward(*leaves, backward_seeds, *kept, *plan)
+        ctx.save_for_backward(*leaves, *kept)
         ctx.settings, ctx.up, ctx.down = call.settings, _frozen(call.up), call.down and _frozen(call.down)
         if later is not None and call.down is not None:
-            later.append(_down(call, down_seeds, a, plan))
+            later.append(rest)
             shape = call.x.shape[0], call.down.weight.shape[1]
             return call.x.new_empty_strided(shape, (0, 0), dtype=call.settings.dtype)
-        out = _down(call, down_seeds, a, plan)()
+        out = rest()
         # torch 2.11 drops the gradient of a result that a no-op `.to` has aliased.
         return out.clone() if call.settings.backend != "triton" and torch.compiler.is_compiling() else out
 
@@ -158,9 +148,8 @@ def is_differentiated() -> bool:
 
 def infer(call: Call) -> Tensor:
     """Run the forward pass outside autograd."""
-    up_seeds, down_seeds, _ = _seeds(call)
-    a, _, plan = _parted(ops.UP(*_up_arguments(call), up_seeds))
-    return _down(call, down_seeds, a, plan)()
+    rest, _ = _up(call)
+    return rest()
 
 
 def apply(call: Call) -> Tensor:

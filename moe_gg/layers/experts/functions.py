@@ -53,15 +53,9 @@ def _settings(x: Tensor, up: Projection, down: Projection, options: _Options) ->
 
 
 def _routed(
-    x: Tensor,
-    p: Tensor,
-    up: Projection,
-    down: Projection,
-    ids: Tensor,
-    options: _Options,
-    num_rows: int | None,
+    x: Tensor, p: Tensor, up: Projection, down: Projection, ids: Tensor, options: _Options, R: int | None
 ) -> Call:
-    """Check the arguments of `moe_experts`, and give the tokens one axis."""
+    """Check the arguments of `moe_experts`, and give the tokens one axis. R bounds the routed rows."""
     settings, ids = _settings(x, up, down, options), checks.indices("expert_ids", ids, x.device)
     checks.check_float("expert_weights", p)
     checks.check_device("expert_weights", p, x.device)
@@ -73,7 +67,7 @@ def _routed(
     expect("expert_weights", p, "..., K", *ids.shape)
     if x.ndim != 2:
         x, p, ids = x.reshape(T, x.shape[-1]), p.reshape(T, K), ids.reshape(T, K)
-    return Call(settings, x, p, up, down, ids, T * K if num_rows is None else num_rows)
+    return Call(settings, x, p, up, down, ids, T * K if R is None else R)
 
 
 def _decode(*arguments: Any) -> Tensor:

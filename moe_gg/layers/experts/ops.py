@@ -10,11 +10,10 @@ from moe_gg.kernels.gemm.select import decodes
 from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer, restore_plan
 from moe_gg.layers.experts import passes
-from moe_gg.layers.experts.in_place import adding_in_place
 from moe_gg.layers.experts.passes import Activated, Leaves, Needs
 from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.layers.experts.run import Settings
-from moe_gg.layers.experts.weight_cache import with_cached_casts
+from moe_gg.layers.experts.weight_cache import adding_in_place, with_cached_casts
 from moe_gg.lora import LoRA
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import target_of
@@ -37,10 +36,8 @@ def _up_layout(
     else:
         h, values, plan = rows(width), rows(width // (1 + activation.gated)), restore_plan([buffer], E, R, p)
         decoded = casts is not None and decodes(casts, target_of(x.device))
-        cast = allocate_grouped(
-            x, (R, values.shape[1]), plan, casts.left if casts else None, -1, decoded
-        ).result
-        a = passes.activated(cast or values, u(down_lora))
+        cast = allocate_grouped(x, (R, values.shape[1]), plan, casts.left if casts else None, -1, decoded)
+        a = passes.activated(cast.result or values, u(down_lora))
     kept = (h, u(up.lora), u(down_lora)) if settings.training else (None, None, None)
     return [*a, *kept, buffer]
 
@@ -78,16 +75,9 @@ def _flops(projection: Projection, by_weight: int, by_a: int, by_b: int) -> int:
 
 
 def _up_flops(
-    _: Settings,
-    x: Tensor,
-    p: object,
-    up: Projection,
-    down_lora: LoRA | None,
-    routes: Tensor,
-    R: int,
-    __: object,
+    _: Settings, x: Tensor, p: object, up: Projection, lora: LoRA | None, routes: Tensor, R: int, __: object
 ) -> int:
-    return R * (_flops(up, 1, 1, 1) + _lora_flops(down_lora, 1, 0))
+    return R * (_flops(up, 1, 1, 1) + _lora_flops(lora, 1, 0))  # `lora` is the down projection's
 
 
 def _down_flops(_: Settings, a: Activated, p: object, down: Projection, *rest: object) -> int:

@@ -1,27 +1,32 @@
-"""`reuse_weight_casts`: cast each weight once for several micro-batches.
+"""`reuse_weight_casts`: cast each weight once for several micro-batches, and sum its gradients in place.
 
 The cache is read inside the experts' ops, as they run. So a trace, a checkpoint's recomputation and a
-compiled graph are the same whatever it holds.
+compiled graph are the same whatever it holds. A gradient goes straight into `.grad` only where that gives
+the result that autograd would.
 """
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from moe_gg.formats import is_transposed
 from moe_gg.kernels.cast.fallback import cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_weight, cast_weight_both
 from moe_gg.kernels.gemm.select import decodes
 from moe_gg.layers.checks import Weight
-from moe_gg.layers.experts.projection import Projection
+from moe_gg.layers.experts.passes import Leaves
+from moe_gg.layers.experts.projection import Projection, Wanted
 from moe_gg.layers.experts.run import Settings
-from moe_gg.layers.modules import options_of
+from moe_gg.layers.modules import attributes, check_model, options_of
 from moe_gg.runtime.target import target_of
-from moe_gg.runtime.tensors import is_plain
-from moe_gg.runtime.torch_private import is_under_fsdp, raw_stream, version_of
+from moe_gg.runtime.tensors import is_plain, is_traced
+from moe_gg.runtime.torch_private import is_under_fsdp, raw_stream, running_node, version_of, will_execute
 
 
 class WeightCasts:
@@ -67,9 +72,8 @@ def _casts(w: Tensor, dgrad: bool, settings: Settings) -> dict[bool, Weight | No
     first, second = (each if each and not each.right.stochastic else None for each in gemms)
     if first and second and target.kernels and settings.training and not dgrad:
         if (decoded := decodes(first, target)) == decodes(second, target):
-            return dict(
-                zip((False, True), cast_weight_both(w, (first.right, second.right), decoded), strict=True)
-            )
+            for_forward, for_dgrad = cast_weight_both(w, (first.right, second.right), decoded)
+            return {False: for_forward, True: for_dgrad}
     if (gemm := second if dgrad else first) is None:
         return {dgrad: None}
     make = target.pick(cast_weight, cast_weight_torch)
@@ -104,21 +108,19 @@ def reuse_weight_casts(model: nn.Module, accumulate: bool = False) -> Iterator[N
     Open it around the micro-batches of an optimizer step. The casts are freed by a step, and on leaving.
     With `accumulate`, `.backward()` adds the weights' gradients into `.grad` as it computes them.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    holders = {name: (each, options_of(each)) for name, each in model.named_modules()}
-    holders = {name: pair for name, pair in holders.items() if hasattr(pair[1], "weight_casts")}
-    if not holders:
+    check_model(model)
+    found = {name: each for name, each in model.named_modules() if hasattr(options_of(each), "weight_casts")}
+    if not found:
         raise ValueError(f"{type(model).__name__} has no moe_gg experts: build it with MoE, or swap it first")
-    for name, (module, _) in holders.items():
+    for name, module in found.items():
         if is_under_fsdp(module):
             raise ValueError(
                 f"reuse_weight_casts would keep whole copies of the weights of {name or 'the model'}, "
                 "which FSDP shards; train without it"
             )
-    opened = [(module, holder) for module, holder in holders.values() if holder.weight_casts is None]
+    opened = [module for module in found.values() if options_of(module).weight_casts is None]
     with torch.no_grad():
-        weights = [p.to_local() if hasattr(p, "to_local") else p for m, _ in opened for p in m.parameters()]
+        weights = [p.to_local() if hasattr(p, "to_local") else p for m in opened for p in m.parameters()]
     # A write to an inference tensor leaves no trace.
     watchable = (
         w for w in weights if is_plain(w) and not w.is_inference() and w.data_ptr() not in _by_address
@@ -129,14 +131,87 @@ def reuse_weight_casts(model: nn.Module, accumulate: bool = False) -> Iterator[N
         for each in ours.values():
             each.casts.clear()
 
-    try:
-        _by_address.update(ours)
-        for _, holder in opened:
-            holder.weight_casts = WeightCasts()
-        with register_optimizer_step_post_hook(drop):
-            yield
-    finally:
-        for address in ours:
-            _by_address.pop(address, None)
-        for _, holder in opened:
-            holder.weight_casts = None
+    with contextlib.ExitStack() as undo:
+        for address, weight in ours.items():
+            undo.callback(_by_address.pop, address, None)
+            _by_address[address] = weight
+        for module in opened:
+            undo.enter_context(attributes(options_of(module), weight_casts=WeightCasts()))
+        undo.enter_context(register_optimizer_step_post_hook(drop))
+        yield
+
+
+def running_sum(node: Node | None, w: Tensor | None) -> Tensor | None:
+    """Return the `.grad` that `node` would add w's gradient to, contiguous as the kernels write it.
+
+    Return None if the gradient must take the usual way: it is the first, something besides `.grad` awaits
+    it, or the micro-batches run on several streams, whose sums only autograd puts in order.
+    """
+    if node is None or w is None or (weight := cached(w)) is None:
+        return None
+    turned = node.name() == "TransposeBackward0"
+    leaf: Any = node.next_functions[0][0] if turned else node
+    grad = leaf.variable.grad if hasattr(leaf, "variable") else None
+    if not weight.accumulate or len(weight.streams) > 1 or grad is None or is_traced(grad):
+        return None
+    if grad.layout != torch.strided or not will_execute(leaf, if_returned=False) or _is_hooked(leaf):
+        return None
+    grad = grad.mT if turned else grad
+    if (grad.shape, grad.stride(), grad.dtype) != (w.shape, w.stride(), w.dtype):
+        return None
+    grad = grad.mT if is_transposed(w) else grad
+    if not grad.is_contiguous() or grad.data_ptr() % 16:
+        return None
+    if grad.is_cuda:
+        _Wait(leaf, torch.cuda.current_stream(grad.device))
+    return grad
+
+
+def _is_hooked(leaf: Any) -> bool:
+    """A new hook's handle leads to the table of all the hooks of its kind."""
+    on_tensor = leaf.variable.register_hook, leaf.variable.register_post_accumulate_grad_hook
+    hooks: list[object] = []
+    for register in leaf.register_prehook, leaf.register_hook, *on_tensor:
+        with register(_is_hooked) as handle:
+            hooks += handle.hooks_dict_ref().values()
+    return any(hook is not _is_hooked and not isinstance(hook, _Wait) for hook in hooks)
+
+
+class _Wait:
+    """DDP reads `.grad` on the leaf's stream, which waits only for a gradient that autograd carries."""
+
+    def __init__(self, leaf: Node, ours: torch.cuda.Stream) -> None:
+        self.ours, self.handle = ours, leaf.register_prehook(self)
+
+    def __call__(self, _: object) -> None:
+        self.handle.remove()
+        if (theirs := torch.cuda.current_stream(self.ours.device)) != self.ours:
+            theirs.wait_stream(self.ours)
+
+
+def adding_in_place(backward: Callable[..., Leaves[Tensor | None]], *args: Any) -> Leaves[Tensor | None]:
+    """Run the backward op of a compiled graph. That must return every gradient, so it returns the sum itself.
+
+    The parameter is left with no `.grad` meanwhile, and autograd then takes the sum back without a copy.
+    """
+    settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept = args
+    if not (settings.reuses_casts and (needs.up.traced_parameter or needs.down.traced_parameter)):
+        return backward(*args)
+    up_sum, down_sum = _take_sum(up, needs.up), _take_sum(down, needs.down)
+    gradients = Leaves(*backward(settings, x, p, up, down, dout, needs, up_sum, down_sum, *kept))
+    sums = {"up_weight": up_sum, "down_weight": down_sum}
+    return gradients._replace(**{name: t for name, t in sums.items() if t is not None})
+
+
+def _take_sum(projection: Projection | None, wanted: Wanted) -> Tensor | None:
+    if projection is None or not (wanted.weight and wanted.traced_parameter) or wanted.transposed:
+        return None
+    w, graph = projection.weight.mT, running_node()
+    leaves: list[Any] = [] if graph is None else [node for node, _ in graph.next_functions]
+    for leaf in leaves:
+        if hasattr(leaf, "variable") and leaf.variable.data_ptr() == w.data_ptr():
+            grad = running_sum(leaf, w)
+            if grad is not None and grad.nbytes == grad.untyped_storage().nbytes():  # no view of a bucket
+                leaf.variable.grad = None
+                return grad.detach()
+    return None

@@ -119,35 +119,27 @@ def _overflow(ids_TK: Tensor, dropped_TK: Tensor | None, num_experts: int, facto
     return real_TK & ((queued_TK < 0) | (place_TK >= real_TK.sum().double() * factor / num_experts))
 
 
-def _rules(router: RouterState, x_TD: Tensor) -> _Rules:
+def _choose(
+    router: RouterState, x_TD: Tensor, w_ED: Tensor, mask_T: Tensor | None, given_TK: Tensor | None
+) -> tuple[_Rules, Routing, Tensor | None]:
+    """Return the rules, each real token's K experts and weights, and the slots that a capacity drops."""
     config, fused = router.config, resolve_backend(router.backend, x_TD) == "triton"
     grouping = config.groups, config.top_groups, min(config.group_top, router.num_experts // config.groups)
     rule = Rule(router.top_k, config.score, config.renormalize is not False, config.scale, *grouping)
-    return _Rules("triton" if fused else "torch", rule, config.capacity_factor is not None)
-
-
-def _choose(
-    router: RouterState,
-    rules: _Rules,
-    x_TD: Tensor,
-    w_ED: Tensor,
-    mask_T: Tensor | None,
-    given_TK: Tensor | None,
-) -> tuple[Routing, Tensor | None]:
-    """Return every real token's K experts and weights, and a mask of the slots that a capacity drops."""
+    rules = _Rules("triton" if fused else "torch", rule, config.capacity_factor is not None)
     bias_E = plain("selection_bias", router.exact_bias())
     logits_TE, ids_TK, weights_TK = _FORWARD(rules.backend, rules, x_TD, w_ED, bias_E, given_TK)
     if router.moe_gg_steering is not None:
         own_TK = ids_TK if mask_T is None else ids_TK.where(mask_T[:, None], -1)
         if (ids_TK := router.moe_gg_steering(own_TK)) is not own_TK:
             kept_T1 = (ids_TK == own_TK).all(1, keepdim=True)  # unchanged tokens keep the kernel's bits
-            weights_TK = weights_TK.where(kept_T1, top_k.slot_weights(logits_TE, ids_TK, rules.rule))
+            weights_TK = weights_TK.where(kept_T1, top_k.slot_weights(logits_TE, ids_TK, rule))
     if mask_T is not None:
         ids_TK, weights_TK = ids_TK.where(mask_T[:, None], -1), weights_TK.where(mask_T[:, None], 0)
     over_TK = given_TK == -1 if rules.has_capacity and given_TK is not None else None
-    if router.config.capacity_factor is not None and router.training:
-        over_TK = _overflow(ids_TK, over_TK, router.num_experts, router.config.capacity_factor)
-    return Routing(logits_TE, ids_TK, weights_TK), over_TK
+    if config.capacity_factor is not None and router.training:
+        over_TK = _overflow(ids_TK, over_TK, router.num_experts, config.capacity_factor)
+    return rules, Routing(logits_TE, ids_TK, weights_TK), over_TK
 
 
 def _kept(routing: Routing, over_TK: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -169,9 +161,9 @@ class _Route(torch.autograd.Function):
         ids_TK: Tensor | None,
         sequences: Sequences,
     ) -> tuple[Tensor, Tensor]:
-        ctx.config, ctx.rules, ctx.sequences = router.config, _rules(router, x_TD), sequences
+        ctx.config, ctx.sequences = router.config, sequences
         ctx.tally = router.tally if router.training else None
-        routing, over_TK = _choose(router, ctx.rules, x_TD, w_ED, mask_T, ids_TK)
+        ctx.rules, routing, over_TK = _choose(router, x_TD, w_ED, mask_T, ids_TK)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros
         ctx.save_for_backward(x_TD, w_ED, mask_T, over_TK, *routing)
@@ -183,9 +175,8 @@ class _Route(torch.autograd.Function):
         x_TD, w_ED, mask_T, over_TK, *chosen = all_plain("a saved tensor", ctx.saved_tensors)
         config, rules, tally, routing = ctx.config, ctx.rules, ctx.tally, Routing(*chosen)
         counted, needs, trains = split.is_repeated(ctx), tuple(split.wanted(ctx)[:2]), ctx.needs_input_grad[1]
-        dweights_TK = (
-            torch.zeros_like(routing.weights) if dweights_TK is None else plain("a gradient", dweights_TK)
-        )
+        if (dweights_TK := plain("a gradient", dweights_TK)) is None:
+            dweights_TK = torch.zeros_like(routing.weights)
         if over_TK is not None:
             dweights_TK = dweights_TK.masked_fill(over_TK, 0)
         load_E = None
@@ -199,18 +190,14 @@ class _Route(torch.autograd.Function):
                 else:
                     tally.check_balanced(w_ED)
             if over_TK is not None and not counted:
-                top_k.count_in_backward(
-                    tally.dropped, (over_TK & ~routing.weights.isnan()).sum(), dweights_TK
-                )
+                dropped = (over_TK & ~routing.weights.isnan()).sum()
+                top_k.count_in_backward(tally.dropped, dropped, dweights_TK)
             if config.has_losses:
                 coefficients = config.balance_loss, config.sequence_loss, config.z_loss
-                auxiliary = (
-                    torch.zeros_like(tally.losses) if counted else tally.losses,
-                    Losses(ctx.sequences, mask_T, tally.aux_scale, coefficients, config.score),
-                )
-        gradients = _BACKWARD(
-            rules.backend, rules, dweights_TK, (x_TD, w_ED, routing), load_E, auxiliary, needs
-        )
+                sums = torch.zeros_like(tally.losses) if counted else tally.losses
+                auxiliary = sums, Losses(ctx.sequences, mask_T, tally.aux_scale, coefficients, config.score)
+        saved = x_TD, w_ED, routing
+        gradients = _BACKWARD(rules.backend, rules, dweights_TK, saved, load_E, auxiliary, needs)
         return *gradients, None, None, None, None
 
 
@@ -229,12 +216,14 @@ def route(
     sequences: Sequences,
 ) -> tuple[Tensor, Tensor]:
     """Return the tokens' expert ids and weights. A training router with no backward is counted at once."""
-    if not (router.training or is_differentiated()):  # decoding, to which a Function's time would matter
-        return _kept(*_choose(router, _rules(router, x_TD), x_TD, w_ED, mask_T, ids_TK))
-    if x_TD.requires_grad or w_ED.requires_grad or not (router.training and torch.is_grad_enabled()):
+    frozen = not (x_TD.requires_grad or w_ED.requires_grad)
+    counts_now = frozen and router.training and torch.is_grad_enabled()
+    if (router.training or is_differentiated()) and not counts_now:  # a Function's time would slow decoding
         return _Route.apply(x_TD, w_ED, router, mask_T, ids_TK, sequences)
-    routing, over_TK = _choose(router, _rules(router, x_TD), x_TD, w_ED, mask_T, ids_TK)
-    _count_in_forward(router.tally.earlier, top_k.load_of(routing.ids, routing.weights, router.num_experts))
-    if over_TK is not None:
-        _count_in_forward(router.tally.dropped, (over_TK & ~routing.weights.isnan()).sum())
+    _, routing, over_TK = _choose(router, x_TD, w_ED, mask_T, ids_TK)
+    if counts_now:
+        load_E = top_k.load_of(routing.ids, routing.weights, router.num_experts)
+        _count_in_forward(router.tally.earlier, load_E)
+        if over_TK is not None:
+            _count_in_forward(router.tally.dropped, (over_TK & ~routing.weights.isnan()).sum())
     return _kept(routing, over_TK)

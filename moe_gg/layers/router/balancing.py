@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
+from moe_gg.layers.modules import check_model
 from moe_gg.layers.router.module import Router
 
 
@@ -28,8 +29,7 @@ class RoutingStats:
 
 
 def _routers(model: nn.Module) -> dict[str, Router]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_model(model)
     routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
     if not routers:
         raise ValueError(

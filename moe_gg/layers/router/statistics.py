@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -77,8 +78,10 @@ class Tally:
 
     def move(self, device: torch.device) -> None:
         if device.type != "meta":
-            for name in ("pending", "earlier", "dropped", "losses", "aux_scale"):
-                setattr(self, name, _moved(getattr(self, name), device))
+            # Training could not update a copy made in inference mode.
+            with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+                for name in ("pending", "earlier", "dropped", "losses", "aux_scale"):
+                    setattr(self, name, getattr(self, name).to(device))
 
     def clear(self) -> None:
         for counts in (self.pending, self.earlier, self.dropped, self.losses):
@@ -95,10 +98,3 @@ def check_balanced(gradient: Tensor, aux_scale: Tensor, weight: Tensor) -> Tenso
 
 
 check_balanced.register_fake(lambda gradient, *_: torch.empty_like(gradient))
-
-
-def _moved(state: Tensor, device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling():
-        return state.to(device)
-    with torch.inference_mode(False):  # training could not update a copy made in inference mode
-        return state.to(device)
