@@ -4,6 +4,7 @@ from moe_gg import reference
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations.checkpoints.loading import from_pretrained
+from moe_gg.integrations.export.export import export
 from moe_gg.integrations.parity.parity import parity
 from moe_gg.integrations.replay.record import record_routing
 from moe_gg.integrations.replay.replay import replay_routing
@@ -38,6 +39,7 @@ __all__ = [
     "clip_grad_norm_",
     "expert_parallel",
     "explain",
+    "export",
     "from_pretrained",
     "grouped_experts",
     "grouped_gemm",

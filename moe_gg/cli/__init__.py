@@ -10,7 +10,7 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Parser
 
-_MODULES = "train.command", "check.command", "sample", "parity", "bench.command", "roofline"
+_MODULES = "train.command", "check.command", "sample", "export", "parity", "bench.command", "roofline"
 _COMMANDS = {module.removesuffix(".command"): module for module in _MODULES}
 
 

@@ -42,6 +42,23 @@ def fp8(shape, size):
     return {"": codes, "_scale_inv": scale}, values
 
 
+def renamed(draw, suffixes, shape, size):
+    """Another layout's values under other keys, and in other dtypes of the same bits."""
+    stored, values = draw(shape, size)
+    pairs = zip(stored.values(), suffixes.items(), strict=True)
+    return {suffix: t.flatten(1).view(dtype) for t, (suffix, dtype) in pairs}, values
+
+
+def fp8_by(rows, span, dtype, suffix, shape, size):
+    """Scales are powers of two, which each dtype holds. Without `rows` a matrix has one."""
+    codes = (torch.randn(shape) * 80).clamp(-448, 448).to(torch.float8_e4m3fn)
+    every, span = rows or shape[0], span or shape[1]
+    scale = 2 ** (scales((-(-shape[0] // every), shape[1]), span) * size / 80).log2().round()
+    values = codes.double() * spread(scale, shape, span)[torch.arange(shape[0]) // every]
+    stored = scale.to(torch.float8_e8m0fnu).view(dtype) if dtype.itemsize == 1 else scale.to(dtype)
+    return {"": codes, suffix: stored if rows else stored[0, 0]}, values
+
+
 def modelopt(shape, size):
     data, codes = four_bits(shape)
     scale, factor = (scales(shape, 16) * 100).to(torch.float8_e4m3fn), torch.tensor(size / 300)
@@ -76,6 +93,15 @@ def int4_config(span):
     return compressed("pack-quantized", type="int", strategy="group", group_size=span)
 
 
+def compressed_fp8(strategy, **weights):
+    return compressed("float-quantized", num_bits=8, type="float", strategy=strategy, **weights)
+
+
+U8, E8M0 = torch.uint8, torch.float8_e8m0fnu
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 128}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+MIXED["quantized_layers"] = {name: {"quant_algo": name} for name in ("W4A16_NVFP4", "FP8")}
 # The family, its sizes, what draws a weight, and the `quantization_config`.
 LAYOUTS = {
     "mxfp4": ("gpt_oss", {}, mxfp4, {"quant_method": "mxfp4"}),
@@ -83,7 +109,7 @@ LAYOUTS = {
         "qwen3_moe",
         {"hidden_size": 160, "moe_intermediate_size": 128},  # 160 ends in a partial block
         fp8,
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        FP8,
     ),
     "modelopt": (
         "qwen3_moe",
@@ -105,12 +131,72 @@ LAYOUTS = {
         int4_config(128),
     ),
 }
-QUANTISED = re.compile(r"experts\.(\d+\.\w+\.weight|(gate_up|down)_proj)$|self_attn\.(q|o)_proj\.weight$")
+# These hold formats that the layouts above also have, or fp8 with other scales.
+FURTHER = {
+    "compressed_mxfp4": (
+        "qwen3_moe",
+        {},
+        partial(renamed, mxfp4, {"_packed": U8, "_scale": U8}),
+        compressed("mxfp4-pack-quantized", type="float", strategy="group", group_size=32),
+    ),
+    "compressed_blocks": (
+        "qwen3_moe",
+        WIDE,
+        partial(fp8_by, 128, 128, torch.bfloat16, "_scale"),
+        compressed_fp8("block", block_structure=[128, 128]),
+    ),
+    "channels": (
+        "glm4_moe",
+        {},
+        partial(fp8_by, 1, None, torch.bfloat16, "_scale"),
+        compressed_fp8("channel"),
+    ),
+    "tensors": (
+        "nemotron_h",
+        {},
+        partial(fp8_by, None, None, torch.float32, "_scale"),
+        {"quant_algo": "FP8"},
+    ),
+    "tensors_inv": (
+        "mixtral",
+        {},
+        partial(fp8_by, None, None, torch.bfloat16, "_scale_inv"),
+        FP8 | {"weight_block_size": None},
+    ),
+    "mxfp8": ("qwen3_moe", {}, partial(fp8_by, 1, 32, U8, "_scale"), {"quant_algo": "MXFP8"}),
+    "mixed": ("granitemoe", {}, modelopt, MIXED),
+    "apart": ("gemma4_text", {}, modelopt, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}),
+    "byte_scales": ("qwen3_moe", WIDE, partial(fp8_by, 128, 128, U8, "_scale_inv"), FP8),
+    "v4_fp8": (
+        "deepseek_v4",
+        WIDE | {"intermediate_size": 128},
+        partial(fp8_by, 128, 128, torch.float32, ".scale"),
+        FP8,
+    ),
+    "v4_fp4": ("deepseek_v4", {}, partial(renamed, mxfp4, {"": torch.int8, ".scale": E8M0}), FP8),
+}
+# What draws the weights outside the experts, where that differs.
+DENSE = {"mixed": FURTHER["tensors"][2], "v4_fp4": partial(fp8_by, 128, 128, E8M0, ".scale")}
+QUANTISED = re.compile(
+    r"experts\.(\d+\.\w+\.weight|(gate_up|down)_proj)$|(self_attn\.(q|o)_proj|put_linear|wq_a)\.weight$"
+)
+
+
+def matrices(key, weight):
+    """Views of a weight as quantisers store it. They take all stacks apart but GPT-OSS's."""
+    if weight.ndim == 2:
+        return {key: weight}
+    module = re.sub(r"\.(experts\.\w+|\w+_linear\.weight)$", ".experts", key)
+    names = ("gate", "up") if re.search("gate_up|input", key) else ("down",)
+    pairs = [
+        (e, *pair) for e, w in enumerate(weight) for pair in zip(names, w.chunk(len(names)), strict=True)
+    ]
+    return {f"{module}.{e}.{name}_proj.weight": w for e, name, w in pairs}
 
 
 def write(folder, layout, family=None, **sizes):
     """Write `folder / "packed"`, and `folder / "decoded"` with the same values in fp32, in plain keys."""
-    usual, usual_sizes, draw, quantization_config = LAYOUTS[layout]
+    usual, usual_sizes, draw, quantization_config = (LAYOUTS | FURTHER)[layout]
     model = tiny_models.build(family or usual, **usual_sizes | sizes)
     decoded, packed = folder / "decoded", folder / "packed"
     for each in decoded, packed:
@@ -121,10 +207,11 @@ def write(folder, layout, family=None, **sizes):
         if not QUANTISED.search(key) or (layout == "mxfp4" and weight.ndim == 2):
             tensors[key] = weight
             continue
-        lines = weight.mT if weight.ndim == 3 else weight  # only GPT-OSS's are stacked
-        stored, values = draw(lines.shape, 0.03 + 0.1 * torch.rand(()).item())
-        tensors |= {key + suffix: t for suffix, t in stored.items()}
-        lines.copy_(values)
+        for name, rows in ({key: weight.mT} if layout == "mxfp4" else matrices(key, weight)).items():
+            drawn = draw if ".experts." in name else DENSE.get(layout, draw)
+            stored, values = drawn(rows.shape, 0.03 + 0.1 * torch.rand(()).item())
+            tensors |= {(name + suffix).replace("weight.", ""): t.clone() for suffix, t in stored.items()}
+            rows.copy_(values)
     save_file(floats, decoded / "model.safetensors")
     save_file(tensors, packed / "model.safetensors")
     edit_config(packed, lambda config: config.update(quantization_config=quantization_config))

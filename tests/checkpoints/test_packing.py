@@ -73,9 +73,11 @@ def test_models_with_a_vision_tower(kind, text, tmp_path):
     moe_gg.swap(model, experts="nvfp4")
     model.save_pretrained(tmp_path / "packed")
     for folder in tmp_path / "floats", tmp_path / "packed":
-        assert_same_bits(moe_gg.from_pretrained(folder, experts="nvfp4", auto_class=whole), model)
+        assert_same_bits(moe_gg.from_pretrained(folder, experts="nvfp4"), model)
         if kind == "qwen3_5_moe":  # whose language model loads alone
-            alone = moe_gg.from_pretrained(folder, experts="nvfp4")
+            alone = moe_gg.from_pretrained(
+                folder, experts="nvfp4", auto_class=transformers.AutoModelForCausalLM
+            )
             assert_same_bits(alone.model, model.model.language_model)
 
 

@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("transformers")
 
 from loaded import IDS, assert_same_bits, expert_weights, packed_modules, response, stock
-from published import LAYOUTS, edit_config, edit_tensors, shard, write
+from published import FURTHER, LAYOUTS, edit_config, edit_tensors, shard, write
 from safetensors.torch import load_file
 from support import relative_error, sqnr
 from transformers import AutoModel, AutoModelForSequenceClassification
@@ -49,10 +49,10 @@ def test_experts_stay_packed_and_give_the_input_its_gradient(layout, checkpoint,
 
 
 @pytest.mark.slow
-@every_layout
+@pytest.mark.parametrize("layout", [*LAYOUTS, "mxfp8", "tensors_inv"])
 def test_the_kernels_read_packed_experts(layout, tmp_path, device):
     count = {"gpt_oss": "num_local_experts", "mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
-    fewer = {count[family]: 3} if (family := LAYOUTS[layout][0]) in count else {}
+    fewer = {count[family]: 3} if (family := (LAYOUTS | FURTHER)[layout][0]) in count else {}
     write(tmp_path, layout, num_hidden_layers=1, **fewer)
     model = moe_gg.from_pretrained(tmp_path / "packed", backend="triton", device_map=device)
     assert_same_response(model, stock(tmp_path / "decoded"))
@@ -86,14 +86,37 @@ def test_the_codes_are_the_files_bytes(layout, suffix, checkpoint):
     assert torch.equal(model.get_submodule(path).gate_up_proj[5], want.view(torch.uint8))
 
 
-@every_layout
+@pytest.mark.parametrize("layout", FURTHER)
+def test_further_layouts_stay_packed_and_decode_exactly(layout, checkpoint):
+    model, want = moe_gg.from_pretrained(checkpoint(layout) / "packed"), stock(checkpoint(layout) / "decoded")
+    assert len(packed_modules(model)) == len(expert_weights(want)) // 2
+    assert_same_response(model, want)
+    moe_gg.swap(model, experts="bf16")
+    assert_same_bits(model, want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS | FURTHER)
 def test_a_saved_model_reloads_bit_for_bit(layout, checkpoint, tmp_path):
     model = moe_gg.from_pretrained(checkpoint(layout) / "packed", dtype=torch.bfloat16)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     assert not hasattr(model.config, "quantization_config")
     again = moe_gg.from_pretrained(tmp_path)
     assert_same_bits(again, model)
-    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    assert torch.equal(again.float()(IDS).logits, model.float()(IDS).logits)
+
+
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS | FURTHER if "tensors" not in each])
+def test_experts_are_saved_with_their_sources_keys_and_bits(layout, checkpoint, tmp_path):
+    moe_gg.from_pretrained(folder := checkpoint(layout) / "packed").save_pretrained(tmp_path)
+    files = (load_file(each / "model.safetensors") for each in (tmp_path, folder))
+    got, want = ({key: t for key, t in each.items() if ".experts." in key} for each in files)
+    assert want and got.keys() == want.keys()
+    for key, t in want.items():
+        assert (got[key].dtype, got[key].shape) == (t.dtype, t.shape), key
+        if key.endswith("global_scale"):  # held as its reciprocal
+            torch.testing.assert_close(got[key], t, rtol=2**-23, atol=0)
+        else:
+            assert torch.equal(got[key].flatten().view(torch.uint8), t.flatten().view(torch.uint8)), key
 
 
 @pytest.mark.slow_except("compressed_nvfp4")

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,12 +149,11 @@ def test_quantised_weights_whose_config_does_not_say_so(layout, experts, copy_of
         ("fp8", "quant_method", "gptq"),
         ("fp8", "quant_method", None),
         ("fp8", "weight_block_size", [64, 64]),
-        ("fp8", "weight_block_size", None),
         ("fp8", "fmt", "e5m2"),
-        ("fp8", "expert_dtype", "fp4"),
+        ("fp8", "expert_dtype", "fp6"),
         ("modelopt", "quant_algo", "W4A8_AWQ"),
         ("modelopt", "group_size", 32),
-        ("compressed_nvfp4", "format", "mxfp4-pack-quantized"),
+        ("compressed_nvfp4", "format", "marlin-24"),
         ("compressed_nvfp4", "transform_config", {"config_groups": "rotations"}),
         ("int4_32", "group_size", 64),
         ("int4_32", "num_bits", 8),
@@ -173,18 +173,13 @@ def test_an_unknown_setting(layout, name, value, copy_of):
         moe_gg.from_pretrained(folder)
 
 
-@pytest.mark.parametrize(
-    ("layout", "message"), [("mxfp4", "moe_gg.from_pretrained"), ("fp8", "quant_method")]
-)
-def test_transformers_alone_does_not_load_a_saved_packed_model(
-    layout, message, checkpoint, tmp_path, monkeypatch
-):
-    moe_gg.from_pretrained(checkpoint(layout) / "packed").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        stock(tmp_path)
+def test_transformers_alone_does_not_load_the_first_releases_layout(monkeypatch):
+    moe_gg.from_pretrained(folder := Path(__file__).parents[1] / "stored" / "packed")
+    with pytest.raises(ValueError, match="moe_gg.from_pretrained"):
+        stock(folder)
     monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "moe_gg")  # as in a process without moe_gg
     with pytest.raises((ValueError, RuntimeError), match="quant_method|mismatched_sizes"):
-        stock(tmp_path)
+        stock(folder)
 
 
 def test_pickled_weights_are_loaded_but_not_packed(copy_of):

@@ -28,10 +28,18 @@ def test_no_mxfp4_block_is_worse_than_under_either_rule(rule, device):
 
 
 @both
-def test_lines_of_any_size_are_equally_accurate(format, device):
-    w = torch.randn(1, 5, 2048, device=device) * torch.logspace(-30, 30, 5, device=device)[:, None]
-    for got, want in zip(cast_searched(w, format).dequantize()[0], w[0], strict=True):
+def test_matrices_of_any_size_are_equally_accurate(format, device):
+    w = torch.randn(5, 2, 1024, device=device) * torch.logspace(-30, 30, 5, device=device)[:, None, None]
+    for got, want in zip(cast_searched(w, format).dequantize(), w, strict=True):
         assert sqnr(got, want) > (21 if format == NVFP4 else 18)
+
+
+def test_nvfp4_has_one_global_scale_a_matrix_and_keeps_rows_a_thousandth_as_large(device):
+    w = torch.randn(2, 4, 2048, device=device) * torch.logspace(-3, 0, 4, device=device)[:, None]
+    q = cast_searched(w, NVFP4)
+    assert (q.global_scale == q.global_scale[:, :1]).all()
+    assert torch.equal(q.dequantize(torch.bfloat16).float(), q.dequantize())
+    assert all(sqnr(got, want) > 21 for got, want in zip(q.dequantize()[0], w[0], strict=True))
 
 
 @both

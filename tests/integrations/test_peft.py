@@ -335,9 +335,10 @@ def test_all_linear_at_rank_256_which_peft_doubles_for_gate_and_up(device):
 
 
 def test_factors_narrower_than_the_model_after_prepare_model_for_kbit_training():
-    ours = tiny_models.build("qwen3_moe").bfloat16()
+    # Every expert is chosen, or bf16's rounding could break a router's tie.
+    ours, stock = (tiny_models.build("qwen3_moe", num_experts_per_tok=8).bfloat16() for _ in range(2))
     moe_gg.swap(ours, experts="nvfp4")
-    stock = decoded_copy(ours, tiny_models.build("qwen3_moe").bfloat16().float())
+    decoded_copy(ours, stock.float())
     stock.model.rotary_emb = ours.model.rotary_emb
     peft.prepare_model_for_kbit_training(ours)
     for model in ours, stock:

@@ -1,5 +1,6 @@
 """Find and read the weights in a checkpoint's files. Each header is checked before any value is read."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from moe_gg.formats import Format
 from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Part
+from moe_gg.integrations.checkpoints.settings import UnknownLayout
 from moe_gg.integrations.packed import storage
 
-_UNQUANTISED = ("F64", "F32", "F16", "BF16")
+UNQUANTISED = ("F64", "F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)
@@ -22,100 +24,115 @@ class Stored:
     name: str
     keys: tuple[str, ...]
     shape: tuple[int, ...]
-    format: Format | None
+    format: Format | None = None
+    layout: Layout | None = None
 
 
 class Checkpoint:
-    """Reads safetensors files without mapping them, so a weight takes no memory once it is packed."""
+    """Reads safetensors files. A file that is mapped counts as memory in use, until `release` unmaps it."""
 
-    def __init__(self, files: Sequence[str] | None, layout: Layout | None) -> None:
+    def __init__(self, files: Sequence[str] | None, layouts: Sequence[Layout]) -> None:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise ValueError(
                 "only safetensors files can be packed while they load. Load this model with transformers, "
                 "and call moe_gg.swap(model, experts=...)"
             )
-        opened: list[Any] = [safe_open(file, framework="pt", backend="pread") for file in files]
-        self.layout, self.files = layout, {key: file for file in opened for key in file.keys()}
+        opened: dict[str, Any] = {file: safe_open(file, framework="pt", backend="pread") for file in files}
+        self.files = {key: file for file in files for key in opened[file].keys()}
+        self.layouts, self._opened = layouts, opened
+        self._mapped = functools.cache(functools.partial(safe_open, framework="pt"))
+        self.release = self._mapped.cache_clear
+        self.is_own = any(each.format is None for each in layouts)
+
+    def tensor(self, key: str) -> Tensor:
+        return self._opened[self.files[key]].get_tensor(key)
+
+    def header(self, key: str) -> tuple[str, tuple[int, ...]]:
+        entry = self._opened[self.files[key]].get_slice(key)
+        return entry.get_dtype(), tuple(entry.get_shape())
 
     def name_of(self, key: str) -> str:
         """Return the name of the weight whose codes a key holds. Any other key comes back as it is."""
-        return key if self.layout is None else key.removesuffix(self.layout.parts[0].suffix)
+        return min((key.removesuffix(each.parts[0].suffix) for each in self.layouts), key=len, default=key)
 
     def missing_codes(self, key: str) -> str | None:
         """If a key holds scales whose codes the files lack, return the key that the codes should have."""
-        if self.layout is None or not key.endswith(suffix := self.layout.parts[1].suffix):
-            return None
-        codes = key.removesuffix(suffix) + self.layout.parts[0].suffix
-        return None if codes in self.files else codes
+        found = [(each.parts[0].suffix, each.parts[1].suffix) for each in self.layouts]
+        keys = [key.removesuffix(scales) + codes for codes, scales in found if key.endswith(scales)]
+        return keys[0] if keys and not any(each in self.files for each in keys) else None
 
     def find(self, key: str) -> Stored:
-        """Describe the weight whose values or codes a key holds, and check the headers of its parts."""
-        name, (dtype, shape) = self.name_of(key), self._header(key)
-        if name == key and dtype in _UNQUANTISED:
-            return Stored(name, (key,), shape, None)
-        if self.layout is None:
+        """Describe the weight whose values or codes a key holds, in the layout that its headers fit."""
+        name, (dtype, shape) = self.name_of(key), self.header(key)
+        if name == key and dtype in UNQUANTISED:
+            return Stored(name, (key,), shape)
+        if not self.layouts:
             raise ValueError(
                 f"{key} is stored as {dtype}, but config.json has no quantization_config. {DAMAGED}"
             )
-        parts = self.layout.parts
-        self._require(name, parts[0])
-        format = self.layout.format_of(name, self._require(name, parts[1]))
+        errors = []
+        for layout in sorted(self.layouts, key=lambda each: [not self._has(name, p) for p in each.parts[:2]]):
+            try:
+                return self._in_layout(name, layout)
+            except ValueError as error:
+                errors.append(error)
+        if not name.endswith(".weight") and f"{name}_weight_scale" in self.files:
+            raise UnknownLayout(f"{name} is one of modelopt's stacks, which moe_gg does not read")
+        raise errors[0]
+
+    def _has(self, name: str, part: Part) -> bool:
+        return part.key(name) in self.files and self.header(part.key(name))[0] in part.dtypes
+
+    def _require(self, name: str, layout: Layout, index: int) -> tuple[str, tuple[int, ...]]:
+        """Check that a part of a weight is in the files, and return its dtype and shape."""
+        if (key := (part := layout.parts[index]).key(name)) not in self.files:
+            raise ValueError(f"the checkpoint lacks {key}, which {layout.name} needs. {DAMAGED}")
+        if (header := self.header(key))[0] not in part.dtypes:
+            wanted = " or ".join(part.dtypes)
+            raise ValueError(f"{key} is stored as {header[0]}, and {layout.name} has {wanted}. {DAMAGED}")
+        return header
+
+    def _in_layout(self, name: str, layout: Layout) -> Stored:
+        (dtype, shape), (scales_dtype, _) = self._require(name, layout, 0), self._require(name, layout, 1)
+        format, keys = layout.format_of(name, scales_dtype), [part.key(name) for part in layout.parts]
         if len(shape) == 4:  # GPT-OSS gives each block an axis
             shape = (*shape[:2], shape[2] * shape[3])
-        if len(shape) not in (2, 3):
-            raise ValueError(f"{key} has shape {list(shape)}, which is no matrix or stack of them. {DAMAGED}")
-        shape = (*shape[:-1], shape[-1] * format.packing * (4 if dtype == "I32" else 1))
-        expected = storage.shapes(format, shape)
-        for part, size in zip(parts[1:], expected[1:], strict=False):
-            self._require_shape(name, part, size, format, shape)
-        return Stored(name, tuple(name + part.suffix for part in parts[: len(expected)]), shape, format)
-
-    def _header(self, key: str) -> tuple[str, tuple[int, ...]]:
-        entry = self.files[key].get_slice(key)
-        return entry.get_dtype(), tuple(entry.get_shape())
-
-    def _require(self, name: str, part: Part) -> str:
-        """Check that a part of a weight is in the files, and return its dtype."""
-        assert self.layout is not None
-        if (key := name + part.suffix) not in self.files:
-            raise ValueError(f"the checkpoint lacks {key}, which {self.layout.name} needs. {DAMAGED}")
-        if (dtype := self._header(key)[0]) not in part.dtypes:
-            wanted = " or ".join(part.dtypes)
-            raise ValueError(f"{key} is stored as {dtype}, and {self.layout.name} has {wanted}. {DAMAGED}")
-        return dtype
-
-    def _require_shape(
-        self, name: str, part: Part, size: tuple[int, ...], format: Format, shape: tuple[int, ...]
-    ) -> None:
-        """Check a stored part against `size`, its shape as bytes. A published global scale is one number."""
-        assert self.layout is not None
-        if self._require(name, part) == "U8":
-            allowed = [size]
-        elif part is self.layout.parts[1]:
-            allowed = [(*size[:-1], size[-1] // format.scale_dtype.itemsize)]
-        else:
-            allowed = [(), (1,)]
-        if (found := self._header(name + part.suffix)[1]) not in allowed:
+        if len(shape) not in (2, 3) or 0 in shape:
             raise ValueError(
-                f"{name}{part.suffix} has shape {list(found)}, but a weight {list(shape)} in "
-                f"{self.layout.name} needs {list(allowed[0])}. {DAMAGED}"
+                f"{keys[0]} has shape {[*shape]}, which is no matrix or stack of them. {DAMAGED}"
             )
+        shape = (*shape[:-1], shape[-1] * format.packing * (4 if dtype == "I32" else 1))
+        sizes = storage.shapes(format, shape)
+        for index, size in enumerate(sizes[1:], 1):
+            allowed = [size]
+            if layout.format:
+                scales = (*size[:-1], size[-1] // format.scale_dtype.itemsize)
+                allowed = [(), (1,)] if index == 2 or layout.one_scale else [scales]
+                allowed += [(*shape[:-2], 1, 1)] * layout.one_scale
+            if (found := self._require(name, layout, index)[1]) not in allowed:
+                raise ValueError(
+                    f"{keys[index]} has shape {list(found)}, but a weight {list(shape)} in {layout.name} "
+                    f"needs {list(allowed[0])}. {DAMAGED}"
+                )
+        return Stored(name, tuple(keys[: len(sizes)]), shape, format, layout)
 
     def parts(self, weight: Stored) -> list[Tensor]:
         """Read a quantised weight's bytes to the CPU, in the form that a module holds."""
-        assert self.layout is not None and weight.format is not None
-        codes, scales, *factors = (self.files[key].get_tensor(key) for key in weight.keys)
-        if scales.is_floating_point():
-            scales = scales.to(weight.format.scale_dtype)  # never to a narrower one
-        if factors and factors[0].is_floating_point():
-            factor = factors[0].float()
-            factors = [(1 / factor if self.layout.divides else factor).expand(weight.shape[:-1]).contiguous()]
-        return [t.view(torch.uint8) for t in (codes.reshape(*weight.shape[:-1], -1), scales, *factors)]
+        assert weight.layout is not None and weight.format is not None
+        stored = enumerate(map(self.tensor, weight.keys))
+        return [weight.layout.held(index, part, weight.format, weight.shape[:-1]) for index, part in stored]
 
-    def floats(self, weight: Stored, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Read a weight's values, and decode them if they are quantised."""
+    def floats(
+        self, weight: Stored, dtype: torch.dtype, device: torch.device, experts: slice = slice(None)
+    ) -> Tensor:
+        """Read a weight's values, or those of some `experts` of a stack, into a tensor of their own."""
         if weight.format is None:
-            return self.files[weight.name].get_tensor(weight.name).to(device, dtype)
-        parts = [part.to(device) for part in self.parts(weight)]
-        stack = parts if len(weight.shape) == 3 else [part[None] for part in parts]
-        return storage.view(weight.format, *stack).dequantize(dtype).view(weight.shape)
+            if device.type == "cpu" and len(weight.shape) < 3:
+                return self.tensor(weight.name).to(dtype)
+            # Only a mapped file gives a part of a stack, or lets several threads copy to a GPU at once.
+            values = self._mapped(self.files[weight.name]).get_tensor(weight.name)
+            return (values[experts] if values.ndim else values).to(device, dtype, copy=True)
+        stacked = len(weight.shape) == 3
+        parts = [(part[experts] if stacked else part[None]).to(device) for part in self.parts(weight)]
+        values = storage.view(weight.format, *parts).dequantize(dtype)
+        return values if stacked else values[0]

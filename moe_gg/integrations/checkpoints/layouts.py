@@ -1,16 +1,21 @@
-"""Work out how a checkpoint stores its quantised weights from the `quantization_config` of its config."""
+"""The layouts in which checkpoints store quantised weights. Each is a row that serves reading and writing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from moe_gg.formats import FORMATS, Format
 from moe_gg.integrations.packed.storage import SUFFIXES
 
-OWN_METHOD, _LOADER = "moe_gg", "moe_gg.from_pretrained"
-_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}  # safetensors' names, and int4's scale rules
 DAMAGED = "The files are incomplete, or are not those of this config.json: get them again"
-_REMEDY = 'Use an unquantised release of the model, with experts="nvfp4" if it is too large'
+COMPRESSED = "compressed-tensors"
+_INT4_SCALES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}  # safetensors' names, and int4's scale rules
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32}
+_DTYPES |= {"U8": torch.uint8, "I8": torch.int8}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
@@ -19,10 +24,14 @@ def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> Non
 
 
 class Part(NamedTuple):
-    """Describes one tensor of a quantised weight. Its key is the weight's name followed by `suffix`."""
+    """Describes one tensor of a quantised weight. It is written in the first of `dtypes`."""
 
     suffix: str
     dtypes: tuple[str, ...]
+
+    def key(self, weight: str) -> str:
+        """Append the suffix to a weight's name. A suffix that starts with a dot replaces ".weight"."""
+        return (weight.removesuffix(".weight") if self.suffix.startswith(".") else weight) + self.suffix
 
 
 @dataclass(frozen=True)
@@ -30,146 +39,127 @@ class Layout:
     """A layout stores each quantised weight in `parts`: codes, scales and, for NVFP4, a global scale."""
 
     name: str
-    format: Format | None
+    format: Format | None  # None in moe_gg's own layout, whose parts are the bytes that a module holds
     parts: tuple[Part, ...]
+    settings: Mapping[str, object] | None = None  # for `quantization_config`; None if it is only read
     divides: bool = False  # whether values are divided by the global scale, and not multiplied
     stacked: bool = False  # experts lie as [E, out, in], whichever way the model holds its floats
+    one_scale: bool = False  # a matrix has one scale, which a module repeats for each output channel
     formats: Mapping[str, Format] = field(default_factory=dict)  # by weight, where `format` is None
 
     def format_of(self, name: str, scales_dtype: str) -> Format:
         if self.format is None:
             if name not in self.formats:
-                raise ValueError(f"config.json names no format for {name}. Save the model again")
+                raise ValueError(f"config.json names no format for {name}. {DAMAGED}")
             return self.formats[name]
         if self.format.element == "int4":
-            return Format("int4", self.format.block, _FLOATS[scales_dtype])
+            return Format("int4", self.format.block, _INT4_SCALES[scales_dtype])
         return self.format
 
+    def with_scales(self, dtype: str) -> "Layout":
+        codes, scales, *rest = self.parts
+        return replace(self, parts=(codes, scales._replace(dtypes=(dtype,)), *rest))
 
-_BYTES, _E4M3 = ("U8",), ("F8_E4M3",)
-_MXFP4 = Layout("MXFP4", FORMATS["mxfp4"], (Part("_blocks", _BYTES), Part("_scales", _BYTES)), stacked=True)
-_FP8 = Layout(
-    "block fp8", FORMATS["fp8_128x128"], (Part("", _E4M3), Part("_scale_inv", (*_FLOATS, "F8_E8M0")))
-)
-_NVFP4, _SCALE = FORMATS["nvfp4"], Part("_scale", _E4M3)
-_MODELOPT = Layout("modelopt's NVFP4", _NVFP4, (Part("", _BYTES), _SCALE, Part("_scale_2", ("F32",))))
-_COMPRESSED_PARTS = Part("_packed", _BYTES), _SCALE, Part("_global_scale", (*_FLOATS,))
-_COMPRESSED_NVFP4 = Layout("compressed-tensors' NVFP4", _NVFP4, _COMPRESSED_PARTS, divides=True)
-_INT4 = Layout("int4", None, (Part("_packed", ("I32",)), Part("_scale", (*_FLOATS,))))
-_OWN = Layout("moe_gg's layout", None, tuple(Part(suffix, _BYTES) for suffix in SUFFIXES), stacked=True)
+    def held(self, index: int, stored: Tensor, format: Format, rows: Sequence[int]) -> Tensor:
+        """Turn a stored part into the bytes that a module holds. `rows` is the weight's shape less K."""
+        if self.format is None or index == 0:
+            return stored.contiguous().view(torch.uint8).flatten(len(rows) - (index == 2))
+        if index == 2:
+            stored = (1 / stored.float() if self.divides else stored.float()).expand(*rows)
+        else:
+            stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
+            stored = (stored.expand(*rows, 1) if self.one_scale else stored).to(format.scale_dtype)
+        return stored.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-
-def own_config(formats: Mapping[str, Format]) -> dict[str, Any]:
-    """Return the `quantization_config` to save with a model, given its packed weights' formats by name.
-
-    transformers passes over a method that it does not know, and would take fp8 codes for the weights, since
-    their shapes fit. It stops at a config that names no method.
-    """
-    method = {"quant_method": OWN_METHOD} if any(each.packing > 1 for each in formats.values()) else {}
-    return method | {"load_with": _LOADER, "formats": {name: each.spec for name, each in formats.items()}}
-
-
-def layout_of(config: Mapping[str, Any]) -> Layout:
-    """Return the layout that a `quantization_config` describes. The tensors show which are quantised."""
-    if not isinstance(config, Mapping):
-        raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
-    try:
-        if config.get("load_with") == _LOADER:
-            return _own(config)
-        config = {**config, **(config.get("quantization") or {})}  # as in modelopt's hf_quant_config.json
-        method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-        return _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
-    except (TypeError, AttributeError) as error:
-        raise ValueError(
-            f"quantization_config has an entry of the wrong type ({error}). Mend config.json"
-        ) from error
+    def stored(self, index: int, held: Tensor, format: Format) -> Tensor:
+        """Undo `held`, into a tensor of its own."""
+        dtype = _DTYPES[self.parts[index].dtypes[0]]
+        if index == 0:
+            return (held.unflatten(-1, (-1, 16)) if self.stacked else held).clone().view(dtype)
+        if index == 2:
+            factor = held.view(torch.float32)[:1]
+            return 1 / factor if self.divides else factor[0].clone()
+        as_floats = torch.float8_e8m0fnu if dtype == torch.uint8 else dtype
+        return held.view(format.scale_dtype).to(as_floats, copy=True).view(dtype)
 
 
-def _setting(config: Mapping[str, Any], key: str, *known: Any) -> Any:
-    """Return a setting in lower case, or refuse an unknown value. None in `known` lets it be absent."""
-    value = config.get(key)
-    if (found := value.lower() if isinstance(value, str) else value) not in known:
-        readable = " or ".join(repr(each) for each in known if each is not None) or "none"
-        raise ValueError(
-            f"cannot read this checkpoint: its quantization_config has {key}={value!r}, and moe_gg reads "
-            f"{readable}. {_REMEDY}"
-        )
-    return found
+def _compressed(format: str, bits: int, strategy: str, inputs: object = None, **weights: object) -> dict:
+    weights = {"num_bits": bits, "type": "float", "symmetric": True, "strategy": strategy} | weights
+    return {"quant_method": COMPRESSED, "format": format, "weights": weights, "input_activations": inputs}
 
 
-def _groups(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """List the settings of each group of quantised weights."""
-    groups = (config.get("config_groups") or {}).values()
-    return [
-        {"format": group.get("format") or config.get("format"), **group["weights"]}
-        for group in groups
-        if isinstance(group, Mapping) and group.get("weights")
-    ]
+def _int4(size: int) -> Layout:
+    settings = _compressed("pack-quantized", 4, "group", type="int", group_size=size)
+    parts = Part("_packed", ("I32",)), _FLOAT_SCALES
+    return Layout(f"int4 in groups of {size}", Format("int4", size), parts, settings)
 
 
-def _fp8(config: Mapping[str, Any]) -> Layout:
-    _setting(config, "weight_block_size", [128, 128], (128, 128))
-    _setting(config, "fmt", "e4m3", "float8_e4m3fn", None)
-    _setting(config, "expert_dtype", "fp8", None)
-    return _FP8
+_NVFP4, _MXFP4, _BLOCKS = FORMATS["nvfp4"], FORMATS["mxfp4"], FORMATS["fp8_128x128"]
+_CHANNELS = Format("e4m3", "row", "exact")
+_BYTES, _E8M0, _FLOATS = ("U8",), ("U8", "F8_E8M0"), (*_INT4_SCALES,)
+_FP8_CODES, _FP4_CODES = Part("", ("F8_E4M3",)), Part("_packed", _BYTES)
+_FLOAT_SCALES, _E4M3_SCALES = Part("_scale", _FLOATS), Part("_scale", ("F8_E4M3",))
+_MX_SCALES = Part("_scale", _E8M0)
+_DYNAMIC = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
+_BY_128, _BY_32 = ({**_DYNAMIC, "strategy": "group", "group_size": size} for size in (128, 32))
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+_V4 = {**_FP8, "scale_fmt": "ue8m0"}
 
-
-def _modelopt(config: Mapping[str, Any]) -> Layout:
-    _setting(config, "quant_algo", "nvfp4")
-    for group in config, *_groups(config):
-        _check_nvfp4(group)
-    return _MODELOPT
-
-
-def _check_nvfp4(group: Mapping[str, Any]) -> None:
-    _setting(group, "num_bits", 4, None)
-    _setting(group, "type", "float", None)
-    _setting(group, "group_size", 16, None)
-    _setting(group, "symmetric", True, None)
-
-
-def _compressed_group(group: Mapping[str, Any]) -> Layout:
-    _setting(group, "actorder", "weight", "static", False, None)  # the others store columns out of order
-    if _setting(group, "format", "pack-quantized", "nvfp4-pack-quantized") == "nvfp4-pack-quantized":
-        _check_nvfp4(group)
-        return _COMPRESSED_NVFP4
-    _setting(group, "num_bits", 4)
-    _setting(group, "type", "int", None)
-    _setting(group, "symmetric", True, None)
-    _setting(group, "strategy", "group", None)
-    size = _setting(group, "group_size", 32, 128)
-    return replace(_INT4, name=f"int4 in groups of {size}", format=Format("int4", size))
-
-
-def _compressed_tensors(config: Mapping[str, Any]) -> Layout:
-    _setting(config, "transform_config", {}, None)  # rotations of the activations, which the model lacks
-    _setting(config.get("sparsity_config") or {}, "format", "dense", None)
-    layouts = {layout.name: layout for layout in map(_compressed_group, _groups(config))}
-    if len(layouts) != 1:
-        raise ValueError(
-            "cannot read this checkpoint: moe_gg needs one format for its quantised weights, and its "
-            f"config_groups give {' and '.join(layouts) or 'none'}. {_REMEDY}"
-        )
-    return next(iter(layouts.values()))
-
-
-def _own(config: Mapping[str, Any]) -> Layout:
-    formats = {}
-    for name, spec in config.get("formats", {}).items():
-        try:
-            formats[name] = Format.from_spec(str(spec))
-        except ValueError as error:
-            raise ValueError(
-                f"config.json gives {name} the unknown format {spec!r}. Save the model again"
-            ) from error
-    return replace(_OWN, formats=formats)
-
-
-_READERS = {
-    "mxfp4": lambda config: _MXFP4,
-    "fp8": _fp8,
-    "modelopt": _modelopt,
-    "modelopt_fp4": _modelopt,
-    "compressed-tensors": _compressed_tensors,
-    "compressed_tensors": _compressed_tensors,
+# Experts without a layout of their source's are written in the first row that holds them.
+LAYOUTS = {
+    "mxfp4": Layout(
+        "MXFP4",
+        _MXFP4,
+        (Part("_blocks", _BYTES), Part("_scales", _E8M0)),
+        {"quant_method": "mxfp4"},
+        stacked=True,
+    ),
+    "compressed_nvfp4": Layout(
+        "compressed-tensors' NVFP4",
+        _NVFP4,
+        (_FP4_CODES, _E4M3_SCALES, Part("_global_scale", _FLOATS)),
+        _compressed("nvfp4-pack-quantized", 4, "tensor_group", group_size=16),
+        divides=True,
+    ),
+    "compressed_mxfp4": Layout(
+        "compressed-tensors' MXFP4",
+        _MXFP4,
+        (_FP4_CODES, _MX_SCALES),
+        _compressed("mxfp4-pack-quantized", 4, "group", group_size=32, scale_dtype="torch.uint8"),
+    ),
+    "compressed_blocks": Layout(
+        "compressed-tensors' block fp8",
+        _BLOCKS,
+        (_FP8_CODES, _FLOAT_SCALES),
+        _compressed("float-quantized", 8, "block", _BY_128, block_structure=[128, 128]),
+    ),
+    "fp8_channels": Layout(
+        "fp8 by channel",
+        _CHANNELS,
+        (_FP8_CODES, _FLOAT_SCALES),
+        _compressed("float-quantized", 8, "channel", {**_DYNAMIC, "strategy": "token"}),
+    ),
+    "mxfp8": Layout(
+        "MXFP8",
+        FORMATS["mxfp8"],
+        (_FP8_CODES, _MX_SCALES),
+        _compressed("mxfp8-quantized", 8, "group", _BY_32, group_size=32, scale_dtype="torch.uint8"),
+    ),
+    "int4_32": _int4(32),
+    "int4_128": _int4(128),
+    "fp8": Layout("block fp8", _BLOCKS, (_FP8_CODES, Part("_scale_inv", (*_FLOATS, *_E8M0))), _FP8),
+    "v4_fp8": Layout("DeepSeek-V4's fp8", _BLOCKS, (_FP8_CODES, Part(".scale", (*_FLOATS, *_E8M0))), _V4),
+    "v4_fp4": Layout("DeepSeek-V4's MXFP4", _MXFP4, (Part("", ("I8",)), Part(".scale", _E8M0)), _V4),
+    "modelopt_nvfp4": Layout(
+        "modelopt's NVFP4",
+        _NVFP4,
+        (Part("", _BYTES), _E4M3_SCALES, Part("_scale_2", ("F32",))),
+        {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16},
+    ),
+    "fp8_tensors": Layout("fp8 by tensor", _CHANNELS, (_FP8_CODES, _FLOAT_SCALES), one_scale=True),
+    "fp8_tensors_inv": Layout(
+        "fp8 by tensor", _CHANNELS, (_FP8_CODES, Part("_scale_inv", _FLOATS)), one_scale=True
+    ),
+    "mxfp8_inv": Layout("MiniMax's MXFP8", FORMATS["mxfp8"], (_FP8_CODES, Part("_scale_inv", _E8M0))),
+    "own": Layout("moe_gg's layout", None, tuple(Part(suffix, _BYTES) for suffix in SUFFIXES), stacked=True),
 }

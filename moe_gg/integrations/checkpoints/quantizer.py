@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,25 +13,27 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
-from moe_gg.integrations.checkpoints.layouts import OWN_METHOD, Layout, check_shape
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, check_shape
 from moe_gg.integrations.checkpoints.reader import Reader
-from moe_gg.integrations.checkpoints.sources import Keys
+from moe_gg.integrations.checkpoints.sources import Keys, conversions_to_save
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.packed.storage import InterfaceExperts
 from moe_gg.integrations.swap.install import install
 from moe_gg.integrations.swap.interface import unchecked_site
 from moe_gg.integrations.swap.sites import Skip
 from moe_gg.recipe import Recipe
 
+OWN_METHOD = "moe_gg"
 _MINUTES_ON_A_CPU = 2e9  # weights to quantise
 
 
 @register_quantization_config(OWN_METHOD)
 class LoadingConfig(QuantizationConfigMixin):
-    """Tells the quantizer the checkpoint's layout, and what is to become of its experts."""
+    """Tells the quantizer the checkpoint's layouts, and what is to become of its experts."""
 
-    def __init__(self, layout: Layout | None, wanted: Request, skip: Skip) -> None:
-        self.quant_method, self.layout, self.wanted, self.skip = OWN_METHOD, layout, wanted, skip
+    def __init__(self, layouts: Sequence[Layout], wanted: Request, skip: Skip) -> None:
+        self.quant_method, self.layouts, self.wanted, self.skip = OWN_METHOD, layouts, wanted, skip
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": OWN_METHOD}
@@ -71,12 +73,13 @@ class Quantizer(HfQuantizer):
         self.device_map = device_map  # a name such as "auto" is followed by what it stands for
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
-        self.model, self.checkpoint = model, Checkpoint(checkpoint_files, self.quantization_config.layout)
+        self.model, self.checkpoint = model, Checkpoint(checkpoint_files, self.quantization_config.layouts)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         request, keys = self.quantization_config, Keys(self.model, conversions)
         self.reader = reader = Reader(self.model, self.checkpoint, keys, request.wanted, request.skip)
-        for target in reader.formats:
+        self.conversions = conversions
+        for target in *reader.formats, *reader.tied:
             # Or transformers draws normals for the bytes.
             vars(reader.experts[target])["_is_hf_initialized"] = True
         self._warn_if_slow()
@@ -92,17 +95,32 @@ class Quantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         self.remove_quantization_config(model)
-        # Once decoded, it is saved under its family's usual keys.
-        vars(model).pop("_weight_conversions", None)
+        model._weight_conversions = conversions_to_save(model, self.conversions, self.checkpoint)
         reader = self.reader
+        packed = {target: target for target in reader.formats}
+        packed |= {target: source for target, source in reader.tied.items() if source in reader.formats}
         for name, loaded in model.state_dict().items():  # under a quantizer, 5.17 checks no shape
-            if name in reader.like and name not in reader.formats:
+            if name in reader.like and name not in packed:
                 check_shape(name, loaded.shape, reader.like[name].shape)
-        for target in (each for each in reader.formats if each.endswith(".down_proj")):
-            module, path = reader.experts[target], target.rpartition(".")[0]
-            formats = {name: reader.formats[f"{path}.{name}"] for name in storage.projections(module)}
-            install(unchecked_site(module), Recipe.load("bf16"), "auto")
-            storage.mark(module, formats, reader.like[target].dtype, self._device(target))
+        for target, source in packed.items():
+            if source not in reader.sources and not hasattr(reader.experts[source], "down_proj_scales"):
+                raise ValueError(f"the checkpoint has nothing for {source}. {DAMAGED}")
+            if target.endswith(".down_proj"):
+                self._mark(reader.experts[target], source)
+
+    def _mark(self, module: InterfaceExperts, down: str) -> None:
+        """Make a module a packed one, with the weights of the module whose down weight has that key."""
+        reader, holder = self.reader, self.reader.experts[down]
+        formats = {
+            name: reader.formats[down.removesuffix("down_proj") + name]
+            for name in storage.projections(module)
+        }
+        for name, parameter in holder.named_parameters(recurse=False) if holder is not module else ():
+            if parameter.dtype == torch.uint8:
+                module.register_parameter(name, parameter)
+        install(unchecked_site(module), Recipe.load("bf16"), "auto")
+        storage.mark(module, formats, reader.like[down].dtype, self._device(down))
+        vars(module)["moe_gg_origin"] = reader.origin(down)
 
     def _device(self, name: str) -> torch.device:
         return torch.device(get_device(self.device_map, name, valid_torch_device=True))

@@ -1,5 +1,8 @@
 """Read a model's experts and quantised layers from a checkpoint, one parameter at a time."""
 
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
-from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
+from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
 from moe_gg.integrations.checkpoints.layouts import DAMAGED, check_shape
 from moe_gg.integrations.checkpoints.sources import Keys, Source, check_experts, find_sources
 from moe_gg.integrations.packed import packing, storage
@@ -16,31 +19,49 @@ from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.integrations.swap.sites import Skip, named_in
 
+_THREADS = 4  # as many as transformers' own loader has
+
+
+def _ahead(read: Callable[[slice], Tensor], batches: list[slice]) -> Iterator[Tensor]:
+    """Yield what each batch reads, while threads read the next few."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        waiting = deque(pool.submit(read, batch) for batch in batches[:_THREADS])
+        for batch in batches[_THREADS:]:
+            waiting.append(pool.submit(read, batch))
+            yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
+
 
 class Reader:
     """Fills a model that is on the meta device. The constructor checks the keys, and decides the formats.
 
-    Three tables go by parameter name. `sources` has what the reader loads, and transformers loads the rest.
+    Four tables go by parameter name. `sources` has what the reader loads, and transformers loads the rest.
     `experts` has the module of each expert weight, and `formats` the format of each that ends up packed.
+    `tied` names the weight that an expert weight shares, where the checkpoint has only the other.
     """
 
     def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Request, skip: Skip) -> None:
         self.model, self.checkpoint, self.like = model, checkpoint, keys.tensors
         modules = {path: module for path, module in model.named_modules() if on_interface(module)}
         if not modules and not wanted.floats:
-            remedy = 'Pass experts="bf16" to decode them' if checkpoint.layout else "Leave experts= out"
+            remedy = 'Pass experts="bf16" to decode them' if checkpoint.layouts else "Leave experts= out"
             raise ValueError(
                 f"{type(model).__name__} has no experts on transformers' experts interface, and only those "
                 f"can be packed. {remedy}"
             )
         self.experts = {f"{p}.{name}": m for p, m in modules.items() for name in storage.projections(m)}
-        found = find_sources(checkpoint, keys)
+        self.found = found = find_sources(checkpoint, keys)
         self.sources = {t: s for t, s in found.items() if t in self.experts or s.is_quantised}
         for target in self.experts.keys() & self.sources.keys():
-            check_experts(target, self.sources[target], len(self.like[target]))
+            concatenated = self.experts[target].is_concatenated
+            check_experts(target, self.sources[target], len(self.like[target]), concatenated)
+        pairs = [pair for each in model.all_tied_weights_keys.items() for pair in (each, each[::-1])]
+        self.tied = {a: b for a, b in pairs if a in self.experts and a not in found and b in found}
         skipped = named_in(skip, [*modules]) if modules else set()
         self.formats: dict[str, Format] = {}
-        for path in (path for path in modules if path not in skipped):
+        for path in (
+            path for path in modules if path not in skipped and f"{path}.down_proj" not in self.tied
+        ):
             self.formats |= self._formats(path, modules[path], wanted)
 
     def _formats(self, path: str, module: Any, wanted: Request) -> dict[str, Format]:
@@ -59,23 +80,44 @@ class Reader:
             )
         return formats
 
-    def _stored_format(self, target: str) -> Format | None:
-        layout = self.checkpoint.layout
-        if layout is None or target not in self.experts or target not in self.sources:
+    def _is_turned(self, target: str) -> bool | None:
+        if target not in self.experts or target not in self.sources:
             return None
-        return self.sources[target].stacked_format(self.experts[target].is_transposed, layout.stacked)
+        return self.sources[target].is_turned(self.experts[target].is_transposed, self.like[target].shape)
+
+    def _stored_format(self, target: str) -> Format | None:
+        return self.sources[target].joined_format(self._is_turned(target)) if target in self.sources else None
+
+    def origin(self, target: str) -> tuple[str, str] | None:
+        """Name the layout and the scales' dtype of a weight that stays packed as it was stored."""
+        if target not in self.formats or self._stored_format(target) != self.formats[target]:
+            return None
+        first = self.sources[target].every[0]
+        assert first.layout is not None
+        return first.layout.name, self.checkpoint.header(first.keys[1])[0]
 
     @torch.no_grad()
     def read(self, target: str, device: torch.device) -> dict[str, Tensor]:
         """Return the tensors that the source of the parameter `target` makes, under the model's keys."""
-        source, dtype = self.sources[target], self.like[target].dtype
+        try:
+            return self._read(target, self.found[target], self.like[target].dtype, device)
+        finally:
+            self.checkpoint.release()
+
+    def _read(
+        self, target: str, source: Source, dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Tensor]:
         if (format := self._stored_format(target)) is not None:
             module, stack = self.experts[target], self._stack(target, source, format, device)
             if target in self.formats:
                 return self._held(target, packing.packed(stack, self.formats[target]))
             return {target: packing.decoded(module, stack, dtype)}
-        if target in self.formats and source.is_apart and not self.experts[target].is_transposed:
-            return self._held(target, self._streamed(target, source, dtype, device))
+        if self._is_turned(target) is not None:
+            shape, read = self._joined_shape(target, source), partial(self._values, target, dtype, device)
+            if target not in self.formats:
+                return {target: storage.oriented(self.experts[target], read(slice(None))).contiguous()}
+            values = _ahead(read, packing.batches(shape, device))  # one layer's floats can take 20 GiB
+            return self._held(target, packing.packed_in_batches(values, shape, device, self.formats[target]))
         tensors: dict[str, Tensor] = {}
         for name, weight in self._converted(target, source, dtype, device).items():
             check_shape(name, weight.shape, self.like[name].shape)
@@ -88,28 +130,47 @@ class Reader:
 
     def _joined_shape(self, target: str, source: Source) -> tuple[int, ...]:
         """Return the parameter's shape as [E, out, in], and check that its stored pieces fill that shape."""
-        expected = storage.oriented(self.experts[target], self.like[target]).shape
-        *stacked, N, K = source.every[0].shape
+        expected, shape = (
+            storage.oriented(self.experts[target], self.like[target]).shape,
+            source.every[0].shape,
+        )
+        *stacked, N, K = (1, 1, *shape)[-max(2, len(shape)) :]
+        N, K = (K, N) if self._is_turned(target) else (N, K)
         check_shape(target, (*(stacked or expected[:1]), N * len(source.weights), K), expected)
         return expected
 
     def _stack(self, target: str, source: Source, format: Format, device: torch.device) -> Quantized:
         """Join the stored pieces' bytes into one quantised stack, without decoding them."""
         shapes = storage.shapes(format, self._joined_shape(target, source))
-        columns = zip(*map(self.checkpoint.parts, source.pieces()), shapes, strict=True)
-        return storage.view(format, *(torch.cat(parts).view(shape).to(device) for *parts, shape in columns))
+        pieces = [*map(self.checkpoint.parts, source.pieces())]
+        if self._is_turned(target):  # a square block keeps its scale
+            turned = storage.view(format, *pieces[0]).mT.parts.values()
+            pieces = [
+                [part.clone(memory_format=torch.contiguous_format).view(torch.uint8) for part in turned]
+            ]
+        axis, columns = len(source.every[0].shape) - 2, zip(*pieces, shapes, strict=True)
+        return storage.view(
+            format, *(torch.cat(parts, axis).view(shape).to(device) for *parts, shape in columns)
+        )
 
-    def _streamed(
-        self, target: str, source: Source, dtype: torch.dtype, device: torch.device
-    ) -> list[Tensor]:
-        """Pack separately stored experts as they are read, since one layer's floats can take 20 GiB."""
-        shape = self._joined_shape(target, source)
+    def _values(self, target: str, dtype: torch.dtype, device: torch.device, experts: slice) -> Tensor:
+        """Read some of a parameter's experts as floats [E, out, in]."""
+        source = self.sources[target]
 
-        def read(experts: slice) -> Tensor:
-            pieces = [self.checkpoint.floats(piece, dtype, device) for piece in source.pieces(experts)]
-            return torch.cat(pieces).view(-1, *shape[1:])
+        def read(piece: Stored, experts: slice = slice(None)) -> Tensor:
+            return self.checkpoint.floats(piece, dtype, device, experts)
 
-        return packing.packed_in_batches(read, shape, device, self.formats[target])
+        if len(source.every[0].shape) == 2:
+            N, K = source.every[0].shape
+            return torch.cat([*map(read, source.pieces(experts))]).view(-1, N * len(source.weights), K)
+        stacks = [read(piece, experts) for piece in source.pieces()]
+        return (
+            stacks[0].mT
+            if self._is_turned(target)
+            else stacks[0]
+            if len(stacks) == 1
+            else torch.cat(stacks, 1)
+        )
 
     def _converted(
         self, target: str, source: Source, dtype: torch.dtype, device: torch.device

@@ -1,38 +1,122 @@
 """Save a model that has packed experts, and load a saved model back into a swapped one, as `Trainer` does.
 
-For float experts, `save_pretrained` writes the family's published keys, with each expert apart. `Trainer`
-hands those keys to `load_state_dict(strict=False)`, which would skip them all and keep the base experts.
+`save_pretrained` writes the family's published keys, with each expert apart. `Trainer` hands those keys to
+`load_state_dict(strict=False)`, which would skip them all and keep the base experts.
 """
 
 import copy
+import inspect
+import os
+import re
+import tempfile
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations.checkpoints.layouts import own_config
+from moe_gg.formats import Format
+from moe_gg.integrations.checkpoints import adapters
+from moe_gg.integrations.checkpoints.layouts import Layout
+from moe_gg.integrations.checkpoints.settings import settings_for
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.swap.peft import DECODE
 from moe_gg.integrations.swap.probing import stand_in
 from moe_gg.integrations.swap.state import state_of
-from moe_gg.layers.modules import attributes
+from moe_gg.layers.modules import listen
 from moe_gg.runtime.releases import internals_of
 
 _Result = TypeVar("_Result")
+_PACKED_KEY = re.compile(r"\.experts\.(\d+\.\w+\.(weight_\w+|scale)|\w+_blocks)$")
+_DECODED = (
+    "these NVFP4 experts have a global scale for each row, which no published layout holds, so they are "
+    'saved decoded. Load the result with experts="nvfp4" to pack them anew'
+)
+
+listen(adapters.watch_peft)
+adapters.watch_peft()
 
 
-def save_pretrained(stock: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    """Save packed experts under the `state_dict`'s keys, since the family's conversions know no scales.
-
-    The config names the formats only while it is written, since other models may share it.
-    """
-    packed = storage.packed_modules(model).items()
-    formats = {f"{path}.{name}": f for path, each in packed for name, f in storage.formats_of(each).items()}
-    if not formats:
+def save_pretrained(stock: Callable[..., None], model: Any, *args: object, **kwargs: object) -> None:
+    """Save packed experts in a published layout. The folder's files are replaced once all are written."""
+    if not storage.packed_modules(model):
         return stock(model, *args, **kwargs)
-    with attributes(model.config, quantization_config=own_config(formats)):
-        stock(model, *args, **kwargs | {"save_original_format": False})
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    options, folder = call.arguments, Path(call.arguments["save_directory"])
+    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter
+        stock(model, *args, **kwargs)
+        return adapters.write_record(model, folder) if options.get("is_main_process", True) else None
+    with internals_of("transformers", "save packed experts"):
+        tensors, config = _published(model, options.get("state_dict") or model.state_dict())
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        staged = Path(scratch, folder.resolve().name)  # `push_to_hub` names the repository after the folder
+        options.update(self=stand_in(model, config=config), save_directory=staged)
+        options.update(state_dict=tensors, save_original_format=False)
+        stock(*call.args, **call.kwargs)
+        _move_in(staged, folder, options.get("variant"))
+
+
+def _published(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], object]:
+    """Return the tensors to save, and a copy of the config that says how they are packed."""
+    from transformers.integrations.accelerate import load_offloaded_parameter
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    from moe_gg.integrations.checkpoints import writer
+
+    modules = _distinct_packed(model)
+    state = {key: load_offloaded_parameter(model, key) if t.is_meta else t for key, t in state.items()}
+    state, packed = {storage.plain(key): t for key, t in state.items()}, {}
+    for path, module in storage.packed_by_key(model).items():
+        weights = {}
+        for name, format in storage.formats_of(module).items():
+            keys = [f"{path}.{name}{end}" for end in storage.SUFFIXES if hasattr(module, name + end)]
+            if lacking := [key for key in keys if key not in state or state[key].dtype != torch.uint8]:
+                raise ValueError(f"the state_dict to save lacks the packed bytes of {lacking[0]}")
+            weights[name] = storage.view(format, *map(state.pop, keys))
+        if path in modules:
+            packed[path] = module, weights
+    names, layouts = writer.Names(model), writer.layouts_for(packed)
+    tensors = names.floats(remove_tied_weights_from_state_dict(state, model))
+    floats = [key for key, t in tensors.items() if t.ndim > 1]
+    for path, (module, weights) in packed.items():
+        if layout := layouts[path]:
+            tensors |= writer.published(names, path, module, weights, layout)
+            continue
+        warnings.warn(_DECODED, stacklevel=1)
+        tensors |= (decoded := writer.decoded(names, path, module, weights, module.moe_gg_float.dtype))
+        floats += decoded
+    config = copy.deepcopy(model.config)
+    if kept := {path: layout for path, layout in layouts.items() if layout}:
+        config.quantization_config = settings_for(kept, floats)
+        if config.quantization_config["quant_method"] != "fp8":
+            vars(config).pop("expert_dtype", None)  # DeepSeek-V4's word for its own layouts
+    return tensors, config
+
+
+def _distinct_packed(model: Any) -> dict[str, storage.InterfaceExperts]:
+    """Return the packed modules by key, less those whose weights transformers ties to another's."""
+    modules, tied = storage.packed_by_key(model), getattr(model, "all_tied_weights_keys", {})
+    for path, module in [*modules.items()]:
+        source = modules.get(tied.get(f"{path}.down_proj", "").removesuffix(".down_proj"))
+        if source is not None and source.down_proj is module.down_proj:
+            del modules[path]
+    return modules
+
+
+def _move_in(staged: Path, folder: Path, variant: str | None) -> None:
+    """Move a finished save into place, and remove earlier weights that a loader could take instead."""
+    new, infix = {file.name for file in staged.iterdir()}, re.escape(f".{variant}") if variant else ""
+    shard = r"(-\d{5}(-of-\d{5})?)?"
+    weights = re.compile(rf"model{infix}{shard}\.safetensors|model\.safetensors\.index{infix}\.json")
+    for name in sorted(new, key=lambda name: name.endswith(".json")):
+        os.replace(staged / name, folder / name)
+    for file in [*folder.iterdir()] if new else ():  # other ranks write nothing
+        if file.name not in new and weights.fullmatch(file.name):
+            file.unlink()
 
 
 def refuse_packed(stock: Callable[..., dict[str, Tensor]], model: nn.Module, *args: object) -> object:
@@ -50,8 +134,57 @@ def load_state_dict(
 ) -> _Result:
     if any(map(state_of, model.modules())) and not state_dict.keys() <= model.state_dict().keys():
         with internals_of("transformers", "load a checkpoint that has its family's published keys"):
-            state_dict = _under_the_models_keys(model, state_dict)
+            state_dict = _under_the_models_keys(model, _packed_as_held(model, dict(state_dict)))
     return stock(model, state_dict, *args, **kwargs)
+
+
+def _packed_as_held(model: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Join the packed experts that `save_pretrained` cut up. What a shard lacks keeps its present bits."""
+    from moe_gg.integrations.checkpoints import writer
+
+    modules, own = _distinct_packed(model), {storage.plain(key): key for key in model.state_dict()}
+    packed = {
+        path: (module, {name: storage.weight(module, name) for name in storage.formats_of(module)})
+        for path, module in modules.items()
+        if not module.down_proj.is_meta
+    }
+    names = writer.Names(model)
+    for path, layout in writer.layouts_for(packed).items():
+        for name, w in packed[path][1].items():
+            parts = [part.to("cpu", copy=True) for part in storage.parts_of(w)]
+            copied = storage.view(w.format, *parts)
+            if layout and _take(
+                given, writer.pieces(names, path, modules[path], name, copied, layout), layout, w.format
+            ):
+                keys = (own[f"{path}.{name}{suffix}"] for suffix in storage.SUFFIXES[: len(parts)])
+                given.update(zip(keys, parts, strict=True))
+    for key in given.keys() - own.values():
+        if _PACKED_KEY.search(key) or (".experts." in key and given[key].element_size() == 1):
+            raise ValueError(
+                f"{key} is packed in the state_dict, in a layout that the model's experts do not have. Load "
+                "the checkpoint's folder with moe_gg.from_pretrained"
+            )
+    return given
+
+
+def _take(
+    given: dict[str, Tensor], pieces: Iterable[tuple[str, Sequence[Tensor]]], layout: Layout, format: Format
+) -> bool:
+    """Move the tensors that `given` has for these pieces into their bytes, and say whether it had any."""
+    count = len(given)
+    for name, views in pieces:
+        given.pop(f"{name}_shape", None)
+        for index, (part, view) in enumerate(zip(layout.parts, views, strict=True)):
+            if (found := given.pop(part.key(name), None)) is None:
+                continue
+            like = layout.stored(index, view, format)
+            if (found.dtype, found.shape) != (like.dtype, like.shape):
+                raise ValueError(
+                    f"{name} is packed as {storage.name_of(format)}, and the state_dict holds floats or "
+                    f"another format for it. Load the model in that format, or for floats {DECODE}"
+                )
+            view.copy_(layout.held(index, found, format, views[0].shape[:-1]))
+    return len(given) < count
 
 
 def _under_the_models_keys(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    PrefixChange,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -18,9 +22,45 @@ from transformers.core_model_loading import (
 from moe_gg.formats import Format
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
 from moe_gg.integrations.checkpoints.layouts import DAMAGED
+from moe_gg.integrations.checkpoints.settings import UnknownLayout
 
 # These do not change a weight's values. Activations and the key-value cache stay unquantised.
-_UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+# Quantisers store each expert apart, as [out, in], even in a family whose own files stack them.
+_APART = [
+    WeightConverter(
+        [rf"\.experts\.*.{part}\.weight" for part in parts],
+        f".experts.{name}",
+        [MergeModulelist(0), Concatenate(1)][: len(parts)],
+    )
+    for name, *parts in [
+        ("gate_up_proj", "gate_proj", "up_proj"),
+        ("gate_up_proj", "gate_up_proj"),
+        ("down_proj", "down_proj"),
+    ]
+]
+
+
+def _steps(converter: object) -> list[tuple[type, int | None]]:
+    return [(type(op), getattr(op, "dim", None)) for op in getattr(converter, "operations", ())]
+
+
+def only_stacks(converter: object) -> bool:
+    """Say whether a conversion takes each expert's matrices separately, and does no more than stack them."""
+    return _steps(converter) in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+
+def usual_conversions(model: object) -> list[Any]:
+    """Return the conversions by which transformers saves a model that it did not load."""
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in conversions if not isinstance(each, PrefixChange)]
+
+
+def conversions_to_save(model: object, conversions: list[Any], checkpoint: Checkpoint) -> list[Any]:
+    """Return the conversions that give the checkpoint's keys. Those of moe_gg's layout are no family's."""
+    return (
+        usual_conversions(model) if checkpoint.is_own else [each for each in conversions if each.was_used()]
+    )
 
 
 @dataclass
@@ -43,27 +83,37 @@ class Source:
     def is_quantised(self) -> bool:
         return any(weight.format for weight in self.every)
 
-    @property
-    def is_apart(self) -> bool:
-        """Say whether each expert's matrices are stored separately, and need only be stacked."""
-        steps = [(type(op), getattr(op, "dim", None)) for op in getattr(self.converter, "operations", ())]
-        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-
     def pieces(self, experts: slice = slice(None)) -> list[Stored]:
         """List the weights in the order of the parameter's rows: each expert's gate, then its up."""
         patterns = self.converter.source_patterns if self.converter else self.weights
         columns = (self.weights[pattern][experts] for pattern in patterns)
         return [piece for expert in zip(*columns, strict=True) for piece in expert]
 
-    def stacked_format(self, transposed: bool, stacked: bool) -> Format | None:
+    def is_turned(self, transposed: bool, shape: Sequence[int]) -> bool | None:
+        """Say whether experts are stored as [in, out], or None if the family's converter must join them.
+
+        `shape` is that of the model's floats, which are [E, in, out] if `transposed`.
+        """
+        first, steps = self.every[0], _steps(self.converter)
+        if len(first.shape) != 3:
+            return (
+                False
+                if self.converter in _APART or (only_stacks(self.converter) and not transposed)
+                else None
+            )
+        if first.layout and first.layout.stacked:
+            return False
+        if steps == [(Transpose, None)]:
+            return (first.shape != shape or not self.converter.operations[0].check_dims) != transposed
+        return transposed if not steps or (steps == [(Concatenate, 1)] and not transposed) else None
+
+    def joined_format(self, turned: bool | None) -> Format | None:
         """Return the weights' format, if their bytes can be joined into [E, out, in] without decoding."""
         formats, first = {weight.format for weight in self.every}, self.every[0]
-        if len(formats) > 1 or first.format is None:
+        if len(formats) > 1 or first.format is None or turned is None:
             return None
-        if len(first.shape) == 3:
-            return first.format if stacked or not (self.converter or transposed) else None
-        whole_blocks = len(self.weights) == 1 or first.shape[0] % first.format.block_rows == 0
-        return first.format if self.is_apart and whole_blocks and not transposed else None
+        whole_blocks = len(self.weights) == 1 or first.shape[-2] % first.format.block_rows == 0
+        return first.format if whole_blocks and (not turned or first.format.block_rows > 1) else None
 
 
 class Keys:
@@ -74,7 +124,7 @@ class Keys:
         self.prefix: str = model.base_model_prefix
         self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        self.by_pattern = {pattern: each for each in self.converters for pattern in each.source_patterns}
+        self.by_pattern = {p: each for each in (*self.converters, *_APART) for p in each.source_patterns}
 
     def renamed(self, key: str) -> str:
         """Apply the family's renamings to a key, as the loader does before any converter sees the key."""
@@ -83,7 +133,10 @@ class Keys:
     def target(self, key: str) -> tuple[str, str | None]:
         """Return the model's key for a stored key, which the model may lack, and the converter's pattern."""
         target, pattern = rename_source_key(key, self.renamings, self.converters, self.prefix, self.tensors)
-        return (key, None) if target not in self.tensors and key in self.tensors else (target, pattern)
+        if target in self.tensors or key in self.tensors:
+            return (target, pattern) if target in self.tensors else (key, None)
+        apart = rename_source_key(key, self.renamings, _APART, self.prefix, self.tensors)
+        return apart if apart[0] in self.tensors else (target, pattern)
 
 
 def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
@@ -99,6 +152,8 @@ def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
             others.append(key)
         elif keys.tensors[target].is_floating_point():
             source = sources.setdefault(target, Source(keys.by_pattern.get(pattern)))
+            if source.converter is not keys.by_pattern.get(pattern) or (source.every and not pattern):
+                raise ValueError(f"{key} and {source.every[0].name} both give {target}. {DAMAGED}")
             source.weights[pattern or key].append(checkpoint.find(key))
     _place(others, sources)
     return sources
@@ -113,23 +168,25 @@ def _place(others: list[str], sources: dict[str, Source]) -> None:
         if key in known or module not in beside:
             continue
         weight, source = beside[module]
-        if name in _UNUSED:
+        if name.endswith(UNUSED):
             source.unused.append(key)
-        elif weight.format or key.startswith(f"{weight.name}_"):
+        elif weight.format or name == "scale" or key.startswith(f"{weight.name}_"):
             raise ValueError(
                 f"the checkpoint has {key}, which config.json's quantization_config does not account for, "
                 f"so {weight.name} could be misread. Use a checkpoint in a layout that moe_gg reads"
             )
 
 
-def check_experts(target: str, source: Source, count: int) -> None:
+def check_experts(target: str, source: Source, count: int, concatenated: bool) -> None:
     """Check that separately stored experts are all there and alike. transformers stacks any it finds."""
+    if source.converter in _APART and len(source.weights) > 1 and not concatenated:
+        raise UnknownLayout(f"{target} alternates the rows of gate and up, and the files hold them apart")
     patterns = source.converter.source_patterns if source.converter else []
     for pattern in (each for each in patterns if "*" in each):
         weights, wanted = source.weights[pattern], range(count * len(source.converter.target_patterns))
         numbers = [int(re.findall(r"\.(\d+)\.", weight.name)[-1]) for weight in weights]
         if missing := sorted({*wanted} - {*numbers}):
-            piece = pattern.rpartition("*.")[2]
+            piece = pattern.rpartition("*.")[2].replace("\\", "")
             raise ValueError(f"the checkpoint lacks {piece} of expert {missing[0]} for {target}. {DAMAGED}")
         if len(weights) > len(wanted):
             raise ValueError(

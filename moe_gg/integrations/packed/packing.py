@@ -1,8 +1,7 @@
 """Pack, decode or recode a stack of weights, a few experts at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,17 +39,17 @@ def packed(w: Weight, format: Format) -> list[Tensor]:
     """Return the bytes of a weight [E, out, in] in `format`. A weight in that format keeps its own."""
     if isinstance(w, Quantized) and w.format == format:
         return storage.parts_of(w)
-    return packed_in_batches(partial(_values, w), w.shape, w.device, format)
+    floats = (values(w, experts) for experts in batches(w.shape, w.device))
+    return packed_in_batches(floats, w.shape, w.device, format)
 
 
 def packed_in_batches(
-    read: Callable[[slice], Tensor], shape: Sequence[int], device: torch.device, format: Format
+    floats: Iterable[Tensor], shape: Sequence[int], device: torch.device, format: Format
 ) -> list[Tensor]:
-    """Pack a weight that need not exist whole: `read` gives the values of some of its experts."""
+    """Pack a weight that need not exist whole: `floats` gives its experts in the slices of `batches`."""
     parts = [torch.empty(each, dtype=torch.uint8, device=device) for each in storage.shapes(format, shape)]
-    for experts in _batches(shape, device):
-        values = read(experts)
-        q = cast_searched(values, format) if format.element == "e2m1" else quantize(values, format)
+    for experts, batch in zip(batches(shape, device), floats, strict=True):
+        q = cast_searched(batch, format) if format.element == "e2m1" else quantize(batch, format)
         for part, made in zip(parts, storage.parts_of(q), strict=True):
             part[experts] = made
     return parts
@@ -60,18 +59,18 @@ def decoded(module: InterfaceExperts, w: Quantized, dtype: torch.dtype) -> Tenso
     """Return the float weight that the module would hold."""
     out = storage.oriented(module, w.data.new_empty(()).expand(w.shape))
     out = out.new_empty(out.shape, dtype=dtype)
-    for experts in _batches(w.shape, w.device):
-        storage.oriented(module, out)[experts] = _values(w, experts)
+    for experts in batches(w.shape, w.device):
+        storage.oriented(module, out)[experts] = values(w, experts)
     return out
 
 
-def _batches(shape: Sequence[int], device: torch.device) -> list[slice]:
+def batches(shape: Sequence[int], device: torch.device) -> list[slice]:
     E, N, K = shape
     step = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // (N * K))
     return [slice(first, first + step) for first in range(0, 0 if device.type == "meta" else E, step)]
 
 
-def _values(w: Weight, experts: slice) -> Tensor:
+def values(w: Weight, experts: slice) -> Tensor:
     if isinstance(w, Tensor):
         return w[experts]
     return storage.view(w.format, *(t[experts] for t in storage.parts_of(w))).dequantize()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.formats import FORMATS, Format, Quantized
+from moe_gg.layers.modules import WRAPPERS
 from moe_gg.runtime.launch import cdiv
 
 SUFFIXES = ("", "_scales", "_factors")
@@ -28,6 +29,7 @@ class InterfaceExperts(nn.Module):
     config: Any
     has_gate: bool
     has_bias: bool
+    is_concatenated: bool
     is_transposed: bool
     down_proj: Tensor
     act_fn: Callable[[Tensor], Tensor]
@@ -51,6 +53,20 @@ def packed_modules(model: nn.Module) -> dict[str, InterfaceExperts]:
     return {name: module for name, module in model.named_modules() if is_packed(module)}
 
 
+def plain(name: str) -> str:
+    """Return a module's name or a tensor's key as it would be without other libraries' wrappers."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def packed_by_key(model: nn.Module) -> dict[str, InterfaceExperts]:
+    return {plain(name): module for name, module in packed_modules(model).items()}
+
+
+def origin_of(module: nn.Module) -> tuple[str, str] | None:
+    """Return the name of the layout that the module's bytes were read from, and its scales' dtype."""
+    return vars(module).get("moe_gg_origin")
+
+
 def format_of(module: nn.Module) -> Format | None:
     """Return the down weight's format. The up weight's can differ only in the dtype of int4's scales."""
     return formats_of(module).get("down_proj")
@@ -68,7 +84,8 @@ def uncounted_weights(model: nn.Module) -> int:
 
 def name_of(format: Format) -> str:
     names = {known: name for name, known in FORMATS.items()}
-    return names.get(format, f"{format.element} in groups of {format.span}")
+    block = f"in groups of {format.span}" if format.span else "by channel"
+    return names.get(format, f"{format.element} {block}")
 
 
 def projections(module: InterfaceExperts) -> tuple[str, str]:
@@ -135,4 +152,5 @@ def release(module: InterfaceExperts, weights: dict[str, nn.Parameter]) -> None:
             if hasattr(module, name + suffix):
                 delattr(module, name + suffix)
     module.moe_gg.formats = None
+    vars(module).pop("moe_gg_origin", None)
     del module.moe_gg_float

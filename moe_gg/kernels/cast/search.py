@@ -14,16 +14,21 @@ _E2M1 = ELEMENTS["e2m1"]
 # Steps from the scale that takes a block's maximum to 6. Four or five above it, the maximum goes to 4.
 # On Gaussian weights no search gives 20.4 dB, these give 21.7, and all from -2 to 6 give 21.8.
 _NVFP4_STEPS = (-1, 0, 1, 4, 5)
-_NVFP4_TOP = 256.0  # that scale for an output channel's largest block; it leaves room for the steps above
+_NVFP4_TOP = 128.0  # that scale for the largest block is up to twice this, with room for the steps above
 
 
 def cast_searched(w: Tensor, format: Format) -> Quantized:
-    """Casts w [G, N, K] to MXFP4, or to NVFP4 with a global scale for each output channel. K is even."""
+    """Casts w [G, N, K] to MXFP4 or NVFP4. K is even.
+
+    NVFP4 gets one global scale for each matrix, repeated for each output channel. It is a power of two, so
+    layouts that store its reciprocal lose nothing, and every value is exact in bf16.
+    """
     K, factor = w.shape[-1], None
     rows = F.pad(w.float().contiguous(), (0, -K % format.span))
     if format.scale_rule == "nvfp4":
-        factor = rows.abs().amax(-1) / (_NVFP4_TOP * _E2M1.largest)
-        factor = factor.clamp(min=fallback.SMALLEST_GLOBAL_SCALE)
+        peak = rows.abs().nan_to_num_(0, 0).amax((-2, -1)) / (_NVFP4_TOP * _E2M1.largest)
+        factor = fallback.power_of_two(peak.clamp(min=2 * fallback.SMALLEST_GLOBAL_SCALE))
+        factor = factor[:, None].repeat(1, w.shape[1])
         rows = rows / factor[..., None]
     blocks = rows.unflatten(-1, (-1, format.span))
     sizes = blocks.abs()
@@ -31,6 +36,7 @@ def cast_searched(w: Tensor, format: Format) -> Quantized:
     candidates = _mxfp4_scales(peaks) if factor is None else _nvfp4_scales(peaks)
     errors = torch.stack([_error(sizes, scale) for scale in candidates], -1)
     scale = torch.stack(candidates, -1).gather(-1, errors.argmin(-1, keepdim=True))
+    scale = scale.where(peaks.isfinite()[..., None], torch.nan)
     codes = fallback.pack(fallback.snap(blocks / scale, _E2M1).flatten(-2)[..., :K])
     return Quantized(codes, scale[..., 0].to(format.scale_dtype), factor, format, tuple(w.shape))
 

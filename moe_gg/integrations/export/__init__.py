@@ -1,0 +1,1 @@
+"""From a peft adapter to a model that vLLM and SGLang read."""
