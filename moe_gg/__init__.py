@@ -8,6 +8,7 @@ from moe_gg.integrations.export.export import export
 from moe_gg.integrations.parity.parity import parity
 from moe_gg.integrations.replay.record import record_routing
 from moe_gg.integrations.replay.replay import replay_routing
+from moe_gg.integrations.step.compile import compile
 from moe_gg.integrations.swap.swap import swap, unswap
 from moe_gg.layers.experts.functions import grouped_experts, moe_experts
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
@@ -37,6 +38,7 @@ __all__ = [
     "RoutingConfig",
     "batched_dense_vec_jagged_2d_mul",
     "clip_grad_norm_",
+    "compile",
     "expert_parallel",
     "explain",
     "export",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
-from moe_gg.formats import Format, Quantized, as_bytes
+from moe_gg.formats import Format, Quantized
 from moe_gg.recipe import Cast, Recipe
 
 Integers = Sequence[int | torch.SymInt] | None
@@ -45,7 +45,10 @@ class Flat(NamedTuple):
 def flatten(value: Any, flat: Flat) -> None:
     parts: Sequence[object] = ()
     if isinstance(value, Tensor):
-        flat.tensors.append(as_bytes(value))  # Inductor cannot handle every narrow float
+        # Inductor cannot handle every narrow float. Not as uint8, which packed weights are views of: Inductor
+        # would fold the two views, and under a checkpoint try to recompute the weight itself.
+        narrow = value.itemsize == 1 and value.is_floating_point()
+        flat.tensors.append(value.view(torch.int8) if narrow else value)
         entry = f"tensor {value.dtype}"
     elif value is None or isinstance(value, bool | torch.dtype):
         entry = f"constant {value}"

@@ -12,7 +12,7 @@ from moe_gg.runtime import launch_cache
 from moe_gg.runtime.crossing import Flat, Floats, Integers, flatten, unflatten
 from moe_gg.runtime.launch import listener
 from moe_gg.runtime.tensors import PLAIN, is_tracing
-from moe_gg.runtime.torch_private import with_recompiles
+from moe_gg.runtime.torch_private import with_dynamo_config
 
 Function = Callable[..., Any]
 _SCHEMA = "(str text, Tensor[] tensors, SymInt[]? integers, float[]? floats{}) -> Tensor{}"
@@ -85,7 +85,9 @@ class Op:
         if torch.compiler.is_compiling():
             return self.fallback
         if self._compiled is None:  # every layer shares it, and under fullgraph the usual limit is an error
-            self._compiled = with_recompiles(torch.compile(self.fallback, fullgraph=True), 256)
+            self._compiled = with_dynamo_config(
+                torch.compile(self.fallback, fullgraph=True), recompile_limit=256
+            )
         return self._compiled
 
     def registered(self, *args: object) -> Any:

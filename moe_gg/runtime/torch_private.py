@@ -99,6 +99,11 @@ def gradient_hooks(t: Tensor) -> list[object]:
     return [*(t._backward_hooks or {}).values()]
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the live table, as `forward_hooks` does."""
+    return module._parameters
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the live table, as `forward_hooks` does."""
     return module._buffers
@@ -112,6 +117,6 @@ def is_under_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def with_recompiles(function: Callable[..., Any], limit: int) -> Callable[..., Any]:
-    with internals_of("torch", "compile for many shapes"):
-        return torch._dynamo.config.patch(recompile_limit=limit)(function)
+def with_dynamo_config(function: Callable[..., Any], **settings: object) -> Callable[..., Any]:
+    with internals_of("torch", "compile this"):
+        return torch._dynamo.config.patch(settings)(function)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 from unittest import mock
 
@@ -87,11 +88,15 @@ def test_a_layer_that_weakens_the_update_is_not_timed(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("options", ["qwen3-30b-a3b --experts nvfp4", "gpt-oss-120b --experts mxfp4 --head"])
-def test_a_models_lora_step_beside_stock_peft(tmp_path, options):
+@pytest.mark.parametrize(
+    "options", ["qwen3-30b-a3b --experts nvfp4", "gpt-oss-120b --experts mxfp4 --no-head --no-compile"]
+)
+def test_a_models_lora_step_beside_stock_peft(tmp_path, options, monkeypatch):
     pytest.importorskip("peft")
+    monkeypatch.setattr("moe_gg.compile", functools.partial(moe_gg.compile, disable=True))  # Inductor is slow
     stock, ours = bench(tmp_path, f"--lora 2 --tokens 16 --layers 1 --model {options}", shapes=[])
     assert (stock["contender"], ours["experts_format"]) == ("baseline", options.split()[2])
+    assert ours["contender"].endswith("compiled") == ("--no-compile" not in options)
     assert ours["ratio"] == pytest.approx(stock["ms"] / ours["ms"])
     assert ours["tokens_s"] == pytest.approx(16e3 / ours["ms"])
 
@@ -239,7 +244,7 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
         ("qwen3 --operators static", "a shape does not apply to static"),
         ("--lora 0", "--lora must be"),
         ("--experts nvfp4", "need --lora"),
-        ("--lora 4 --head", "need --model"),
+        ("--lora 4 --no-head", "need --model"),
         ("qwen3 --lora 4 --model gpt-oss-20b", "do not apply to --model"),
         ("--lora 4 --model gpt-oss-20b --tokens 3000", "--tokens must be"),
         ("--tokens 64", "need --model or --pretrain"),

@@ -50,6 +50,7 @@ SIGNATURES = {
     "explain": "recipe='bf16', backend='auto', device=None",
     "from_pretrained": "path, *, experts=None, recipe='bf16', skip=(), backend='auto', auto_class=None, "
     "**kwargs",
+    "compile": "model, *, checkpointing='auto', cuda_graphs='auto', **options",
     "export": "adapter, out, *, merge=False, experts=None",
     "swap": "model, recipe='bf16', *, experts=None, skip=(), backend='auto'",
     "parity": "model, loss_of, recipe=None",

@@ -17,7 +17,7 @@ LEVELS = [
     "cli",
     "integrations.transformers integrations.torchao integrations.torchao_tensors integrations.torchtitan",
     "stored integrations.__init__",
-    "integrations.export integrations.parity",
+    "integrations.export integrations.parity integrations.step",
     "integrations.replay",
     "integrations.checkpoints",
     "integrations.swap",

@@ -85,8 +85,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(MODELS),
         help="time optimizer steps of a model of this shape (a tiny one on a CPU), beside stock peft",
     )
-    add("--head", action="store_true", help="include the output head and the cross-entropy")
-    add("--compile", action="store_true", help="compile our decoder layers; stock peft's cannot be, whole")
+    switch = argparse.BooleanOptionalAction
+    add("--head", action=switch, default=True, help="include the output head and the loss (the default)")
+    add("--compile", action=switch, default=True, help="call moe_gg.compile on our model (the default)")
     add = parser.add_argument_group("--model and --pretrain").add_argument
     add("--tokens", nargs="+", action=Gather, type=int, help="in a batch (default: 2048; to pretrain, 16384)")
     add("--layers", type=int, metavar="N", help="give the model this many layers")
@@ -100,7 +101,7 @@ def _chosen_benchmark(args: argparse.Namespace) -> str:
     if len(flags) > 1:
         raise ValueError(f"{' and '.join(flags)} are separate benchmarks: run one at a time")
     if given & {"head", "compile"} and "model" not in given:
-        raise ValueError("--head and --compile need --model")
+        raise ValueError("--no-head and --no-compile need --model")
     if given & {"model", "experts"} and "lora" not in given:
         raise ValueError("--model and --experts need --lora RANK")
     if given & {"tokens", "layers"} and not given & {"model", "pretrain"}:

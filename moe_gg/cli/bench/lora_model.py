@@ -52,8 +52,6 @@ def _with_lora(model: "PreTrainedModel", rank: int, device: torch.device) -> "Pe
 
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
     with device:  # peft would draw the LoRA factors on the host
         return get_peft_model(model, LoraConfig(r=rank, target_modules=attention, target_parameters=stacks))
 
@@ -67,8 +65,11 @@ def _contender_rows(
         moe_gg.swap(model, recipe, backend=backend)
         name = f"{experts}, {recipe.name} {backend}" + ", compiled" * args.compile
     layers, model = model.base_model.layers, _with_lora(model, args.lora, device).train()
-    for layer in layers if args.compile and recipe is not None else ():
-        layer.compile(fullgraph=True, dynamic=False)
+    if args.compile and recipe is not None:
+        moe_gg.compile(model)
+    else:
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
 
     def fault() -> str | None:

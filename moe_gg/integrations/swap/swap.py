@@ -151,12 +151,14 @@ def _redirect(model: nn.Module, recipe: Recipe, request: Request, skip: Skip, ba
 
 
 def unswap(model: nn.Module) -> None:
-    """Undo `swap`. A model loaded with `experts_implementation="moe_gg"` gets transformers' default."""
+    """Undo `swap` and `compile`. A model loaded with our experts gets transformers' default ones."""
     check_model(model)
     for name, module in model.named_modules():
         if storage.is_packed(module):
             raise ValueError(f"cannot unswap {name or type(model).__name__}: {_ONLY_HERE}")
     restore(model)
+    for module in model.modules():
+        vars(module).pop("moe_gg_step", None)
     parts: list[Any] = [each for each in model.modules() if hasattr(each, "get_experts_implementation")]
     for part in parts:
         if NAME in (current := part.get_experts_implementation()).values():

@@ -1,0 +1,60 @@
+"""Notice that a model has changed since the last step. A CUDA graph would go on as if it had not."""
+
+import copy
+import weakref
+from collections.abc import Hashable
+
+from torch import Tensor, nn
+
+from moe_gg.integrations.swap.state import state_of
+from moe_gg.layers.modules import foreign_forward, origin
+from moe_gg.runtime.torch_private import HOOKS, own_buffers, own_parameters
+
+_KNOWN_HOOKS = ("transformers.", "peft.", "moe_gg.")
+
+
+class Snapshot:
+    """The attributes of a model's modules, and where its tensors lie. It holds no parameter or buffer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = [*model.modules()]
+        self.root, self.training = weakref.WeakSet([model]), all(each.training for each in modules)
+        self.counts: dict[Hashable, int] = {}  # of the parameters, by what was asked
+        self.tensor_tables = [
+            table for m in modules for table in (own_parameters(m), own_buffers(m)) if table
+        ]
+        self.places = self._places()
+        states = [state for state in map(state_of, modules) if state]
+        tables: list[object] = [vars(each) for each in (*modules, *states, model.config)]
+        tables += [v for each in modules for v in vars(each).values() if isinstance(v, dict | list | set)]
+        holding_tensors = set(map(id, self.tensor_tables))
+        self.empty = [table for table in tables if not table]
+        self.tables = [table for table in tables if table and id(table) not in holding_tensors]
+        self.copies = [*map(copy.copy, self.tables)]
+
+        self.obstacle: str | None = None  # to CUDA graphs
+        hooks = (hook for each in modules[1:] for name in HOOKS for hook in getattr(each, name).values())
+        foreign = [*map(origin, (*hooks, *filter(None, map(foreign_forward, modules[1:]))))]
+        if source := next((each for each in foreign if not each.startswith(_KNOWN_HOOKS)), None):
+            self.obstacle = f"a graph would skip a hook from {source}"
+        elif any(state.weight_casts for state in states):
+            self.obstacle = "a graph would not reuse the weights' casts"
+
+    def _places(self) -> list[object]:
+        tensors = (t for table in self.tensor_tables for t in table.values() if t is not None)
+        return [(t.data_ptr(), t.numel(), t.dtype, t.requires_grad) for t in tensors]
+
+    def holds(self) -> bool:
+        try:
+            return not any(self.empty) and self.tables == self.copies and self._places() == self.places
+        except RuntimeError:  # an attribute is now another tensor
+            return False
+
+    def trainable(self) -> list[Tensor]:
+        found = {
+            id(t): t
+            for table in self.tensor_tables
+            for t in table.values()
+            if t is not None and t.requires_grad
+        }
+        return [*found.values()]
