@@ -257,7 +257,7 @@ def test_cached_passes_give_the_same_bits(recipe):
     inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
     cached = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
     if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
-        assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 2
+        assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 3
     launch_cache.entries.clear()
     direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
     assert all(torch.equal(cached[name], direct[name]) for name in direct)
@@ -276,7 +276,7 @@ def test_a_layer_is_cached_but_for_a_large_routers_gradients(small, monkeypatch)
 
     cached = [step(x) for x in (*xs[:2], *xs[1:])][-1]
     recorded = sorted(each.complete for each in launch_cache.entries.values() if each)
-    assert recorded == ([True] * 4 if small else [False] * 3 + [True] * 4)
+    assert recorded == ([True] * 5 if small else [False] * 3 + [True] * 5)
     launch_cache.entries.clear()
     assert all(torch.equal(ours, direct) for ours, direct in zip(cached, step(xs[-1]), strict=True))
 

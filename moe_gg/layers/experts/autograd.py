@@ -56,7 +56,7 @@ def _leaves(projection: Projection | None) -> tuple[Tensor | None, ...]:
     return w if isinstance(w, Tensor) else None, bias, lora and lora.a, lora and lora.b
 
 
-def _up(call: Call) -> tuple[Callable[[], Tensor], list[Tensor | None]]:
+def run_up(call: Call) -> tuple[Callable[[], Tensor], list[Tensor | None]]:
     """Run the up projection. Return the rest of the forward pass as a function, and what backward needs."""
     settings, x, p, up, down, routes, num_rows = call
     up_seeds = down_seeds = backward_seeds = None
@@ -82,7 +82,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, later: list[Callable[[], Tensor]] | None, *leaves: Any) -> Tensor:
-        rest, kept = _up(call)
+        rest, kept = run_up(call)
         # Tensors stay out of ctx, or checkpointing and FSDP could not free them.
         ctx.save_for_backward(*leaves, *kept)
         ctx.settings, ctx.up, ctx.down = call.settings, _frozen(call.up), call.down and _frozen(call.down)
@@ -146,17 +146,12 @@ def is_differentiated() -> bool:
     return torch.is_grad_enabled() or in_forward_mode()
 
 
-def infer(call: Call) -> Tensor:
-    """Run the forward pass outside autograd."""
-    rest, _ = _up(call)
-    return rest()
-
-
 def apply(call: Call) -> Tensor:
     leaves = Leaves(call.x, call.p, *_leaves(call.up), *_leaves(call.down))
     training = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in leaves])
     if not (training or in_forward_mode()):
-        return infer(call)
+        rest, _ = run_up(call)
+        return rest()
     call = Call(call.settings._replace(training=True), *call[1:])
     later: list[Callable[[], Tensor]] | None = None if torch.compiler.is_compiling() else []
     out = _Experts.apply(call, later, *leaves)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.layers import checks
 from moe_gg.layers.checks import Weight, expect, expect_weight
-from moe_gg.layers.experts.autograd import Call, apply, infer, is_differentiated
+from moe_gg.layers.experts.autograd import Call, apply, is_differentiated, run_up
 from moe_gg.layers.experts.lora_checks import expect_lora, plain_lora
 from moe_gg.layers.experts.projection import Projection
 from moe_gg.layers.experts.run import Settings
@@ -71,7 +71,8 @@ def _routed(
 
 
 def _decode(*arguments: Any) -> Tensor:
-    return infer(_routed(*arguments))
+    rest, _ = run_up(_routed(*arguments))
+    return rest()
 
 
 _DECODE = Op(_decode)  # the host sets the pace of decoding, so the launch cache skips even the checks
