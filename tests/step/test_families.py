@@ -32,6 +32,7 @@ def test_every_layout_with_nothing_traced(family, device):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu_except("gpt_oss", "deepseek_v3", "jetmoe")
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_traced(family, device):
     eager, ours, report = build(family, device)

@@ -4,6 +4,7 @@ Nothing that a caller gets lies in a graph's memory: outputs and gradients are c
 """
 
 import contextlib
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -71,7 +72,8 @@ def _fresh_leaves(snapshot: Snapshot) -> Iterator[list[Tensor]]:
 @contextlib.contextmanager
 def _without_waiting() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
