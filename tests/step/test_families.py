@@ -1,7 +1,5 @@
 """A compiled model of each family gives its eager self's loss, logits and gradients."""
 
-import warnings
-
 import pytest
 
 tiny_models = pytest.importorskip("tiny_models")
@@ -32,13 +30,10 @@ def test_every_layout_with_nothing_traced(family, device):
 
 
 @pytest.mark.slow
-@pytest.mark.gpu_except("gpt_oss", "deepseek_v3", "jetmoe")
+@pytest.mark.gpu_except("gpt_oss", "deepseek_v3")
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_traced(family, device):
     eager, ours, report = build(family, device)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for layout in "right", "left", "packed":
-            assert_same(ours, eager, batch(layout, device))
-    refused = any("moe_gg.compile" in str(each.message) for each in caught)
-    assert refused == ("does not compile" in report.layers) == (family in ("jetmoe",)), report
+    for layout in "right", "left", "packed":
+        assert_same(ours, eager, batch(layout, device))
+    assert "does not compile" not in report.layers, report

@@ -178,7 +178,7 @@ def test_layers_compile_once_and_new_lengths_once_more(checkpointing, device):
     assert counter.frame_count <= 5 and "stock" not in report.layers
 
 
-@pytest.mark.slow
+@pytest.mark.gpu  # Inductor's C++ takes a CPU 90 s
 def test_inductor_under_autocast_on_packed_experts(device):
     def adapt(model):
         moe_gg.swap(model.bfloat16(), experts="nvfp4")
