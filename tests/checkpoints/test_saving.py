@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from served import served, tensors_in
 from support import relative_error
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers import AutoModelForCausalLM
 
 import moe_gg
 
@@ -116,3 +117,11 @@ def test_the_first_releases_nvfp4_is_saved_decoded(tmp_path):
         model.save_pretrained(tmp_path)
     assert packed_modules(model)
     assert relative_error(stock(tmp_path)(IDS % 16).logits, model(IDS % 16).logits) < 1e-5
+
+
+@pytest.mark.parametrize(("experts", "family"), [("nvfp4", "qwen3_moe"), ("mxfp4", "granitemoe")])
+def test_transformers_own_loader_raises_where_it_would_give_wrong_logits(experts, family, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    build(experts, family).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="use moe_gg.from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -64,6 +64,9 @@ def settings_for(packed: Mapping[str, Layout], floats: Collection[str]) -> dict[
         "format": settings["format"] if len(groups) == 1 else "mixed-precision",
         "config_groups": groups,
         "ignore": [rf"re:(?!{_pattern(packed)}(\.|$)).*"],  # SGLang refuses a layer that is in neither list
+        # transformers' own loader would drop NVFP4's global scales, and draw some families' experts anew.
+        # It prefers a nested config, which servers do not read, so this one stops it with an error.
+        "quantization_config": {"config_groups": "use moe_gg.from_pretrained"},
     }
 
 
