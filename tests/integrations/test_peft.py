@@ -232,9 +232,9 @@ def test_a_rank_beyond_the_kernels():
     ("make", "backend", "whole"),
     [(pair, "auto", False), (packed_pair, "triton", False), (pair, "auto", True)],
 )
-def test_decoder_layers_compile_whole_and_once(make, backend, whole, device, monkeypatch):
-    # With the `kernels` package installed, transformers' own attention sets a variable under the checkpoint.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+# With the `kernels` package installed, transformers' own attention sets a variable under the checkpoint.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_decoder_layers_compile_whole_and_once(make, backend, whole, device):
     torch.compiler.reset()
     stock, ours = make(device=device, target_modules=["q_proj"])
     moe_gg.swap(ours, backend=backend)
