@@ -94,6 +94,11 @@ class Factors:
         module = self.base.reader.experts.get(target)
         return (b.mT, a.mT) if entry.turned != (module is not None and module.is_transposed) else (a, b)
 
+    def scaled(self, target: str) -> tuple[Tensor, Tensor]:
+        """Return a and b in fp32 on the base's device, so that b @ a is the update."""
+        a, b = (t.to(self.base.device, torch.float32) for t in self.of(target))
+        return a, b * self.entries[target].scale
+
     def write(self, folder: Path, base: str) -> int:
         """Write the adapter with one rank and one alpha, as SGLang needs, and return that rank."""
         if self.replaced:

@@ -117,8 +117,8 @@ class Output:
             assert isinstance(w, Tensor)
             if name not in self.factors.entries:
                 return w
-            a, b = (t.to(device, torch.float32) for t in self.factors.of(name))
-            return (w + (b * self.factors.entries[name].scale @ a).view(w.shape)).to(w.dtype)
+            a, b = self.factors.scaled(name)
+            return (w + (b @ a).view(w.shape)).to(w.dtype)
         before = storage.oriented(module, w) if isinstance(w, Tensor) else w
         if self.format and before.shape[-1] % self.format.packing:
             raise ValueError(f"{name} has an odd number of inputs, and four-bit codes come in pairs")
@@ -126,8 +126,8 @@ class Output:
             if self.format:
                 return storage.view(self.format, *packing.packed(before, self.format))
             return w if isinstance(w, Tensor) else packing.decoded(module, w, dtype)
-        a, b = (t.to(device, torch.float32) for t in self.factors.of(name))
-        b, batches = b * self.factors.entries[name].scale, packing.batches(before.shape, device)
+        a, b = self.factors.scaled(name)
+        batches = packing.batches(before.shape, device)
         sums = (packing.values(before, each) + b[each] @ a[each] for each in batches)
         if self.format:
             after: Weight = storage.view(

@@ -16,7 +16,7 @@ from moe_gg.integrations.step import attention, layers, loss, walks
 from moe_gg.integrations.step.report import CompileReport
 from moe_gg.integrations.step.step import Settings, Step
 from moe_gg.integrations.swap.state import state_of
-from moe_gg.layers.modules import wrap
+from moe_gg.layers.modules import check_model, wrap
 
 
 def compile(
@@ -62,8 +62,7 @@ def _is_model(module: nn.Module) -> bool:
 
 def _find_decoder(model: nn.Module) -> tuple[nn.Module, str]:
     """Return the innermost transformers model with swapped layers, and the name of their list in it."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_model(model)
     for backbone in reversed([*filter(_is_model, model.modules())]):
         for name, each in backbone.named_modules():
             if isinstance(each, nn.ModuleList) and any(map(state_of, each.modules())):

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -133,7 +133,7 @@ class _Call:
     def train(self) -> object:
         batch, graphs, parameters = self.batch, self.step.graphs, self.snapshot.trainable()
         if parameters and not (self.steered or graphs.busy) and self._wants_graphs():
-            kind, fits = batch.kind, cache(partial(self._graph_fits, parameters))
+            kind, fits = batch.kind, partial(self._graph_fits, parameters)
             if length := graphs.choose(kind, batch.length, batch.row is not None, fits):
                 return batch.run(length, partial(self._replay, kind, length, parameters))
         return batch.run(batch.length, partial(self._launch, batch.length, parameters))
