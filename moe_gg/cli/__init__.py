@@ -10,7 +10,7 @@ import torch
 from moe_gg import __version__
 from moe_gg.cli.arguments import Parser
 
-_MODULES = "train.command", "check.command", "sample", "export", "parity", "bench.command", "roofline"
+_MODULES = "finetune.command export train.command sample check.command parity bench.command roofline".split()
 _COMMANDS = {module.removesuffix(".command"): module for module in _MODULES}
 
 
@@ -26,7 +26,7 @@ def _cause(error: Exception) -> str | None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status: 1 for a failed check, 2 for bad input."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = Parser(prog="moe-gg", description="Train, check and time MoE layers.")
+    parser = Parser(prog="moe-gg", description="Fine-tune, train, check and time MoE models.")
     parser.add_argument("--version", action="version", version=f"moe-gg {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -22,8 +22,8 @@ def _library() -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names) if name.endswith(".py") and name[0] != ".")
 
 
-def read_file(file: Path) -> str:
-    """Returns a file's text, and refuses a file that only wraps the text or stands in for it."""
+def read_utf8(file: Path) -> str:
+    """Returns a file's text, and refuses a file that only stands in for it."""
     if file.is_char_device():
         raise ValueError(f"{file} is a device, not a text file")
     try:
@@ -32,6 +32,12 @@ def read_file(file: Path) -> str:
         raise ValueError(f"cannot read {file} as UTF-8 text: {error.reason} at byte {error.start}") from error
     if text.startswith("version https://git-lfs"):
         raise ValueError(f"{file} is a git-lfs pointer, not the text itself. Run `git lfs pull`")
+    return text
+
+
+def read_file(file: Path) -> str:
+    """Returns a file's text, and refuses JSON records, which only wrap the text."""
+    text = read_utf8(file)
     if file.suffix.lower() in (".jsonl", ".ndjson") or _RECORDS.match(text):
         raise ValueError(
             f"{file} holds JSON records, whose braces and keys would be taken for text. "

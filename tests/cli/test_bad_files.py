@@ -1,9 +1,7 @@
 """A damaged or unexpected file gets one line with its name and the cause, and status 2 from a command."""
 
 import json
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -56,15 +54,12 @@ def of_a_smaller_model(file):
     tiny_models.build("qwen3_moe", vocab_size=64).save_pretrained(file.parent, max_shard_size="200KB")
 
 
-def finetune(folder, monkeypatch):
-    words = [folder, "--data", folder / "text.txt", "--length", 16, "--output", folder / "out"]
-    monkeypatch.setattr(sys, "argv", ["finetune.py", *map(str, words)])
-    with pytest.raises(SystemExit) as stop:
-        runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune.py"), run_name="__main__")
-    return stop.value.code
+def finetune(folder):
+    pytest.importorskip("trl")
+    return main(["finetune", str(folder), "--data", str(folder / "text.txt"), "--out", str(folder / "out")])
 
 
-def parity(folder, _):
+def parity(folder):
     return main(["parity", "--model", str(folder), "--data", str(folder / "text.txt"), "--recipe", "bf16"])
 
 
@@ -88,13 +83,13 @@ FAULTS = {
 
 @pytest.mark.parametrize("command", [parity, finetune])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_command_names_the_file_and_the_cause(fault, command, folder, monkeypatch, capsys):
+def test_a_command_names_the_file_and_the_cause(fault, command, folder, capsys):
     pattern, damage, cause = FAULTS[fault]
     (file,) = folder.glob(pattern)
     damage(file)
-    assert command(folder, monkeypatch) == 2
+    assert command(folder) == 2
     line = capsys.readouterr().err.splitlines()[-1]
-    assert line.startswith(("moe-gg parity: ", "finetune.py: ")) and file.name in line and cause in line, line
+    assert line.startswith(f"moe-gg {command.__name__}: ") and file.name in line and cause in line, line
 
 
 def test_a_shard_is_named_while_packing_too(folder):

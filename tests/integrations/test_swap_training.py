@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -245,84 +243,3 @@ def test_trainer_with_bf16_and_checkpointing(tmp_path):
         trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history[:3]])
     assert losses[1] == pytest.approx(losses[0], rel=0.005) and losses[1][2] < 0.8 * losses[1][0]
-
-
-@pytest.fixture
-def finetune(tmp_path, monkeypatch):
-    """Runs the example on a tiny model that reads one character a token."""
-    pytest.importorskip("accelerate")
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
-    tiny_models.build("qwen3_moe").save_pretrained(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-
-    def run(data, *options):
-        Path("text").write_bytes(data)
-        common = "finetune.py model --data text --steps 3 --length 16 --learning-rate 1e-2".split()
-        monkeypatch.setattr(sys, "argv", [*common, *options])
-        runpy.run_path(str(ROOT / "examples" / "finetune.py"), run_name="__main__")
-
-    return run
-
-
-TEXT = "experts take turns\n" * 8
-
-
-def test_the_example_trains_alike_on_text_saved_on_windows(finetune, capsys):
-    finetune(TEXT.encode(), "--recipe", "fp8")
-    finetune(TEXT.replace("\n", "\r\n").encode("utf-8-sig"), "--recipe", "fp8", "--output", "windows")
-    assert "swapped 2 of 2" in capsys.readouterr().out
-    ids = torch.tensor([[*TEXT.encode()[:16]]])
-    before, after, windows = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, **LOAD)(ids, labels=ids).loss.item()
-        for folder in ("model", "finetuned", "windows")
-    )
-    assert after < 0.7 * before and windows == pytest.approx(after, rel=1e-3)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_example_moves_every_lora_tensor(finetune):
-    pytest.importorskip("peft")
-    from safetensors.torch import load_file
-
-    finetune(TEXT.encode(), "--lora", "4")
-    adapter = load_file("finetuned/adapter_model.safetensors")
-    started_at_zero = [value for key, value in adapter.items() if "lora_B" in key]
-    assert len(started_at_zero) == 4 and all(value.any() for value in started_at_zero)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_examples_adapter_for_packed_experts_reloads_and_merges(finetune, capsys):
-    peft = pytest.importorskip("peft")
-    finetune(TEXT.encode(), "--lora", "4", "--experts", "nvfp4", "--held-out", "text")
-    shown = re.search(r"held-out loss: (\S+) before, (\S+) after", capsys.readouterr().out)
-    before, after = map(float, shown.groups())
-    assert after < 0.9 * before
-
-    ids = torch.tensor([*TEXT.encode()]).unfold(0, 16, 16)
-    packed = peft.PeftModel.from_pretrained(moe_gg.from_pretrained("model", experts="nvfp4"), "finetuned")
-    want = packed(ids, labels=ids)
-    assert want.loss.item() == pytest.approx(after, rel=0.02)
-    moe_gg.swap(packed, experts="bf16")
-    packed.merge_and_unload().save_pretrained("merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained("merged", **LOAD)
-    assert relative_error(merged(ids).logits, want.logits) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("data", "options", "message"),
-    [
-        (TEXT.encode("utf-16"), [], "as UTF-8"),
-        (b"", [], "has 0 tokens"),
-        (b"", ["--output", "model"], "not empty"),
-        (b"", ["--experts", "nvfp4"], "give --lora"),
-    ],
-    ids=["utf16", "empty", "overwrite", "frozen"],
-)
-def test_the_example_names_bad_input(data, options, message, finetune, capsys):
-    with pytest.raises(SystemExit):
-        finetune(data, *options)
-    assert message in capsys.readouterr().err

@@ -1,0 +1,105 @@
+"""Read the rows of a file or a dataset, each with a name by which its owner can find it.
+
+`datasets` reads Parquet and whole datasets. It does not read JSON and CSV here, because it guesses types,
+which turns the answer "007" into 7 and "2024-01-01" into a timestamp, and because its errors name no line.
+"""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import datasets
+import pyarrow.parquet
+
+from moe_gg.cli.text_files import read_file, read_utf8
+
+Rows = Iterator[tuple[str, object]]
+COLUMNS = ("messages", "conversations", "prompt", "completion", "text")
+_TEXT = (".txt", ".text", ".md", ".rst")
+
+
+def _parsed(text: str, path: Path, first_line: int) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise ValueError(f"{path}, line {line}: not JSON at column {error.colno}: {error.msg}") from None
+
+
+def _json(path: Path) -> Rows:
+    """Reads one list of objects, or an object on each line. People give either of them either suffix."""
+    text = read_utf8(path)
+    if text.lstrip().startswith("[") or text.split("\n", 1)[0].strip() == "{":
+        content = _parsed(text, path, 1)
+        for number, row in enumerate(content if isinstance(content, list) else [content], 1):
+            yield f"{path}, row {number}", row
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"{path}, line {number}", _parsed(line, path, number)
+
+
+def _csv(path: Path) -> Rows:
+    text = read_utf8(path).lstrip("\n")
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+
+    def known_columns(delimiter: str) -> int:
+        header = next(csv.reader(io.StringIO(text), delimiter=delimiter), [])
+        return sum(name.strip().lower() in COLUMNS for name in header)
+
+    usual_first = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    reader = csv.reader(io.StringIO(text), delimiter=max(usual_first, key=known_columns), strict=True)
+    start = 1
+    try:
+        header = next(reader, [])
+        while (start := reader.line_num + 1) and (cells := next(reader, None)) is not None:
+            if not any(map(str.strip, cells)) or cells == header:
+                continue
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise csv.Error(f"it has {len(cells)} cells under a header of {len(header)}, {header}")
+            yield f"{path}, line {start}", dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {start}: {error}. Check its quotes") from None
+
+
+def _text(path: Path) -> Rows:
+    yield str(path), {"text": read_file(path)}
+
+
+def _parquet(path: Path) -> Rows:
+    try:
+        with path.open("rb") as file:
+            table = pyarrow.parquet.read_table(file)
+    except ValueError as error:
+        raise ValueError(f"cannot read {path} as Parquet: {error}") from error
+    return _numbered(datasets.Dataset(table), str(path))
+
+
+def _dataset(name: str, subset: str | None, split: str) -> Rows:
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split)
+        if dataset.info.builder_name == "text":  # A folder of text files would give each line as a row.
+            dataset = datasets.load_dataset(name, subset, split=split, sample_by="document")
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise ValueError(f"{name} is no file, and does not load as a dataset: {error}") from error
+    return _numbered(dataset, name)
+
+
+def _numbered(dataset: datasets.Dataset, name: str) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
+
+
+_READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv}
+_READERS |= {".parquet": _parquet} | dict.fromkeys(_TEXT, _text)
+
+
+def rows_of(source: str, subset: str | None, split: str) -> Rows:
+    """Yields each row's name and content. A file's suffix says how it is read."""
+    path = Path(source)
+    if not path.is_dir() and (reader := _READERS.get(path.suffix.lower())):
+        return reader(path)
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"cannot tell what {path} holds. Its name must end in one of {', '.join(_READERS)}")
+    return _dataset(source, subset, split)
