@@ -1,7 +1,8 @@
-"""The callback with which transformers' `Trainer` makes the calls that `MoE` layers need."""
+"""The callback with which transformers' `Trainer` logs the load and makes the calls that routers need."""
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,26 +13,39 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from moe_gg.layers.experts.weight_cache import reuse_weight_casts
 from moe_gg.layers.modules import attributes, wrap
-from moe_gg.layers.router.balancing import routing_stats, set_aux_loss_scale, update_balance
+from moe_gg.layers.router.balancing import (
+    routing_stats,
+    set_aux_loss_scale,
+    swapped_biases,
+    swapped_tallies,
+    update_balance,
+)
 from moe_gg.layers.router.module import Router
 
 
 class MoECallback(TrainerCallback):
-    """Scales the auxiliary losses, moves the selection biases and logs the load of a model's `MoE` layers.
+    """Logs the experts' load. For `MoE` layers it also scales the auxiliary losses and moves the biases.
 
-    `reuse_casts` runs each step's micro-batches inside `reuse_weight_casts`, for swapped models too.
+    reuse_casts: run each step's micro-batches inside `reuse_weight_casts`.
+    bias_rate: move a swapped model's selection biases by this much after each step.
     """
 
-    def __init__(self, reuse_casts: bool = False) -> None:
-        self.reuse_casts = reuse_casts
+    def __init__(self, reuse_casts: bool = False, *, bias_rate: float = 0.0) -> None:
+        self.reuse_casts, self.bias_rate = reuse_casts, bias_rate
         self.trainer: transformers.Trainer | None = None  # set while it trains
         self._routers: list[Router] = []
+        self._counted = False
         self._step = contextlib.ExitStack()
         _wrap_train()
 
     def on_train_begin(self, args: TrainingArguments, *_: object, **given: Any) -> None:
         self.end_step()  # auto_find_batch_size starts again after an error inside a step
         self._routers = [module for module in given["model"].modules() if isinstance(module, Router)]
+        self._counted = bool(self._routers or swapped_tallies(given["model"]))
+        if not self._counted:
+            warnings.warn("MoECallback logs no load: moe_gg counts none in this model", stacklevel=1)
+        if self.bias_rate:
+            swapped_biases(given["model"])  # a refusal comes before the first step
         if args.deepspeed and args.fp16 and any(router.config.has_losses for router in self._routers):
             raise ValueError("the auxiliary losses cannot follow DeepSpeed's fp16 loss scale: train in bf16")
 
@@ -53,13 +67,13 @@ class MoECallback(TrainerCallback):
     on_pre_optimizer_step = on_epoch_end = end_step
 
     def on_optimizer_step(self, *_: object, **given: Any) -> None:
-        if self._routers:
-            update_balance(given["model"])
+        if self._routers or self.bias_rate:
+            update_balance(given["model"], bias_rate=self.bias_rate)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self._routers and "loss" in given["logs"]:
+        if self._counted and "loss" in given["logs"]:
             figures = _figures(given["model"])
             given["logs"].update(figures)
             state.log_history[-1].update(figures)

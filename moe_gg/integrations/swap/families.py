@@ -134,7 +134,7 @@ def _longcat_experts(
     E, inputs = down.weight.shape[0], (hidden_states, top_k_index, top_k_weights)
     update = update and LoRA(update.a[:E], update.b[:E], update.scale)
     up = Projection(checked(self.gate_up_proj)[:E], None, update)
-    out = run_experts(self, self.moe_gg, *inputs, [up], down, _gated(self.act_fn))
+    out = run_experts(self, self.moe_gg, *inputs, [up], down, _gated(self.act_fn), None, self.total_experts)
     identity = top_k_weights.where(top_k_index >= E, 0).sum(1, keepdim=True)
     return out + (self.identity_expert(hidden_states) * identity).to(out.dtype)
 

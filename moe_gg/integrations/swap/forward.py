@@ -60,22 +60,35 @@ def run_gemm(state: Swapped, rows: Tensor, linear: Projection, **groups: Tensor)
 def run_experts(
     module: nn.Module, state: Swapped, x_TD: Tensor, ids_TK: Tensor, weights_TK: Tensor,
     ups: Sequence[Projection], down: Projection, activation: Function,
-    after: Callable[[Tensor, Tensor], Tensor] | None = None,
+    after: Callable[[Tensor, Tensor], Tensor] | None = None, choices: int | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute `moe_experts` in x's dtype.
 
     Unfused, `activation` gets the results of `ups` side by side, and `after` gets the experts' output rows
-    with their ids.
+    with their ids. `choices` is how many ids the router has, if that is more than there are experts.
     """
+    tally, choices = state.tally if module.training else None, choices or down.weight.shape[0]
+    if tally is not None and torch.compiler.is_compiling():  # a graph drops an op whose result is unused
+        ids_TK, tally = tally.count(ids_TK, choices), None
     if (fused := state.fused) is not None and after is None and fused.read(module) == fused.values:
         if state.guard is not None and state.guard.waiting:
             state.guard.reached()
         x, w_up, w_down, b_up, b_down = _alike(x_TD, ups[0].weight, down.weight, ups[0].bias, down.bias)
-        return state.experts(
+        y_TD = state.experts(
             x, ids_TK, weights_TK, w_up, w_down, b_up=b_up, b_down=b_down,
             lora_up=ups[0].lora, lora_down=down.lora, activation=fused.activation,
-        ).to(x_TD.dtype)  # fmt: skip
+        )  # fmt: skip
+    else:
+        y_TD = _unfused(state, x_TD, ids_TK, weights_TK, ups, down, activation, after)
+    if tally is not None:  # last, while the device is busy with the experts
+        tally.count(ids_TK, choices)
+    return y_TD.to(x_TD.dtype)
 
+
+def _unfused(
+    state: Swapped, x_TD: Tensor, ids_TK: Tensor, weights_TK: Tensor, ups: Sequence[Projection],
+    down: Projection, activation: Function, after: Callable[[Tensor, Tensor], Tensor] | None,
+) -> Tensor:  # fmt: skip
     num_experts, top_k = down.weight.shape[0], ids_TK.shape[1]
     real_TK = (ids_TK >= 0) & (ids_TK < num_experts)
     sorted_R, order_R = ids_TK.where(real_TK, num_experts).flatten().sort(stable=True)
@@ -87,4 +100,4 @@ def run_experts(
     if after is not None:
         y_RD = after(y_RD, sorted_R.clamp(max=num_experts - 1))
     y_TKD = torch.empty_like(y_RD).index_copy(0, order_R, y_RD).unflatten(0, ids_TK.shape)
-    return (y_TKD * weights_TK.where(real_TK, 0)[..., None]).sum(1).to(x_TD.dtype)
+    return (y_TKD * weights_TK.where(real_TK, 0)[..., None]).sum(1)

@@ -10,15 +10,16 @@ from typing import Any
 from torch import nn
 
 from moe_gg.integrations.packed import storage
-from moe_gg.integrations.swap import peft
+from moe_gg.integrations.swap import padding, peft
 from moe_gg.integrations.swap.activation import Fused
 from moe_gg.integrations.swap.bypass import guard, unguard
 from moe_gg.integrations.swap.families import find_site
 from moe_gg.integrations.swap.interface import NAME, ConfigView, on_interface, unchecked_site
-from moe_gg.integrations.swap.sites import Site
+from moe_gg.integrations.swap.sites import Site, whole_shape
 from moe_gg.integrations.swap.state import Swapped, plug_in, state_of
 from moe_gg.integrations.swap.weights import load_checked
 from moe_gg.layers.modules import patch, unpatch, unwrapped
+from moe_gg.layers.router.swapped import SwappedTally
 from moe_gg.recipe import Recipe
 
 _BEFORE = "moe_gg_before_swap"  # on the experts of a `moe_gg.MoE`: the recipe and backend to go back to
@@ -35,6 +36,9 @@ def install(site: Site, recipe: Recipe, backend: str, by_name: bool = False) -> 
     fused = site.activation if isinstance(site.activation, Fused) else None
     formats = own["moe_gg"].formats if "moe_gg" in own else None
     own["moe_gg"] = Swapped(site.family, recipe, backend, fused, site.lora_stacks, formats, by_name)
+    if site.family not in ("aria", "jetmoe"):  # their rows arrive sorted, with padding among them
+        shape = whole_shape(site.weight) or [own.get("num_experts", 0)]  # or else the first count tells
+        own["moe_gg"].tally = SwappedTally(own.get("moe_num_experts", shape[0]))
     if site.family == "interface" and not by_name:
         own["config"] = ConfigView(own["config"])
     patch(site.owner, extra_repr=_shown, _load_from_state_dict=load_checked)
@@ -47,6 +51,7 @@ def connect(model: nn.Module) -> None:
     plug_in()
     unguard(model)
     for name, module in model.named_modules():
+        padding.watch(module)
         if (state := state_of(module)) is not None:
             state.guard = guard(model, name, levels=2 if state.family == "dbrx" else 1)
             patch(model, _load_from_state_dict=load_checked)
@@ -58,6 +63,7 @@ def restore(model: nn.Module) -> None:
     """Undo `install` and `connect`. A packed module keeps its state, which says how to read its bytes."""
     unguard(model)
     for module in model.modules():
+        padding.unwatch(module)
         own = vars(module)
         own.update(own.pop(_BEFORE, {}))
         if isinstance(own.get("config"), ConfigView):

@@ -16,6 +16,7 @@ from moe_gg.layers.experts.weight_cache import WeightCasts
 from moe_gg.layers.grouped_gemm import grouped_gemm
 from moe_gg.layers.modules import listen
 from moe_gg.layers.peft import Stacks
+from moe_gg.layers.router.swapped import SwappedTally
 from moe_gg.recipe import Recipe
 
 
@@ -32,6 +33,7 @@ class Swapped:
     by_name: bool = False  # whether transformers' own switch chose moe_gg, and not `swap`
     guard: Guard | None = None
     weight_casts: WeightCasts | None = None
+    tally: SwappedTally | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_gg.kernels.router.losses import LOSSES
-from moe_gg.layers.modules import check_model
+from moe_gg.layers.modules import check_model, outer_path
 from moe_gg.layers.router.module import Router
+from moe_gg.layers.router.swapped import SwappedTally, selection_bias
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,38 @@ class RoutingStats:
 
 def _routers(model: nn.Module) -> dict[str, Router]:
     check_model(model)
-    routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
-    if not routers:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Router)}
+
+
+def swapped_tallies(model: nn.Module) -> dict[str, SwappedTally]:
+    """Return the counts of each swapped experts module, by its name."""
+    states = {name: vars(module).get("moe_gg") for name, module in model.named_modules()}
+    return {name: state.tally for name, state in states.items() if state and state.tally}
+
+
+def _layers(model: nn.Module) -> tuple[dict[str, Router], dict[str, SwappedTally]]:
+    routers, tallies = _routers(model), swapped_tallies(model)
+    if not routers and not tallies:
         raise ValueError(
-            f"{type(model).__name__} has no moe_gg.MoE layer; a swapped model keeps its own routers"
+            f"{type(model).__name__} has no moe_gg.MoE layer, and no swapped experts that are given their "
+            "tokens' ids, as all are but JetMoE's and Aria's"
         )
-    return routers
+    return routers, tallies
+
+
+def swapped_biases(model: nn.Module) -> dict[str, tuple[SwappedTally, Tensor]]:
+    """Return the counts and the selection bias of each swapped layer that has such a bias."""
+    tallies = swapped_tallies(model)
+    biases = {name: bias for name in tallies if (bias := selection_bias(model, name)) is not None}
+    if not biases and not _routers(model):
+        raise ValueError(f"the routers of {type(model).__name__} have no selection bias to move")
+    for name, bias in biases.items():
+        if bias.numel() != tallies[name].num_experts:
+            raise ValueError(
+                f"{name} counts {tallies[name].num_experts} experts, but its selection bias has "
+                f"{bias.numel()} values on this rank, as under expert parallelism or FSDP1"
+            )
+    return {name: (tallies[name], bias) for name, bias in biases.items()}
 
 
 def _check_same_layers(layers: dict[str, int], group: "dist.ProcessGroup | None") -> None:
@@ -49,31 +76,45 @@ def _check_same_layers(layers: dict[str, int], group: "dist.ProcessGroup | None"
 
 
 @torch.no_grad()
-def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
-    """Move each selection bias by `bias_rate` toward even load. Call it once per optimizer step.
+def update_balance(
+    model: nn.Module, group: "dist.ProcessGroup | None" = None, *, bias_rate: float = 1e-3
+) -> None:
+    """Move each selection bias one step toward even load. Call it once per optimizer step.
 
+    A swapped model's biases move by `bias_rate`. An `MoE` layer's moves by the `bias_rate` of its routing,
+    unless its router is frozen.
     Counts are summed over `group`, by default all ranks, so every rank in it must make the call.
-    A frozen router's bias stays as it is.
     """
-    found = _routers(model)
-    named = {name: router for name, router in found.items() if router.config.bias_rate}
-    routers, distributed = list(named.values()), dist.is_available() and dist.is_initialized()
-    if distributed and not all(router.tally.balanced for router in routers):
-        _check_same_layers({name: router.num_experts for name, router in named.items()}, group)
+    if not 0 <= bias_rate < math.inf:
+        raise ValueError(f"bias_rate must be finite and not negative, got {bias_rate}")
+    found, tallies = _layers(model)
+    routers = {name: router for name, router in found.items() if router.config.bias_rate}
+    swapped = swapped_biases(model) if tallies and bias_rate else {}
+    loads = {name: router.tally.pending for name, router in routers.items()}
+    loads |= {name: tally.load("balance", reset=True) for name, (tally, _) in swapped.items()}
+    first = any(tally.bias is None for tally, _ in swapped.values())
+    distributed = dist.is_available() and dist.is_initialized()
+    if distributed and (first or not all(router.tally.balanced for router in routers.values())):
+        _check_same_layers({name: len(load) for name, load in loads.items()}, group)
     for router in found.values():
         router.tally.mark_balanced()
-    if not routers:
+    if not loads:
         return
-    device = routers[0].selection_bias.device
-    counts = torch.cat([router.tally.pending.to(device) for router in routers])
+    biases = [*(router.selection_bias for router in routers.values()), *(b for _, b in swapped.values())]
+    counts = torch.cat([load.to(biases[0].device) for load in loads.values()])
     if distributed:
         dist.all_reduce(counts, group=group)
-    for router, load in zip(routers, counts.split([router.num_experts for router in routers]), strict=True):
-        step = (load.sum() - load * router.num_experts).sign()
-        bias = router.exact_bias()
-        router.tally.bias = bias.add_(step.to(bias.device), alpha=router.config.bias_rate).detach()
-        router.tally.earlier += router.tally.pending
-        router.tally.pending.zero_()
+    for name, load in zip(loads, counts.split([*map(len, loads.values())]), strict=True):
+        step = (load.sum() - load * len(load)).sign()
+        if name in swapped:
+            tally, bias = swapped[name]
+            tally.move_bias(bias, step.float() * bias_rate)
+        else:
+            router = routers[name]
+            bias = router.exact_bias()
+            router.tally.bias = bias.add_(step.to(bias.device), alpha=router.config.bias_rate).detach()
+            router.tally.earlier += router.tally.pending
+            router.tally.pending.zero_()
 
 
 @torch.no_grad()
@@ -87,7 +128,11 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
         raise ValueError(f"scale must be one number, got shape {list(scale.shape)}")
     if not isinstance(scale, Tensor) and not math.isfinite(scale):
         raise ValueError(f"scale must be finite, got {scale}")
-    for router in _routers(model).values():
+    if not (routers := _routers(model)):
+        raise ValueError(
+            f"{type(model).__name__} has no moe_gg.MoE layer; a swapped model keeps its own auxiliary loss"
+        )
+    for router in routers.values():
         router.tally.scaled = True
         if isinstance(scale, Tensor):
             router.tally.aux_scale.copy_(scale.reshape(1))
@@ -97,8 +142,11 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
 def routing_stats(model: nn.Module, *, reset: bool = False) -> dict[str, RoutingStats]:
     """Return each MoE layer's statistics by module name, waiting for the device. `reset` clears them."""
-    stats = {}
-    for name, router in _routers(model).items():
+    (routers, tallies), stats = _layers(model), {}
+    for name, swapped in tallies.items():
+        block = outer_path(name).removesuffix("experts").removesuffix(".")
+        stats[block] = RoutingStats(swapped.load("statistics", reset).cpu(), 0, None, None, None)
+    for name, router in routers.items():
         tally = router.tally
         *sums, passes = tally.losses.tolist()
         means = [
