@@ -49,12 +49,9 @@ def test_accumulation_and_gradients_that_are_kept(checkpointing):
 
 def test_two_forward_passes_before_one_backward_and_two_shapes():
     eager, ours = captured()
-    for length in 230, 250, 200, 180:
+    for length in 230, 330, 450, 180, 500, 40:
         assert_same(ours, eager, batch("right", "cuda", length=length))
-    assert len(replays(ours)) == 1
-    for _ in range(4):
-        assert_same(ours, eager, batch("right", "cuda"))
-    assert len(replays(ours)) == 2
+    assert len(replays(ours)) > 2
     for model in eager, ours:
         model.zero_grad()
         sum(model(**batch(layout, "cuda", 5)).loss for layout in ("packed", "right", "packed")).backward()

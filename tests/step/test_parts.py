@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.compile_fx import compile_fx
 
 import moe_gg
-from moe_gg.integrations.step import attention, loss, memory, padding
+from moe_gg.integrations.step import attention, loss, memory, padding, shortcuts
 from moe_gg.integrations.step.graphs import Graphs
 from moe_gg.integrations.step.logits import Head
 
@@ -131,19 +131,25 @@ def test_few_sizes_occur():
     assert len(sizes) == 16 and all(0 <= padding.rounded_up(n) - n < max(128, n / 16) for n in range(1, 9000))
 
 
-def chosen(lengths, stretches=True, fits=lambda _: True):
+def captures(lengths):
+    """The lengths that each step captures."""
     graphs = Graphs()
     for length in lengths:
-        if found := graphs.choose("kind", length, stretches, fits):
-            graphs.by_key["kind", found] = None
-        yield found
+        due = graphs.due("kind", length)
+        graphs.by_key |= dict.fromkeys(("kind", n) for n in due)
+        yield due
 
 
-def test_a_row_is_stretched_to_a_graph_until_its_own_length_is_common():
-    assert [*chosen([40, 48, 42, 44, 50, 20])] == [None, None, 48, 48, None, None]
-    assert [*chosen([48] * 3 + [40] * 18)][-4:] == [48, None, 40, 40]
-    assert [*chosen([40, 48, 40, 40], stretches=False)] == [None, None, None, 40]
-    assert not any(chosen([40] * 5, fits=lambda _: False))
+def test_one_graph_serves_rows_of_about_one_length():
+    assert [*captures([3968, 4096, 3840, 3584, 4096])] == [set(), set(), {4096}, set(), set()]
+    assert [*captures([4096] * 3 + [1024] * 4)][3:] == [set(), set(), {1024}, set()]
+
+
+def test_rows_that_vary_get_all_their_graphs_at_once():
+    later = [padding.rounded_up(n) for n in range(2200, 8000, 50)]
+    _, _, lengths, *others = captures([3072, 5120, 4096, *later])
+    assert len(lengths) <= 11 and not any(others)
+    assert all(any(row <= n <= 1.25 * row for n in lengths) for row in later)
 
 
 @pytest.mark.slow
@@ -227,6 +233,25 @@ def test_modes_and_counts_follow_changes_between_steps(device):
     assert not any(each.training for each in ours.eval().modules())
 
 
+def test_parameters_follow_changes_between_steps(device):
+    ours = pair(device=device, adapt=with_lora, **UNTRACED)[1]
+    layers, new = ours.model.model.layers, lambda: torch.nn.Parameter(torch.ones(3))
+    ours(**batch("rows", device))
+    changes = (
+        lambda: None,
+        lambda: setattr(layers[0].input_layernorm, "weight", new()),
+        lambda: setattr(layers[1].input_layernorm, "weight", layers[0].input_layernorm.weight),
+        lambda: layers[0].mlp.register_parameter("added", new()),
+        lambda: layers[0].self_attn.k_proj.add_module("added", torch.nn.Linear(2, 2)),
+        lambda: ours.add_adapter("second", adapted.config(target_modules=["v_proj"])),
+        lambda: layers.pop(0),
+    )
+    for change in changes:
+        change()
+        for model in ours, ours.get_base_model():
+            assert [*map(id, model.parameters())] == [id(p) for _, p in model.named_parameters()]
+
+
 def test_peft_may_come_afterwards_and_unswap_undoes_it(device):
     eager, ours, _ = pair(device=device, **UNTRACED)
     eager, ours = with_lora(eager), with_lora(ours)
@@ -255,6 +280,38 @@ def test_bad_arguments_are_named(options, message):
         pair(**options)
     with pytest.raises(ValueError, match="moe_gg.swap"):
         moe_gg.compile(tiny_models.build("qwen3_moe"))
+
+
+# Shortcuts
+
+
+def test_the_fused_top_k_breaks_ties_by_id_and_never_repeats_one(device):
+    scores = torch.randint(-3, 3, (50, 32), device=device).float()
+    scores[0], scores[1, 2:] = -torch.inf, -torch.inf
+    with shortcuts._FusedTopK():
+        got = scores.topk(6)
+    want = scores.sort(descending=True, stable=True)
+    assert torch.equal(got.indices, want.indices[:, :6]) and torch.equal(got.values, want.values[:, :6])
+
+
+@pytest.mark.parametrize(
+    ("lora", "taken"), [({}, True), ({"use_dora": True}, False), ({"lora_dropout": 0.1}, False)], ids=str
+)
+def test_only_a_plain_lora_takes_the_shortcut(lora, taken, device):
+    model = tiny_models.build("qwen3_moe", attention_bias=True).to(device)
+    adapted.with_lora(model, target_modules=["q_proj"], target_parameters=None, **lora)
+    layer = model.model.layers[0]
+    linear = layer.self_attn.q_proj
+    assert (linear in shortcuts.find(layer)) == taken
+    if taken:
+        x, found = torch.randn(2, 5, linear.in_features, device=device, requires_grad=True), []
+        leaves = x, linear.lora_A["default"].weight, linear.lora_B["default"].weight
+        torch.nn.init.normal_(linear.base_layer.bias)
+        for forward in shortcuts.find(layer)[linear], linear:
+            found.append([y := forward(x), *torch.autograd.grad(y.sin().sum(), leaves)])
+        assert max(map(relative_error, *found)) < 1e-5
+        linear.lora_A["default"].register_forward_hook(lambda *_: None)
+        assert linear not in shortcuts.find(layer)
 
 
 # Attention
@@ -321,6 +378,29 @@ def test_only_as_many_layers_are_checkpointed_as_memory_needs(monkeypatch):
     for limit[0], checkpointed in (6, 3), (6, 3), (9, 0), (8, 1), (1, 5):
         assert_same(ours, eager, batch("rows"))
         assert report.checkpointing == f"{checkpointed} of 6 layers in the last step, as memory needs"
+
+
+@pytest.mark.parametrize(
+    ("room", "want"), [(90, "000000"), (80, "111000"), (62, "211110"), (45, "222220"), (35, "322220")]
+)
+def test_a_plan_recomputes_no_more_than_it_must(room, want):
+    costs, used, found = {("kind", level): (10, 6, 1, 0)[level] for level in memory.Recompute}, 0, ""
+    plan = memory.Plan(costs, ["kind"] * 6, 1, [*memory.Recompute], lambda needed: used + needed <= room)
+    for index in range(6):
+        level = plan.level(index)
+        used, found = used + costs["kind", level], f"{found}{level:d}"
+    assert found == want
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [memory.Recompute.POINTWISE, memory.Recompute.GEMMS])
+def test_each_level_of_recomputation_with_the_shortcuts(level, device, monkeypatch):
+    monkeypatch.setattr(memory.Plan, "level", lambda *_: level)
+    sizes = {"num_hidden_layers": 1, "num_experts": 16}
+    eager, ours, report = pair("qwen3_moe", device, with_lora, sizes, backend="aot_eager")
+    assert_same(ours, eager, batch("rows", device))
+    assert report.checkpointing.startswith("1 of 1") and "stock" not in report.layers
+    assert len(ours.moe_gg_step.layers[0].shortcuts) == 2
 
 
 @pytest.mark.parametrize("kind", [{"use_reentrant": False}, {"use_reentrant": True}, "own"], ids=str)

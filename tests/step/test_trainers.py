@@ -44,6 +44,26 @@ def test_trainer_accumulates_evaluates_and_resumes(how, tmp_path):
     assert resumed == pytest.approx(want, rel=1e-3)
 
 
+def test_trainer_leaves_a_loss_that_is_not_finite_out_of_its_log(tmp_path):
+    found, kinds = [], set()
+
+    class Spoiled(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return (
+                super().compute_loss(*args, **kwargs) + (0, 0, torch.inf, torch.nan)[self.state.global_step]
+            )
+
+        def training_step(self, *args, **kwargs):
+            kinds.add(type(loss := super().training_step(*args, **kwargs)))
+            return loss
+
+    settings = COMMON | {"max_steps": 4, "logging_steps": 4, "remove_unused_columns": False}
+    for model in pair(disable=True)[:2]:
+        arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", **settings)
+        found += losses(Spoiled(model, arguments, lambda one: one[0], [batch("right")]))
+    assert found[1] == pytest.approx(found[0], rel=1e-3) and 1 < found[0] < 10 and len(kinds) == 2
+
+
 def tokenizer():
     import tokenizers
 

@@ -47,13 +47,17 @@ class Batch(NamedTuple):
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         return *layouts, self.our_attention, repr(self.constants), autocast
 
+    def inputs(self, length: int) -> tuple[dict[str, Tensor], padding.Row | None]:
+        """Return the tensors as laid out, and their row at that length."""
+        if self.row is None:
+            return self.tensors, None
+        row = self.row.filled(length, tokens_of(self.given).device)
+        return {name: row.gather(t) for name, t in self.tensors.items()} | {"first": row.first}, row
+
     def run(self, length: int, decoder: Callable[[dict[str, Tensor]], object]) -> object:
         """Call `decoder` on the tensors as laid out, and give its output the batch's own shape."""
-        if self.row is None:
-            return decoder(self.tensors)
-        row = self.row.filled(length, tokens_of(self.given).device)
-        output = decoder({name: row.gather(t) for name, t in self.tensors.items()} | {"first": row.first})
-        return map_tensors(row.scatter, output)
+        inputs, row = self.inputs(length)
+        return decoder(inputs) if row is None else map_tensors(row.scatter, decoder(inputs))
 
 
 def lay_out(given: Arguments, scored: Tensor | None, flash: bool, separates: Callable[[], bool]) -> Batch:

@@ -5,6 +5,7 @@ The model's own forward stays in charge. Its class's `forward` is wrapped, which
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Literal
@@ -12,8 +13,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from moe_gg.integrations.step import attention, layers, loss, walks
+from moe_gg.integrations.step import attention, layers, loss, trainer, walks
 from moe_gg.integrations.step.report import CompileReport
+from moe_gg.integrations.step.snapshot import Snapshot
 from moe_gg.integrations.step.step import Settings, Step
 from moe_gg.integrations.swap.state import state_of
 from moe_gg.layers.modules import check_model, wrap
@@ -104,10 +106,21 @@ class _Step(Step):
         self.classes = backbone, headed
         _wrap(backbone, Step.backbone, train=walks.train)
         if headed is not None:
-            _wrap(headed, Step.with_head, num_parameters=walks.num_parameters)
+            _wrap(headed, Step.with_head, num_parameters=walks.num_parameters, parameters=walks.parameters)
+
+    def examine(self, backbone: nn.Module) -> Snapshot:
+        """peft and `Trainer` may be imported after `compile`, and are never imported for it."""
+        if peft := sys.modules.get("peft"):
+            _wrap_once(peft.PeftModel, parameters=walks.parameters)
+        if module := sys.modules.get("transformers.trainer"):
+            _wrap_once(module.Trainer, training_step=trainer.training_step)
+        return super().examine(backbone)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Step, (self.settings, self.report, *self.classes)
+
+
+_wrap_once = cache(wrap)
 
 
 def _wrap(kind: Any, method: Callable[..., object], **others: Callable[..., object]) -> None:

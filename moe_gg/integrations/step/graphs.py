@@ -6,7 +6,7 @@ Nothing that a caller gets lies in a graph's memory: outputs and gradients are c
 import contextlib
 import warnings
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -14,13 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_gg.integrations.step.nests import map_tensors, tensors_in
+from moe_gg.integrations.replay.steering import tensors_in
+from moe_gg.integrations.step.nests import map_tensors
+from moe_gg.integrations.step.padding import rounded_up
 from moe_gg.integrations.step.snapshot import Snapshot
 
 Inputs = dict[str, Tensor]
-_DUE = 3  # steps that a graph would have served, after which more are expected
-_OWN = 16  # steps of one length in a longer graph, after which that length gets its own
-_STRETCH = 1.25  # filler may make a row this many times as long, so that it fits a graph
+_DUE = 3  # steps that had no graph of about their length, after which more are expected
+_STRETCH = 1.25  # a graph is of about a row's length up to this ratio
+_SPACING = 1.15  # the ratio between neighbouring graphs' lengths, where rows vary
+_REACH = 2  # those graphs reach from this many times the mean length down to as small a part of it
 _MOST_GRAPHS = 32
 
 
@@ -31,10 +34,8 @@ class _Turn:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: "Graph", graphs: "Graphs", *tensors: Tensor) -> tuple[Tensor, ...]:
-        for static, given in zip(graph.inputs.values(), tensors, strict=False):
-            static.detach().copy_(given)
-        graph.forward.replay()
-        ctx.graph, ctx.graphs, ctx.turn = graph, graphs, _Turn()
+        """Tie the outputs of a graph that has been launched to its inputs and parameters."""
+        ctx.graph, ctx.turn = graph, _Turn()
         graphs.turn = weakref.ref(ctx.turn)
         outputs = tuple(t.clone() for t in tensors_in(graph.output))
         ctx.mark_non_differentiable(*(t for t, d in zip(outputs, graph.d_outputs, strict=True) if d is None))
@@ -81,53 +82,70 @@ def _without_waiting() -> Iterator[None]:
 
 
 class Graph:
-    """Both passes of `run` at one shape. All shapes share `buffers` for the parameters' gradients."""
+    """Both passes of `run` at one shape."""
 
-    def __init__(
-        self,
-        run: Callable[[Inputs], object],
-        inputs: Inputs,
-        snapshot: Snapshot,
-        buffers: list[Tensor],
-        pool: Any,
-    ) -> None:
+    def __init__(self, run: Callable[[Inputs], object], inputs: Inputs, snapshot: Snapshot) -> None:
+        self.run, self.snapshot = run, snapshot
         self.inputs = {name: t.detach().clone().requires_grad_(t.requires_grad) for name, t in inputs.items()}
+
+    def rehearse(self) -> None:
+        """Run both passes to no effect. They may compile or tune a kernel, which a capture must not."""
+        with (
+            self._leaves(lambda *_: None) as inputs,
+            torch.random.fork_rng([torch.cuda.current_device()]),
+        ):
+            outputs = [*tensors_in(self.run(inputs))]
+            self.d_outputs = [torch.zeros_like(t) if t.requires_grad else None for t in outputs]
+            self._backward(outputs)
+
+    def capture(self, pool: Any, shared: dict[int, Tensor]) -> None:
+        """The first graph leaves its gradients in `shared`, where they were made. Later ones copy to them."""
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        places = [*(torch.empty_like(t) for t in self.inputs.values()), *buffers]
-        self.gradients: list[Tensor | None] = [None] * len(places)
-        # A rehearsal finds a wait for the device, which would spoil the process in the middle of a capture.
-        with _fresh_leaves(snapshot) as parameters, torch.random.fork_rng([torch.cuda.current_device()]):
-            with _without_waiting():
-                leaves = self._leaves(parameters, places)
-                outputs = tensors_in(run(dict(zip(self.inputs, leaves, strict=False))))
-                self.d_outputs = [torch.zeros_like(t) if t.requires_grad else None for t in outputs]
-                self._backward(outputs)
-        del outputs
+        self.gradients: list[Tensor | None] = [None] * (len(self.inputs) + len(self.snapshot.trainable()))
+
+        def keep(index: int, gradient: Tensor) -> None:
+            parameter = index - len(self.inputs)
+            place = gradient if parameter < 0 else shared.setdefault(parameter, gradient)
+            self.gradients[index] = place if place is gradient else place.copy_(gradient)
+
         capturing = partial(torch.cuda.graph, pool=pool, capture_error_mode="thread_local")
-        with _fresh_leaves(snapshot) as parameters:
-            leaves = self._leaves(parameters, places)
+        with self._leaves(keep) as inputs:
             with capturing(self.forward):
-                output = run(dict(zip(self.inputs, leaves, strict=False)))
+                output = self.run(inputs)
             with capturing(self.backward):
-                self._backward(tensors_in(output))
+                self._backward([*tensors_in(output)])
         self.output = map_tensors(Tensor.detach, output)
+        del self.run  # which holds a batch
 
-    def _leaves(self, parameters: list[Tensor], places: list[Tensor]) -> list[Tensor]:
-        """Each gradient is moved to its place as soon as it is whole, so the graph need not hold it."""
+    @contextlib.contextmanager
+    def _leaves(self, take: Callable[[int, Tensor], None]) -> Iterator[Inputs]:
+        """Yield the inputs. Each gradient, of theirs or of a parameter, goes to `take` once it is whole."""
 
-        def move(index: int, leaf: Tensor) -> None:
-            self.gradients[index], leaf.grad = places[index].copy_(leaf.grad), None  # type: ignore[arg-type]
+        def move(index: int, leaf: Any) -> None:
+            take(index, leaf.grad)
+            leaf.grad = None
 
-        leaves = [*(t.detach().requires_grad_(t.requires_grad) for t in self.inputs.values()), *parameters]
-        for index, leaf in enumerate(leaves):
-            if leaf.requires_grad:
-                leaf.register_post_accumulate_grad_hook(partial(move, index))
-        return leaves
+        inputs = {name: t.detach().requires_grad_(t.requires_grad) for name, t in self.inputs.items()}
+        with _fresh_leaves(self.snapshot) as parameters:
+            for index, leaf in enumerate([*inputs.values(), *parameters]):
+                if leaf.requires_grad:
+                    leaf.register_post_accumulate_grad_hook(partial(move, index))
+            yield inputs
 
     def _backward(self, outputs: list[Tensor]) -> None:
         pairs = [(t, d) for t, d in zip(outputs, self.d_outputs, strict=True) if d is not None]
         with torch.autocast("cuda", enabled=False):
             torch.autograd.backward([t for t, _ in pairs], [d for _, d in pairs])
+
+
+def lengths_for(rows: list[int]) -> set[int]:
+    """Return the lengths of graphs for rows like these. If they vary, so will the later ones, and further."""
+    if max(rows) <= _SPACING * min(rows):
+        return {max(rows)}
+    mean = sum(rows) / len(rows)
+    longest, shortest = max(_REACH * mean, *rows), min(mean / _REACH, *rows)
+    spaced = (longest / _SPACING**index for index in range(_MOST_GRAPHS // 2))
+    return {rounded_up(round(length)) for length in spaced if length >= shortest}
 
 
 class Graphs:
@@ -142,9 +160,10 @@ class Graphs:
         """Drop every graph. Each time that wastes a capture, the next must wait twice as long."""
         self.patience *= 2 if getattr(self, "by_key", None) else 1
         self.by_key: dict[tuple[Hashable, int], Graph] = {}  # by kind of batch, and length
-        self.buffers: list[Tensor] = []
-        self.missed: Counter[tuple[Hashable, int]] = Counter()  # the steps that had no graph
-        self.stretched: Counter[tuple[Hashable, int]] = Counter()  # and those that had a longer one
+        self.gradients: dict[int, Tensor] = {}  # by the parameter's index
+        self.missed: dict[Hashable, list[int]] = defaultdict(
+            list
+        )  # by kind, the rows that had no close graph
         self.reserved = self.tokens = 0
 
     @property
@@ -152,42 +171,50 @@ class Graphs:
         """Whether a forward pass still awaits its backward."""
         return self.turn() is not None
 
-    def choose(self, kind: Hashable, length: int, stretches: bool, fits: Callable[[int], bool]) -> int | None:
-        """Return the length of the graph that a step should replay, which may be yet to capture, or None.
+    def serving(self, kind: Hashable, length: int) -> int | None:
+        """Return the length of the shortest graph that has room for the row."""
+        return min((n for each, n in self.by_key if each == kind and n >= length), default=None)
 
-        A length is captured only after a step has run at it, since that may compile or tune a kernel.
-        """
-        key, stretch = (kind, length), _STRETCH if stretches else 1
-        if key in self.by_key:
-            return length
-        room = len(self.by_key) < _MOST_GRAPHS
-        if longer := [n for each, n in self.by_key if each == kind and length < n <= stretch * length]:
-            self.stretched[key] += 1
-            if not (room and self.stretched[key] >= _OWN * self.patience and fits(length)):
-                return min(longer)
-            if self.missed[key]:
-                return length
-        else:
-            near = {n: count for (each, n), count in self.missed.items() if each == kind}
-            near = {n: count for n, count in near.items() if length / stretch <= n <= stretch * length}
-            due = sum(near.values()) + 1 >= _DUE * self.patience
-            if room and due and length <= max(near) and fits(max(near)):
-                return max(near)
-        self.missed[key] += 1
-        return None
+    def due(self, kind: Hashable, length: int) -> set[int]:
+        """Note a step, and return the lengths that should be captured now, which are mostly none."""
+        if len(self.by_key) >= _MOST_GRAPHS or (self.serving(kind, length) or torch.inf) <= _STRETCH * length:
+            return set()
+        self.missed[kind].append(length)
+        return lengths_for(self.missed.pop(kind)) if len(self.missed[kind]) >= _DUE * self.patience else set()
 
     def capture(
-        self, kind: Hashable, length: int, run: Callable[[Inputs], object], inputs: Inputs, snapshot: Snapshot
+        self, kind: Hashable, lengths: set[int], make: Callable[[int], Graph], fits_beside: bool
     ) -> None:
-        if length > self.tokens:  # a pool's blocks serve smaller shapes, and never larger ones
-            self.by_key, self.pool, self.reserved, self.tokens = {}, torch.cuda.graph_pool_handle(), 0, length
-        self.buffers = self.buffers or [torch.empty_like(p) for p in snapshot.trainable()]
+        """Capture the lengths, longest first: a pool's blocks serve smaller shapes, and never larger ones.
+
+        fits_beside: whether a rehearsal has room beside the present graphs.
+        """
+        present = {n for each, n in self.by_key if each == kind}
+        if max(lengths) > self.tokens or not fits_beside:
+            self.clear()
+            self.pool, lengths, present = torch.cuda.graph_pool_handle(), lengths | present, set()
+        graphs = {length: make(length) for length in sorted(lengths - present, reverse=True)}
+        torch.cuda.empty_cache()
+        for graph in graphs.values():
+            graph.rehearse()
+        if not present:
+            with (
+                _without_waiting()
+            ):  # a wait for the device would spoil the process in the middle of a capture
+                graphs[min(graphs)].rehearse()
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
-        self.by_key[kind, length] = Graph(run, inputs, snapshot, self.buffers, self.pool)
+        for length, graph in graphs.items():
+            graph.capture(self.pool, self.gradients)
+            self.by_key[kind, length], self.tokens = graph, max(self.tokens, length)
         self.reserved += max(torch.cuda.memory_reserved() - before, 0)
 
-    def replay(self, kind: Hashable, length: int, inputs: Inputs, parameters: list[Tensor]) -> object:
+    def replay(self, kind: Hashable, length: int, snapshot: Snapshot, inputs: Inputs) -> object:
         graph = self.by_key[kind, length]
-        outputs = iter(_Replay.apply(graph, self, *inputs.values(), *parameters))
-        return map_tensors(lambda _: next(outputs), graph.output)
+        with torch.no_grad():
+            for name, static in graph.inputs.items():
+                static.copy_(inputs[name])
+        graph.forward.replay()
+        outputs = _Replay.apply(graph, self, *inputs.values(), *snapshot.trainable())
+        copies = dict(zip(tensors_in(graph.output), outputs, strict=True))
+        return map_tensors(copies.__getitem__, graph.output)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe_gg.integrations.step import attention
+from moe_gg.integrations.step import attention, shortcuts
 from moe_gg.integrations.step.compiled import Compiler, kind_of
-from moe_gg.integrations.step.memory import Plan
+from moe_gg.integrations.step.memory import Plan, Recompute
 from moe_gg.integrations.swap.state import state_of
 from moe_gg.layers.modules import attributes, foreign_forward, unwrapped
 
@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     module: nn.Module
     kind: Hashable
     blocks: dict[nn.Module, Hashable] | None  # None if the whole layer is compiled
+    shortcuts: shortcuts.Forwards
 
 
 def describe(backbone: nn.Module, stack: nn.ModuleList) -> list[Layer]:
@@ -32,7 +33,7 @@ def describe(backbone: nn.Module, stack: nn.ModuleList) -> list[Layer]:
         if attention.mixes_otherwise(backbone, module, index) or foreign_forward(module):
             parts = (part for part in module.children() if not foreign_forward(part))
             blocks = {part: kind_of(part) for part in parts if any(map(state_of, part.modules()))}
-        layers.append(Layer(module, kind_of(module), blocks))
+        layers.append(Layer(module, kind_of(module), blocks, shortcuts.find(module)))
     return layers
 
 
@@ -60,14 +61,15 @@ class Pass:
     config: object | None
     plan: Plan | None  # or else the first `fixed` layers are checkpointed
     fixed: int = 0
-    checkpointed: list[int] = field(default_factory=list)
+    takes_shortcuts: bool = False
+    checkpointed: list[Recompute] = field(default_factory=list)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Inside, the model's own forward calls `call` for each layer, and checkpoints none itself."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._settings())
-            for index, (module, _, _) in enumerate(self.layers):
+            for index, (module, *_) in enumerate(self.layers):
                 call = partial(self.call, index, module.forward, users_checkpoint(module))
                 undo.enter_context(attributes(module, forward=call, gradient_checkpointing=False))
             yield
@@ -95,23 +97,38 @@ class Pass:
         layer, training = self.layers[index], torch.is_grad_enabled()
         if training and not x.requires_grad and any(p.requires_grad for p in layer.module.parameters()):
             x = x.detach().requires_grad_()  # or the first layer would be a kind of its own
-        needed = index < self.fixed if self.plan is None else self.plan.checkpoints(index)
+        level = Recompute.EVERYTHING if users or index < self.fixed else Recompute.NOTHING
+        level = self.plan.level(index) if self.plan else level if training else Recompute.NOTHING
         asked = self.compiler.asked() if self.compiler else ()
-        if not (training and (users or needed)):
-            with self.plan.measuring(index, x.device) if self.plan else contextlib.nullcontext():
+        with self.plan.measuring(index, level, x.device) if self.plan else contextlib.nullcontext():
+            if level == Recompute.NOTHING:
                 return self._run(layer, stock, asked, x, *args, **kwargs)
-        self.checkpointed.append(index)
+            return self._checkpoint(layer, level, stock, users, asked, (x, *args), kwargs)
+
+    def _checkpoint(
+        self, layer: Layer, level: Recompute, stock: Callable[..., object], users: Callable[..., Any] | None,
+        asked: tuple[str, ...], args: tuple[object, ...], kwargs: dict[str, object],
+    ) -> object:  # fmt: skip
         if self.compiler and layer.blocks is None and (users is None or _is_plain(users)):
             # Inside the compiled graph, a checkpoint recomputes only what backward reads.
-            out = self.compiler.attempt(layer.module, layer.kind, asked, True, (x, *args), kwargs)
+            with self._shortened(layer):
+                out = self.compiler.attempt(layer.module, layer.kind, asked, level, args, kwargs)
             if out is not None:
+                self.checkpointed.append(level)
                 return out
+        self.checkpointed.append(Recompute.EVERYTHING)
 
         def again(*args: object) -> object:  # backward calls it too, when the pass has ended
             with self._settings(), attributes(layer.module, gradient_checkpointing=False):
                 return self._run(layer, stock, asked, *args, **kwargs)
 
-        return users(again, x, *args) if users else checkpoint(again, x, *args, use_reentrant=False)
+        return users(again, *args) if users else checkpoint(again, *args, use_reentrant=False)
+
+    def _shortened(self, layer: Layer) -> contextlib.ExitStack:
+        undo = contextlib.ExitStack()
+        for module, forward in layer.shortcuts.items() if self.takes_shortcuts else ():
+            undo.enter_context(attributes(module, forward=forward))
+        return undo
 
     def _run(
         self,
@@ -123,9 +140,9 @@ class Pass:
     ) -> object:
         if self.compiler is None:
             return stock(*args, **kwargs)
-        if layer.blocks is None:
-            return self.compiler.run(layer.module, layer.kind, asked, *args, **kwargs)
-        with contextlib.ExitStack() as undo:
+        with self._shortened(layer) as undo:
+            if layer.blocks is None:
+                return self.compiler.run(layer.module, layer.kind, asked, *args, **kwargs)
             for block, kind in layer.blocks.items():
                 undo.enter_context(attributes(block, forward=partial(self.compiler.run, block, kind, asked)))
             return stock(*args, **kwargs)

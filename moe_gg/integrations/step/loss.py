@@ -102,18 +102,19 @@ def _defer(head: nn.Linear, hidden: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def without_logits(model: Any, given: dict[str, Any], of_chunk: ChunkLoss) -> Iterator[Tensor]:
+def without_logits(
+    model: Any, given: dict[str, Any], targets: Tensor, scored: Tensor, of_chunk: ChunkLoss
+) -> Iterator[None]:
     """Inside, the model's own forward gets deferred logits, and a loss function that needs no others.
 
-    It yields, on the host, which positions have a target. They are read now, before the device has any work.
+    `targets` and `scored`, which marks the positions that have a target, lie on the host.
     """
-    stock, head, ignored = model.loss_function, model.get_output_embeddings(), given.get("ignore_index", -100)
-    targets = next_labels(**given)
-    on_host = targets.cpu()
-    scored = on_host != ignored
-    if (bad := on_host[scored & ((on_host < 0) | (on_host >= head.out_features))]).numel():
+    stock, head = model.loss_function, model.get_output_embeddings()
+    rows = scored.flatten().nonzero()[:, 0]
+    wanted = targets.flatten()[rows]
+    if (bad := wanted[(wanted < 0) | (wanted >= head.out_features)]).numel():
         raise ValueError(f"labels hold {int(bad[0])}, which is not in the vocabulary of {head.out_features}")
-    rows = scored.flatten().nonzero()[:, 0].to(targets.device)
+    rows, wanted = torch.stack([rows, wanted]).to(given["labels"].device)  # now, while the device is idle
 
     def loss_function(
         logits: Tensor, labels: Tensor, vocab_size: int, *args: object, **options: Any
@@ -128,13 +129,13 @@ def without_logits(model: Any, given: dict[str, Any], of_chunk: ChunkLoss) -> It
             return stock(logits, labels, vocab_size, *args, **options)
         assert isinstance(logits, DeferredLogits)
         hidden, weight, bias, adjustments = logits.head
-        wanted = targets.flatten()[rows].to(hidden.device)
         tensors = hidden.flatten(0, -2).index_select(0, rows.to(hidden.device)), weight, bias
         needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
         with torch.autocast(hidden.device.type, enabled=False):
-            total = _Loss.apply(*tensors, wanted, partial(of_chunk, adjustments=adjustments), needs)
+            of_adjusted = partial(of_chunk, adjustments=adjustments)
+            total = _Loss.apply(*tensors, wanted.to(hidden.device), of_adjusted, needs)
         count = options.get("num_items_in_batch")
         return total / (count.to(total.device) if isinstance(count, Tensor) else count or len(rows))
 
     with attributes(head, forward=partial(_defer, head)), attributes(model, _loss_function=loss_function):
-        yield scored
+        yield

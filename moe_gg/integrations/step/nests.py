@@ -16,9 +16,3 @@ def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map_tensors(function, part) for part in value)
     return value
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(lambda t: found.append(t) or t, value)  # type: ignore[func-returns-value]
-    return found

@@ -19,9 +19,12 @@ class Row(NamedTuple):
     first: Tensor  # the first token in the row that each one attends to
 
     def filled(self, length: int, device: torch.device) -> "Row":
-        """Add filler, each token of which attends only to itself, and move the row to the device."""
-        source = F.pad(self.source, (0, length - self.kept))
-        first = torch.cat([self.first, torch.arange(self.kept, length, device="cpu")])
+        """Bring the row to a length, and move it to the device.
+
+        Filler repeats the row, so that it spreads over the experts. Each token of it attends only to itself.
+        """
+        places = torch.arange(length, device="cpu")
+        source, first = self.source[places % self.kept], torch.cat([self.first[:length], places[self.kept :]])
         return Row(self.batch, self.kept, *torch.stack([source, first]).to(device))
 
     def gather(self, t: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """Notice that a model has changed since the last step. A CUDA graph would go on as if it had not."""
 
 import copy
-import weakref
-from collections.abc import Hashable
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -13,24 +12,35 @@ from moe_gg.runtime.torch_private import HOOKS, own_buffers, own_parameters
 _KNOWN_HOOKS = ("transformers.", "peft.", "moe_gg.")
 
 
+class Tables:
+    """Copies of dicts, lists and sets, apart from those that hold the modules' parameters and buffers."""
+
+    def __init__(self, tables: Sequence[object], modules: list[nn.Module]) -> None:
+        of_tensors = {id(table) for each in modules for table in (own_parameters(each), own_buffers(each))}
+        self.empty = [table for table in tables if not table]
+        self.filled = [table for table in tables if table and id(table) not in of_tensors]
+        self.copies = [*map(copy.copy, self.filled)]
+
+    def hold(self) -> bool:
+        try:
+            return not any(self.empty) and self.filled == self.copies
+        except RuntimeError:  # a value is now another tensor
+            return False
+
+
 class Snapshot:
     """The attributes of a model's modules, and where its tensors lie. It holds no parameter or buffer."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [*model.modules()]
-        self.root, self.training = weakref.WeakSet([model]), all(each.training for each in modules)
-        self.counts: dict[Hashable, int] = {}  # of the parameters, by what was asked
         self.tensor_tables = [
             table for m in modules for table in (own_parameters(m), own_buffers(m)) if table
         ]
-        self.places = self._places()
+        self.places, self.trains = self._places(), bool(self.trainable())
         states = [state for state in map(state_of, modules) if state]
         tables: list[object] = [vars(each) for each in (*modules, *states, model.config)]
         tables += [v for each in modules for v in vars(each).values() if isinstance(v, dict | list | set)]
-        holding_tensors = set(map(id, self.tensor_tables))
-        self.empty = [table for table in tables if not table]
-        self.tables = [table for table in tables if table and id(table) not in holding_tensors]
-        self.copies = [*map(copy.copy, self.tables)]
+        self.tables = Tables(tables, modules)
 
         self.obstacle: str | None = None  # to CUDA graphs
         hooks = (hook for each in modules[1:] for name in HOOKS for hook in getattr(each, name).values())
@@ -44,11 +54,12 @@ class Snapshot:
         tensors = (t for table in self.tensor_tables for t in table.values() if t is not None)
         return [(t.data_ptr(), t.numel(), t.dtype, t.requires_grad) for t in tensors]
 
+    def in_place(self) -> bool:
+        """Say whether the memory that a graph reads is still the model's: the quick part of `holds`."""
+        return self._places() == self.places
+
     def holds(self) -> bool:
-        try:
-            return not any(self.empty) and self.tables == self.copies and self._places() == self.places
-        except RuntimeError:  # an attribute is now another tensor
-            return False
+        return self.tables.hold() and self.in_place()
 
     def trainable(self) -> list[Tensor]:
         found = {

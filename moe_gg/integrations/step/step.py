@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.replay.steering import is_steered
-from moe_gg.integrations.step import attention, layers, loss, memory
+from moe_gg.integrations.step import attention, layers, loss, memory, walks
 from moe_gg.integrations.step.batch import Arguments, Batch, lay_out, tokens_of
 from moe_gg.integrations.step.compiled import Compiler, separately
-from moe_gg.integrations.step.graphs import Graphs, Inputs
+from moe_gg.integrations.step.graphs import Graph, Graphs, Inputs
+from moe_gg.integrations.step.memory import Recompute
 from moe_gg.integrations.step.report import CompileReport, cause_of
 from moe_gg.integrations.step.snapshot import Snapshot
 
 Forward = Callable[..., Any]
 
-_MOST_TO_GRAPH = 2**24  # tokens times their width. From there on, an H100 takes longer than its host
+_MOST_TO_GRAPH = 2**25  # tokens times their width. From there on, an H100 takes longer than its host
 _LOGIT_BYTES = 14  # in bf16 and fp32, with their gradients
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels")
 
@@ -40,6 +41,7 @@ class Step:
         self.chunk_loss = torch.compile(separately(loss.chunk_loss), **settings.options)
         self.snapshot: Snapshot | None = None
         self.graphs = Graphs()
+        self.trees: dict[type, walks.Tree] = {}  # by the class of the model, or of peft's around it
         self.capturable = bool(settings.cuda_graphs)
         self.costs: dict[Hashable, float] = {}  # see `memory.Plan`
         self.kept = torch.inf  # bytes a token, in the last step that had no graph and no need of checkpoints
@@ -59,11 +61,14 @@ class Step:
             undo.callback(vars(self).update, scored=None, vocabulary=0)
             self.vocabulary = model.config.get_text_config().vocab_size
             if isinstance(given.get("labels"), Tensor):
+                targets = loss.next_labels(**given).cpu()
+                self.scored = targets != given.get("ignore_index", -100)
                 if reason := loss.obstacle(model):
                     self.report.loss = f"as stock: {reason}"
-                    self.scored = (loss.next_labels(**given) != given.get("ignore_index", -100)).cpu()
                 else:
-                    self.scored = undo.enter_context(loss.without_logits(model, given, self.chunk_loss))
+                    undo.enter_context(
+                        loss.without_logits(model, given, targets, self.scored, self.chunk_loss)
+                    )
                     self.vocabulary = 0
             return forward(**given)
 
@@ -79,23 +84,34 @@ class Step:
             return forward(**given)
         given = {name: each for name, each in present.items() if name not in _FOR_THE_LOSS}
         given["use_cache"] = False
-        training = torch.is_grad_enabled() and backbone.training
-        if self.snapshot is None or (training and not self.snapshot.holds()):
-            self.snapshot = self._examine(backbone)
+        call = self._call(forward, backbone, given)
+        if not (torch.is_grad_enabled() and backbone.training):
+            return call.batch.run(call.batch.length, partial(call.decoder, checked=False))
+        # A graph starts first, so that the device works during the long check. A stale result is dropped.
+        output = call.replay() if call.snapshot.in_place() else None
+        if not call.snapshot.holds():
+            output = self.snapshot = None
+            call = self._call(forward, backbone, given)
+            output = call.replay()
+        return call.train() if output is None else output
+
+    def _call(self, forward: Forward, backbone: Any, given: Arguments) -> "_Call":
+        self.snapshot = self.snapshot or self.examine(backbone)
         batch = Batch(given)
         steered = is_steered(backbone)  # hooks then follow each token, in its place and in eager mode
         if not (steered or self.attention_obstacle):
-            flash = "flash" in config._attn_implementation
+            flash = "flash" in backbone.config._attn_implementation
             batch = lay_out(given, self.scored, flash, partial(self._separates, forward, backbone))
-        call = _Call(self, forward, config, self.snapshot, batch, steered)
-        return call.train() if training else batch.run(batch.length, call.decoder)
+        return _Call(self, forward, backbone.config, self.snapshot, batch, steered)
 
-    def _examine(self, backbone: nn.Module) -> Snapshot:
+    def examine(self, backbone: nn.Module) -> Snapshot:
+        """Look at the model anew: before its first call, and whenever it has changed."""
         stack: Any = backbone.get_submodule(self.settings.stack)
         self.layers = layers.describe(backbone, stack)
         self.attention_obstacle = attention.obstacle(backbone, stack)
         self.needs_blocks = attention.needs_blocks(backbone.config, stack)
         self.graphs.clear()
+        self.trees.clear()  # which may hold modules that are gone
         return Snapshot(backbone)
 
     def _separates(self, forward: Forward, backbone: nn.Module) -> bool:
@@ -112,16 +128,18 @@ class _Call:
     ) -> None:
         self.step, self.forward, self.config, self.snapshot = step, forward, config, snapshot
         self.batch, self.steered = batch, steered
+        self.compiler = None if steered or step.settings.options.get("disable") else step.compiler
         tokens = tokens_of(batch.given)
         self.device = tokens.device
         self.head_bytes = _LOGIT_BYTES * step.vocabulary * tokens.shape[:2].numel() or 4 * loss.CHUNK
-        self.checkpointed: list[int] = []
+        self.checkpointed: list[Recompute] = []
+        self.due: set[int] = set()  # the lengths to capture
 
-    def decoder(self, inputs: Inputs, plan: memory.Plan | None = None) -> object:
+    def decoder(self, inputs: Inputs, plan: memory.Plan | None = None, checked: bool = True) -> object:
+        """Run the layers. `checked` says that the model is known to be as it was examined."""
         step, given, fixed = self.step, inputs | self.batch.constants, self.step.settings.checkpointing
-        compiler = None if self.steered or step.settings.options.get("disable") else step.compiler
         config = self.config if self.batch.our_attention else None
-        each = layers.Pass(step.layers, compiler, config, plan, 0 if fixed == "auto" else fixed)
+        each = layers.Pass(step.layers, self.compiler, config, plan, 0 if fixed == "auto" else fixed, checked)
         self.checkpointed = each.checkpointed
         if self.batch.our_attention:  # with no mask the model looks for documents, and waits for the device
             tokens = tokens_of(given)
@@ -130,12 +148,25 @@ class _Call:
         with each.running(), attention.masks_from(masks):
             return self.forward(**given)
 
+    def replay(self) -> object | None:
+        """Run the layers' graph, if there is one and no capture is due."""
+        if not self._wants_graphs():
+            return None
+        self.due = self.step.graphs.due(self.batch.kind, self.batch.length)
+        return None if self.due else self._replay()
+
+    def _replay(self) -> object | None:
+        graphs, kind = self.step.graphs, self.batch.kind
+        length = graphs.serving(kind, self.batch.length)
+        return length and self.batch.run(length, partial(graphs.replay, kind, length, self.snapshot))
+
     def train(self) -> object:
-        batch, graphs, parameters = self.batch, self.step.graphs, self.snapshot.trainable()
-        if parameters and not (self.steered or graphs.busy) and self._wants_graphs():
-            kind, fits = batch.kind, partial(self._graph_fits, parameters)
-            if length := graphs.choose(kind, batch.length, batch.row is not None, fits):
-                return batch.run(length, partial(self._replay, kind, length, parameters))
+        """Capture what is due and replay it, or else run the layers from the host."""
+        batch, parameters = self.batch, self.snapshot.trainable()
+        if self.due:
+            self._capture(parameters)
+            if (output := self._replay()) is not None:
+                return output
         return batch.run(batch.length, partial(self._launch, batch.length, parameters))
 
     def _launch(self, length: int, parameters: list[Tensor], inputs: Inputs) -> object:
@@ -144,56 +175,63 @@ class _Call:
         users = any(layers.users_checkpoint(layer.module) for layer in step.layers)
         if step.settings.checkpointing == "auto" and not users:
             besides = self.head_bytes + sum(p.nbytes for p in parameters if p.grad is None)
+            free = memory.free_bytes(self.device) + memory.allocated_bytes(self.device)
             kinds = [(layer.kind, self.steered, self.batch.our_attention) for layer in step.layers]
-            plan = memory.Plan(step.costs, kinds, length, lambda kept: self._make_room(kept + besides))
+            levels = [*Recompute] if self.compiler else [Recompute.NOTHING, Recompute.EVERYTHING]
+            plan = memory.Plan(step.costs, kinds, length, levels, partial(self._make_room, free - besides))
         before = memory.allocated_bytes(self.device)
         output = self.decoder(inputs, plan)
         kept = memory.allocated_bytes(self.device) - before
         step.kept = torch.inf if plan and self.checkpointed else kept / length
         count, why = len(self.checkpointed), "as memory needs" if plan else "as was asked"
         step.report.checkpointing = f"{count} of {len(step.layers)} layers in the last step, {why}"
+        if cheaply := self.checkpointed.count(Recompute.POINTWISE):
+            step.report.checkpointing += f"; {cheaply} of them repeat no GEMM"
         return output
 
-    def _make_room(self, needed: int) -> bool:
-        """Say whether so many bytes are free, if need be once the graphs have given theirs back."""
-        graphs, free = self.step.graphs, memory.free_bytes(self.device)
+    def _make_room(self, limit: float, needed: float) -> bool:
+        """Say whether so many more bytes stay within the limit, if need be once the graphs are dropped."""
+        graphs, free = self.step.graphs, limit - memory.allocated_bytes(self.device)
         if graphs.reserved and needed > free - graphs.reserved and not graphs.busy:
             graphs.clear()
         return needed <= free - graphs.reserved
 
     def _wants_graphs(self) -> bool:
         step, tokens, reason = self.step, self.batch.length, self.snapshot.obstacle
-        if not step.capturable:
+        if not step.capturable or self.steered or step.graphs.busy or not self.snapshot.trains:
             return False
         if self.device.type != "cuda" or self.device.index != torch.cuda.current_device():
             reason = "the model is not on the current CUDA device"
         elif torch.cuda.is_current_stream_capturing():
             reason = "the step is inside a graph of yours"
-        elif step.settings.cuda_graphs == "auto" and tokens * self.config.hidden_size >= _MOST_TO_GRAPH:
+        elif not self._gains(tokens):
             reason = f"at {tokens:,} tokens the GPU sets the pace"
         if reason and not step.graphs.by_key:
             step.report.cuda_graphs = f"none: {reason}"
         return reason is None
 
-    def _graph_fits(self, parameters: list[Tensor], length: int) -> bool:
+    def _gains(self, length: int) -> bool:
+        return self.step.settings.cuda_graphs != "auto" or length * self.config.hidden_size < _MOST_TO_GRAPH
+
+    def _capture(self, parameters: list[Tensor]) -> None:
+        step, graphs, free = self.step, self.step.graphs, memory.free_bytes(self.device)
         # Gradients exist twice. While they accumulate, an optimizer's two moments may be still to come.
         copies = 2 if parameters[0].grad is None else 4
-        needed = 1.15 * self.step.kept * length + self.head_bytes + copies * sum(p.nbytes for p in parameters)
-        if not (fits := needed <= memory.free_bytes(self.device)) and not self.step.graphs.by_key:
-            self.step.report.cuda_graphs = f"none at {length:,} tokens: memory is short"
-        return fits
+        free -= self.head_bytes + copies * sum(p.nbytes for p in parameters)
+        free += sum(each.nbytes for each in graphs.gradients.values())
+        if not (lengths := {n for n in self.due if self._gains(n) and 1.15 * step.kept * n <= free}):
+            if not graphs.by_key:
+                step.report.cuda_graphs = f"none at {self.batch.length:,} tokens: memory is short"
+            return
 
-    def _replay(self, kind: Hashable, length: int, parameters: list[Tensor], inputs: Inputs) -> object:
-        step, graphs = self.step, self.step.graphs
-        if (kind, length) not in graphs.by_key:
-            try:
-                graphs.capture(kind, length, self.decoder, inputs, self.snapshot)
-            except RuntimeError as error:
-                step.capturable = False
-                step.report.cuda_graphs = f"none: the step cannot be captured: {cause_of(error)}"
-            else:
-                step.report.cuda_graphs = f"captured {len(graphs.by_key)}, of up to {graphs.tokens:,} tokens"
-        if step.capturable:
-            return graphs.replay(kind, length, inputs, parameters)
-        graphs.clear()
-        return self._launch(length, parameters, inputs)
+        def make(length: int) -> Graph:
+            return Graph(self.decoder, self.batch.inputs(length)[0], self.snapshot)
+
+        fits_beside = 1.15 * step.kept * max(lengths) <= free - graphs.reserved
+        try:
+            graphs.capture(self.batch.kind, lengths, make, fits_beside)
+            step.report.cuda_graphs = f"captured {len(graphs.by_key)}, of up to {graphs.tokens:,} tokens"
+        except RuntimeError as error:
+            step.capturable = False
+            step.report.cuda_graphs = f"none: the step cannot be captured: {cause_of(error)}"
+            graphs.clear()
