@@ -78,7 +78,8 @@ def _formats(outline: Outline, config: Config, device: torch.device) -> dict[str
 def _remedy(outline: Outline, config: Config, device: torch.device) -> str:
     """Gives up one thing after another until the run fits, and says what that took."""
     changes: list[dict[str, int | str | None]] = [{"experts": None}]
-    changes += [{"rank": 16}] * (not 0 < config.rank <= 16) + [{"batch": 1}]
+    changes += [{"rank": 16}] * (not 0 < config.rank <= 16)
+    changes += [{"batch": 1}]
     changes += [{"optimizer": "adamw_8bit"}] * (device.type == "cuda")
     changes += [{"rank": rank} for rank in (8, 4) if not 0 < config.rank <= rank]
     changes += [{"length": length} for length in (2048, 1024, 512) if length < config.length]

@@ -61,12 +61,9 @@ def make_trainer(
     """`documents` are those to train on and those held out. With `packs`, several share a sequence."""
     on_gpu, batch = device.type == "cuda", config.batch or 1
     tokens = sum(len(chunk.flatten()) for chunk in documents[0].data["input_ids"].chunks)
-    train, held_out = (
-        (pack_dataset(each, config.length) if packs and len(each) else each).with_format("numpy")
-        for each in documents
-    )
-    epoch = math.ceil(len(train) / (batch * config.accumulate * ranks.world_size()))
-    steps = config.steps or config.epochs * epoch
+    train, held_out = (pack_dataset(d, config.length) if packs and len(d) else d for d in documents)
+    epoch = max(len(train) / (batch * config.accumulate * ranks.world_size()), 1)  # in steps
+    steps = config.steps or config.epochs * math.ceil(epoch)
     layout = (
         f"packed into {len(train):,} sequences" if packs else "not packed, since this family would mix them"
     )
