@@ -64,6 +64,9 @@ FORMS = {
     "windows.JSON": lambda path: path.write_text(json.dumps(ROWS, indent=1), "utf-8-sig", newline="\r\n"),
     "plain.csv": as_csv([("prompt", "completion"), *PAIRS]),
     "excel.csv": as_csv([("Prompt ", "Completion"), *PAIRS, ("", "")], "utf-8-sig", delimiter=";"),
+    "typed.csv": lambda path: path.write_text(
+        '\nprompt, completion\n"agent, ""the"" one?", 007\n"when;\nwhere", "2024-01-01"\nNA, null'
+    ),
     "cells.tsv": as_csv([["messages"], *([json.dumps(turn(*pair))] for pair in PAIRS)], delimiter="\t"),
     "rows[1].parquet": lambda path: datasets.Dataset.from_list(ROWS).data.table.to_pandas().to_parquet(path),
     "dataset": as_folder,

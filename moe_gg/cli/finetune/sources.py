@@ -16,7 +16,7 @@ import pyarrow.parquet
 from moe_gg.cli.text_files import read_file, read_utf8
 
 Rows = Iterator[tuple[str, object]]
-COLUMNS = ("messages", "conversations", "prompt", "completion", "text")
+_COLUMNS = ("messages", "conversations", "prompt", "completion", "text")
 _TEXT = (".txt", ".text", ".md", ".rst")
 
 
@@ -42,26 +42,27 @@ def _json(path: Path) -> Rows:
 
 
 def _csv(path: Path) -> Rows:
-    text = read_utf8(path).lstrip("\n")
+    """Reads a table. Its header shows which delimiter it has, and whether a space follows each."""
+    text = read_utf8(path)
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-
-    def known_columns(delimiter: str) -> int:
-        header = next(csv.reader(io.StringIO(text), delimiter=delimiter), [])
-        return sum(name.strip().lower() in COLUMNS for name in header)
-
-    usual_first = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    reader = csv.reader(io.StringIO(text), delimiter=max(usual_first, key=known_columns), strict=True)
-    start = 1
+    first = text.lstrip().partition("\n")[0].lower()
+    delimiter = max(
+        "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|",
+        key=lambda each: sum(name.strip('" ') in _COLUMNS for name in first.split(each)),
+    )
+    spaced = f"{delimiter} " in first
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    header: list[str] = []
+    line = 1  # on which the next row starts
     try:
-        header = next(reader, [])
-        while (start := reader.line_num + 1) and (cells := next(reader, None)) is not None:
-            if not any(map(str.strip, cells)) or cells == header:
-                continue
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                raise csv.Error(f"it has {len(cells)} cells under a header of {len(header)}, {header}")
-            yield f"{path}, line {start}", dict(zip(header, cells, strict=False))
+        for cells in reader:
+            if any(map(str.strip, cells)) and cells != (header := header or cells):
+                if len(cells) < len(header) or any(cells[len(header) :]):
+                    raise csv.Error(f"it has {len(cells)} cells under a header of {len(header)}, {header}")
+                yield f"{path}, line {line}", dict(zip(header, cells, strict=False))
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"{path}, line {start}: {error}. Check its quotes") from None
+        raise ValueError(f"{path}, line {line}: {error}. Check its quotes") from None
 
 
 def _text(path: Path) -> Rows:
