@@ -66,6 +66,9 @@ def test_losses_equal_those_of_stock_trl_and_peft(rank, experts, tmp_path):
     stock = stock_trainer(tmp_path, rank, experts, held_out, packing=True, padding_free=not rank, **sizes)
     stock.train()
     assert ours["losses"] == pytest.approx([each["loss"] for each in stock.state.log_history[:4]], rel=1e-4)
+    # In two epochs, each token chooses two experts in each layer. Some filler is counted too.
+    tokens = 2 * sum(map(len, stock.train_dataset["input_ids"]))
+    assert [2 * tokens <= sum(load) < 3 * tokens for load in ours["expert_load"]] == [True, True]
     stock.aux_loss_enabled = False
     (_, before), (_, after) = ours["held_out"]
     assert after == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-4) and after < 0.9 * before
@@ -116,7 +119,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_losses(rank, tmp_path, mo
     assert "resuming from " + str(out / "checkpoints/checkpoint-3") in capsys.readouterr().out
     assert (resumed["losses"], resumed["held_out"]) == (whole["losses"], whole["held_out"])
     files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    assert not (out / "checkpoints").exists() and files[out / "progress.png"].startswith(b"\x89PNG")
+    assert not (out / "checkpoints").exists() and files[out / "results.png"].startswith(b"\x89PNG")
     finetune(out, *arguments)
     assert "already finished" in capsys.readouterr().out
     assert files == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
@@ -171,3 +174,4 @@ def test_a_run_that_cannot_work_is_refused_in_one_line(flags, cause, tmp_path, c
     monkeypatch.chdir(tmp_path)
     assert main(["finetune", *tiny_chat.save(tmp_path), *flags.split()]) == 2
     assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert not list(Path("model").glob(".*"))

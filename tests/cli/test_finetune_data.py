@@ -111,6 +111,14 @@ FORGETFUL = tiny_chat.TEMPLATE.replace("m.content", "m.content if loop.last else
 TEMPLATES = {
     "plain": (tiny_chat.TEMPLATE, ["[<u>a</s><a>]B</s>[<u>c</s><a>]D</s>"]),
     "marked": (tiny_chat.MARKED, ["[<u>a</s><a>]B</s>[<u>c</s><a>]D</s>"]),
+    "marked without the end": (
+        tiny_chat.MARKED.replace("</s>{% endgeneration %}", "{% endgeneration %}</s>"),
+        ["[<u>a</s><a>]B</s>[<u>c</s><a>]D</s>"],
+    ),
+    "no end token": (
+        tiny_chat.TEMPLATE.replace("</s>", ""),
+        ["[<u>a<a>]B</s>", "[<u>a<a>B<u>c<a>]D</s>"],
+    ),
     "rewrites earlier answers": (FORGETFUL, ["[<u>a</s><a>]B</s>", "[<u>a</s><a>b</s><u>c</s><a>]D</s>"]),
     "dated": (
         "{{ strftime_now('%F') }}" + tiny_chat.MARKED,

@@ -15,7 +15,7 @@ import numpy as np
 from datasets import Dataset
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
-from trl import get_training_chat_template
+from trl import chat_template_utils as templates
 from trl.data_utils import common_prefix_length
 
 from moe_gg.cli.finetune.examples import Example, Message
@@ -33,11 +33,14 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, length: int, today: date) -> None:
         self.tokenizer, self.length, self.today = tokenizer, length, today
-        self.marked: str | None = None  # a version of the chat template that marks the answers
-        with contextlib.suppress(ValueError):
-            if tokenizer.chat_template:
-                for_training = get_training_chat_template(tokenizer, require_prefix_preservation=False)
-                self.marked = for_training or tokenizer.get_chat_template()
+        self.marked: str | None = None  # a version of the chat template that marks the answers and their ends
+        self.end: list[int] = []  # what to add to an answer, if the template gives it no end token
+        with contextlib.suppress(ValueError, jinja2.TemplateError):  # There may be no template, or no marks.
+            if templates.get_chat_template_end_of_turn_token_id(tokenizer) is None and tokenizer.eos_token:
+                self.end = [tokenizer.eos_token_id]
+            self.marked = templates.get_training_chat_template(tokenizer, require_prefix_preservation=False)
+            if not self.marked and templates.is_chat_template_stop_token_trained(tokenizer):
+                self.marked = tokenizer.get_chat_template()
 
     def _chat(self, example: Example, messages: list[Message], **options: object) -> dict[str, list[int]]:
         options |= {"strftime_now": self.today.strftime, "tokenizer_kwargs": {"verbose": False}}
@@ -58,7 +61,7 @@ class Encoder:
         mask: list[int] = []
         for index in example.answers:
             prompt = self._chat(example, example.messages[:index], add_generation_prompt=True)["input_ids"]
-            answered = self._chat(example, example.messages[: index + 1])["input_ids"]
+            answered = self._chat(example, example.messages[: index + 1])["input_ids"] + self.end
             if (start := common_prefix_length(prompt, answered)) < len(prompt) - _MOST_UNMATCHED:
                 raise ValueError(
                     "it rewrites the prompt once that is answered, so the answer cannot be found"

@@ -66,7 +66,9 @@ def finetune(config: Config, device: torch.device) -> None:
         choice = choose_experts(outline, config, device)
         config = replace(config, experts=choice.experts)
         settings = _settings(config, examples, others)
-    path = Path(config.out) if config.out else default_path(config.model, settings)
+        path = Path(config.out) if config.out else default_path(config.model, settings)
+        if path.is_dir():
+            RunFolder(path, settings)  # This refuses a stranger's folder before a lock is put in it.
     with locked(path):
         with ranks.together():
             folder = RunFolder(path, settings)

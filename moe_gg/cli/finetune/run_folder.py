@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from moe_gg.cli.train.record import read_json, write_json
 
-_SETTINGS, _RESULTS, _PLOT, _CHECKPOINTS = "finetune.json", "results.json", "progress.png", "checkpoints"
+_SETTINGS, _RESULTS, _PLOT, _CHECKPOINTS = "finetune.json", "results.json", "results.png", "checkpoints"
 _LOCK, _DRAFT = ".moe-gg.lock", ".moe-gg.draft"
 
 
@@ -27,14 +27,12 @@ def default_path(model: str, settings: Mapping[str, object]) -> Path:
 
 
 class RunFolder:
-    """Finds how far the run in a locked folder has come. `trained` is its adapter or model, once finished."""
+    """Finds how far the run in a folder has come. `trained` is its adapter or model, once finished."""
 
     def __init__(self, path: Path, settings: Mapping[str, object]) -> None:
         self.path, self.settings = path, settings
-        self.checkpoints, self.trained = (
-            path / _CHECKPOINTS,
-            path / ("adapter" if settings["rank"] else "model"),
-        )
+        self.checkpoints = path / _CHECKPOINTS
+        self.trained = path / ("adapter" if settings["rank"] else "model")
         self.checkpoint, self.started = self._latest_checkpoint(), date.today()
         names = {entry.name for entry in path.iterdir()} - {_LOCK, _DRAFT}
         if names and _SETTINGS not in names:
@@ -63,9 +61,10 @@ class RunFolder:
         recorded = {**self.settings, "started": self.started.isoformat()}
         self._replace(_SETTINGS, lambda draft: write_json(draft, recorded))
 
-    def write_results(self, results: Results) -> None:
+    def write_results(self, results: Results, plot: bool) -> None:
         self._replace(_RESULTS, lambda draft: write_json(draft, results))
-        self._replace(_PLOT, lambda draft: _draw(results, draft))
+        if plot:
+            self._replace(_PLOT, lambda draft: _draw(results, draft))
 
     def finish(self, saved: Path) -> None:
         """Gives the saved weights their final name, and only then deletes the checkpoints."""

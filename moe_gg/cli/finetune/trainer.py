@@ -38,12 +38,9 @@ class _Trainer(SFTTrainer):
             inputs["position_ids"] = positions % self.args.max_length
         if self.aux_loss_enabled and self.model.training:
             return super().compute_loss(model, inputs, **options)
-        return Trainer.compute_loss(self, model, inputs | self.without_balance_loss, **options)
-
-    @property
-    def without_balance_loss(self) -> dict[str, bool]:
-        asked = getattr(self.model.config.get_text_config(), "output_router_logits", False)
-        return {"output_router_logits": False} if asked else {}
+        if getattr(self.model.config.get_text_config(), "output_router_logits", False):
+            inputs["output_router_logits"] = False
+        return Trainer.compute_loss(self, model, inputs, **options)
 
     def _send_telemetry(self) -> None:
         """TRL would tell Hugging Face the model's family and the GPU's name."""
@@ -64,9 +61,7 @@ def make_trainer(
     train, held_out = (pack_dataset(d, config.length) if packs and len(d) else d for d in documents)
     epoch = max(len(train) / (batch * config.accumulate * ranks.world_size()), 1)  # in steps
     steps = config.steps or config.epochs * math.ceil(epoch)
-    layout = (
-        f"packed into {len(train):,} sequences" if packs else "not packed, since this family would mix them"
-    )
+    layout = f"packed into {len(train):,} sequences" if packs else "in padded batches: this model cannot pack"
     ranks.say(f"{tokens:,} tokens, {layout}; {steps:,} steps of about {tokens / epoch:,.0f} tokens")
     renamed = hasattr(SFTConfig, "activation_checkpointing")  # in transformers 5.27, not in 5.17
     arguments = _Arguments(
