@@ -51,3 +51,9 @@ def assert_same(ours, eager, given, tolerance=2e-4, **options):
     floor = 1e-5 * max(each.norm() for name, each in want.items() if name not in ("loss", "logits"))
     errors = {name: relative_error(got[name], want[name]) for name in want if want[name].norm() > floor}
     assert max(errors.values()) < tolerance, max(errors.items(), key=lambda each: each[1])
+
+
+def assert_same_load(ours, eager):
+    """A near tie may move a slot or two to another expert."""
+    got, want = (torch.stack([each.load for each in moe_gg.routing_stats(m).values()]) for m in (ours, eager))
+    assert got.sum() == want.sum() > 0 and (got - want).abs().sum() <= 8

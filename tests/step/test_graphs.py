@@ -7,7 +7,7 @@ from support import relative_error
 import moe_gg
 
 adapted = pytest.importorskip("adapted")
-from batches import assert_same, batch, pair  # noqa: E402
+from batches import assert_same, assert_same_load, batch, pair  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -52,6 +52,7 @@ def test_two_forward_passes_before_one_backward_and_two_shapes():
     for length in 230, 330, 450, 180, 500, 40:
         assert_same(ours, eager, batch("right", "cuda", length=length))
     assert len(replays(ours)) > 2
+    assert_same_load(ours, eager)
     for model in eager, ours:
         model.zero_grad()
         sum(model(**batch(layout, "cuda", 5)).loss for layout in ("packed", "right", "packed")).backward()

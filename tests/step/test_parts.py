@@ -17,7 +17,7 @@ from moe_gg.integrations.step.logits import Head
 
 tiny_models = pytest.importorskip("tiny_models")
 adapted = pytest.importorskip("adapted")
-from batches import assert_same, batch, pair, results  # noqa: E402
+from batches import assert_same, assert_same_load, batch, pair, results  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 UNTRACED = {"disable": True}
@@ -124,6 +124,14 @@ def test_padding_costs_nothing(device):
     real = torch.arange(500) < torch.tensor([[500], [60], [30]])
     ours(batch("rows", device, length=500)["input_ids"], attention_mask=real.to(device))
     assert seen == [(1, 640)]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2_moe"])
+def test_padding_and_filler_are_no_part_of_the_experts_load(family, device):
+    eager, ours, _ = pair(family, device, **UNTRACED)
+    for layout in "left", "right", "packed":
+        assert_same(ours, eager, batch(layout, device))
+    assert_same_load(ours, eager)
 
 
 def test_few_sizes_occur():

@@ -52,7 +52,8 @@ class Batch(NamedTuple):
         if self.row is None:
             return self.tensors, None
         row = self.row.filled(length, tokens_of(self.given).device)
-        return {name: row.gather(t) for name, t in self.tensors.items()} | {"first": row.first}, row
+        gathered = {name: row.gather(t) for name, t in self.tensors.items()}
+        return gathered | {"first": row.first, "real": row.real()}, row
 
     def run(self, length: int, decoder: Callable[[dict[str, Tensor]], object]) -> object:
         """Call `decoder` on the tensors as laid out, and give its output the batch's own shape."""

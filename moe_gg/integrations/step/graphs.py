@@ -18,6 +18,8 @@ from moe_gg.integrations.replay.steering import tensors_in
 from moe_gg.integrations.step.nests import map_tensors
 from moe_gg.integrations.step.padding import rounded_up
 from moe_gg.integrations.step.snapshot import Snapshot
+from moe_gg.layers.modules import attributes
+from moe_gg.layers.router.swapped import current
 
 Inputs = dict[str, Tensor]
 _DUE = 3  # steps that had no graph of about their length, after which more are expected
@@ -93,6 +95,7 @@ class Graph:
         with (
             self._leaves(lambda *_: None) as inputs,
             torch.random.fork_rng([torch.cuda.current_device()]),
+            attributes(current, counted=False),
         ):
             outputs = [*tensors_in(self.run(inputs))]
             self.d_outputs = [torch.zeros_like(t) if t.requires_grad else None for t in outputs]

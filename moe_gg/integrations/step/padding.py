@@ -27,6 +27,11 @@ class Row(NamedTuple):
         source, first = self.source[places % self.kept], torch.cat([self.first[:length], places[self.kept :]])
         return Row(self.batch, self.kept, *torch.stack([source, first]).to(device))
 
+    def real(self) -> Tensor:
+        """Mark the tokens that are neither padding nor filler."""
+        places = torch.arange(len(self.first), device=self.first.device)
+        return (places < self.kept) & (self.first <= places)
+
     def gather(self, t: Tensor) -> Tensor:
         """Turn [B, L, ...], or [1, L] that stands for every sequence, into [1, T, ...]."""
         return t.expand(*self.batch, *t.shape[2:]).flatten(0, 1)[self.source][None]

@@ -17,6 +17,8 @@ from moe_gg.integrations.step.graphs import Graph, Graphs, Inputs
 from moe_gg.integrations.step.memory import Recompute
 from moe_gg.integrations.step.report import CompileReport, cause_of
 from moe_gg.integrations.step.snapshot import Snapshot
+from moe_gg.layers.modules import attributes
+from moe_gg.layers.router.swapped import current
 
 Forward = Callable[..., Any]
 
@@ -141,11 +143,17 @@ class _Call:
         config = self.config if self.batch.our_attention else None
         each = layers.Pass(step.layers, self.compiler, config, plan, 0 if fixed == "auto" else fixed, checked)
         self.checkpointed = each.checkpointed
+        real, mask = (
+            given.pop("real", None),
+            given.get("attention_mask"),
+        )  # for the count of the experts' load
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            real = mask.flatten() != 0
         if self.batch.our_attention:  # with no mask the model looks for documents, and waits for the device
             tokens = tokens_of(given)
             given["attention_mask"] = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
         masks = partial(attention.mask_for, given.pop("first", None), step.needs_blocks)
-        with each.running(), attention.masks_from(masks):
+        with each.running(), attention.masks_from(masks), attributes(current, real=real):
             return self.forward(**given)
 
     def replay(self) -> object | None:
