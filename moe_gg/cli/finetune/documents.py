@@ -5,7 +5,9 @@ templates that TRL knows or that mark them. So it gets the documents ready-made.
 """
 
 import contextlib
+import json
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
@@ -26,10 +28,14 @@ Document = np.ndarray  # [2, length]: the tokens, and their labels
 _MOST_HELD_OUT = 200
 _MOST_UNMATCHED = 16  # tokens at a prompt's end, such as an opening <think>, that its answer may replace
 _NAMES_SHOWN = 3
+_TODAY = re.compile(r"""strftime_now\((["'])(?P<format>.*?)\1\)""")
 
 
 class Encoder:
-    """Makes documents of at most `length` tokens. Templates that print today's date are given `today`."""
+    """Makes documents of at most `length` tokens.
+
+    A template that prints the date gets `today`, so that a run resumed on a later day has the same data.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, length: int, today: date) -> None:
         self.tokenizer, self.length, self.today = tokenizer, length, today
@@ -43,7 +49,10 @@ class Encoder:
                 self.marked = tokenizer.get_chat_template()
 
     def _chat(self, example: Example, messages: list[Message], **options: object) -> dict[str, list[int]]:
-        options |= {"strftime_now": self.today.strftime, "tokenizer_kwargs": {"verbose": False}}
+        tools = example.template_options.get("tools")
+        template = self.tokenizer.get_chat_template(options.get("chat_template"), tools)
+        dated = _TODAY.sub(lambda call: json.dumps(self.today.strftime(call["format"])), template)
+        options |= {"chat_template": dated, "tokenizer_kwargs": {"verbose": False}}
         return self.tokenizer.apply_chat_template(messages, **example.template_options | options)
 
     def _plain(self, text: str, end: bool) -> list[int]:
