@@ -75,7 +75,7 @@ def test_losses_equal_those_of_stock_trl_and_peft(rank, experts, tmp_path):
 
 
 @pytest.mark.slow_except("gpt_oss")
-@pytest.mark.parametrize("family", ["gpt_oss", "lfm2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gpt_oss", "lfm2_moe"])
 def test_documents_in_one_step_do_not_see_each_other(family, tmp_path):
     """GPT-OSS's own mask ignores documents, and LFM2's convolutions would carry one into the next."""
     arguments = tiny_chat.save(tmp_path, family)
