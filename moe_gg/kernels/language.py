@@ -58,6 +58,12 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def converted(x, dtype: tl.constexpr):
+    """Does `narrow` from any dtype."""
+    return x if x.dtype == dtype else narrow(x.to(tl.float32), dtype)
+
+
+@triton.jit
 def store_or_add(pointers, value, mask, ADDS: tl.constexpr):
     if ADDS:
         value += tl.load(pointers, mask).to(tl.float32)
@@ -90,7 +96,7 @@ def contract(
     for done in range(0, length, BLOCK_K):
         a = tl.load(a_ptrs, a_mask & (k[None, :] < length - done), 0.0)
         b = tl.load(b_ptrs, b_mask & (k[:, None] < length - done), 0.0)
-        acc = split_dot(a, b, acc) if SPLIT else dot(a, b, acc)
+        acc = split_dot(a, b, acc) if SPLIT else dot(converted(a, b.dtype), b, acc)
         a_ptrs += tl.cast(a_stride, tl.int64) * BLOCK_K
         b_ptrs += tl.cast(b_stride, tl.int64) * BLOCK_K
     return acc

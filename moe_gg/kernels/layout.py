@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from moe_gg.kernels.language import narrow
+from moe_gg.kernels.language import converted
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch, power_of_two
 
@@ -12,9 +12,14 @@ _CACHE_LINE_BYTES, _TILE_ELEMENTS = 128, 4096
 
 
 @triton.jit
+def element_of(pointer, strides, place):
+    g, i, j = place
+    return pointer + (g.to(tl.int64) * strides[0] + i.to(tl.int64) * strides[1] + j.to(tl.int64) * strides[2])
+
+
+@triton.jit
 def _places(pointer, strides, shape, g, i, j):
-    offsets = g.to(tl.int64) * strides[0] + i.to(tl.int64) * strides[1] + j.to(tl.int64) * strides[2]
-    return pointer + offsets, (g < shape[0]) & (i < shape[1]) & (j < shape[2])
+    return element_of(pointer, strides, (g, i, j)), (g < shape[0]) & (i < shape[1]) & (j < shape[2])
 
 
 @triton.jit
@@ -28,10 +33,7 @@ def _copy(
     j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     sources, real = _places(source_ptr, source_strides, source_shape, g, i, j)
     targets, inside = _places(out_ptr, out_strides, out_shape, g, i, j)
-    values = tl.load(sources, real, 0)
-    if values.dtype != out_ptr.dtype.element_ty:
-        values = narrow(values.to(tl.float32), out_ptr.dtype.element_ty)
-    tl.store(targets, values, inside)
+    tl.store(targets, converted(tl.load(sources, real, 0), out_ptr.dtype.element_ty), inside)
 
 
 def _tile(source: Tensor, out: Tensor) -> list[int]:

@@ -223,10 +223,10 @@ def test_casts_fused_with_the_activation(activation, width, name, weighted, deco
     def cast_both(x, decoded=False):
         return fallback.cast_rows_torch(x, plan, cast, cast, decoded=decoded)
 
-    a_rows = finish(h, plan, forward, target_of(h.device)).a
+    a_rows = finish(h, plan, forward, target_of(h.device)).a_cast
     assert_same(a_rows, cast_both(finish(h, plan, forward, FALLBACKS).a, decoded)[0], plan, inexact=True)
-    dh, a, dp, _ = finish(da, plan, backward, FALLBACKS)
-    kept, a_columns, dp_parts, dh_casts = finish(da, plan, backward, target_of(h.device))
+    dh, a, dp, *_ = finish(da, plan, backward, FALLBACKS)
+    kept, _, dp_parts, dh_casts, a_columns = finish(da, plan, backward, target_of(h.device))
     fallbacks = *cast_both(dh), fallback.cast_rows_torch(a, plan, None, a_cast)[1]
     for ours, wanted in zip([*dh_casts, a_columns], fallbacks, strict=True):
         assert_same(ours, wanted, plan, inexact=True)

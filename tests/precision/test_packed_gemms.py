@@ -11,6 +11,7 @@ from support import relative_error
 import moe_gg
 from moe_gg import Format, Quantized, reference
 from moe_gg.kernels.gemm import select
+from moe_gg.kernels.gemm.recast import recast, recast_torch
 from moe_gg.kernels.gemm.unpack import unpack
 from moe_gg.kernels.plan import plan_groups_torch
 from moe_gg.runtime.target import target_of
@@ -64,6 +65,17 @@ def test_unpacking_rounds_each_value_once(device, kind):
     target = target_of(q.device, "triton")
     assert torch.equal(unpack(q, BF16, plan, target), q.dequantize().bfloat16())
     assert torch.equal(unpack(q.mT, torch.float16, plan, target), q.dequantize().half().mT)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "fp8" not in kind])
+def test_four_bits_go_straight_to_fp8(device, kind):
+    q = packed(torch.randn(2, 138, 164, device=device), kind)
+    q = replace(q, data=q.data.contiguous())  # its rows are not whole words
+    plan, target = plan_groups_torch(torch.tensor([1, 2], device=device), 2), target_of(q.device, "triton")
+    for w in q, q.mT:
+        got, want = recast(w, plan, target), recast_torch(w, plan, target)
+        assert got.axis == want.axis == -1 and torch.equal(got.dequantize(), want.dequantize())
+        assert relative_error(got.dequantize(), w.dequantize()) <= (0 if kind == "mxfp4" else 0.03)
 
 
 @pytest.mark.gpu_except("torch", "fp8")

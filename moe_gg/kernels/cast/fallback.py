@@ -112,7 +112,7 @@ def _along_columns(x: Tensor, plan: Plan, cast: Cast, seed: Tensor | None, decod
     if scale is not None and cast.format.span:
         scale = torch.where(end.repeat_interleave(TILE_ROWS // span, dim=0) > 0, scale.T, 0).contiguous()
     elif scale is not None:
-        scale = _fp32_scales(peaks, cast.format)[1].contiguous()
+        scale = fp32_scales(peaks, cast.format)[1].contiguous()
     global_scale = _global_scale(group_peaks, cast)
     return quantized(data.T, scale, global_scale, cast, tuple(x.shape), 0, plan.groups[:, 1])
 
@@ -145,7 +145,7 @@ def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
     return (wide[0] / wide[1]).float()
 
 
-def _fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def fp32_scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Returns the multipliers that encode and decode a block."""
     largest = ELEMENTS[format.element].largest
     encode = _divide(largest, amax.clamp(min=largest * SMALLEST_SCALE))
@@ -233,7 +233,7 @@ def _encode(
         decode = snap(_divide(_divide(amax, 6.0), outer).maximum(least), ELEMENTS["e4m3"])
         encode = _divide(inverse, decode)
     elif format.scale_dtype == torch.float32:
-        encode, decode = _fp32_scales(amax, format)
+        encode, decode = fp32_scales(amax, format)
     else:
         encode, decode = _mx_scales(amax, format)
     encode = encode * 0.75 if cast.headroom else encode

@@ -12,7 +12,7 @@ from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.cast.rounding import rounded, widen
 from moe_gg.kernels.epilogue import tiles
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.plan import Plan
+from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.recipe import Cast
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
@@ -20,6 +20,7 @@ from moe_gg.runtime.target import Target
 
 _FORWARD_TILE = Tile(32, 128, 2, 16)
 _BACKWARD_TILE = Tile(128, 128, 8, 8)
+_BACKWARD_ROWS_TILE = Tile(16, 128, 1, 16)  # where nothing is cast along its columns
 _FP8, _FP8_SQUARES = Cast(FORMATS["fp8"]), Cast(FORMATS["fp8_128x128"])
 
 
@@ -34,12 +35,14 @@ def _load_h(h_ptr, row, end, column, width, ACT: tl.constexpr, TILE: tl.constexp
 
 
 @triton.jit
-def _activate_cast(h_ptr, end_ptr, out, width, ACT: tl.constexpr, SPEC: tl.constexpr, TILE: tl.constexpr):
-    across = tl.cdiv(width, TILE.columns)
+def _activate_cast(end_ptr, io, out, ACT: tl.constexpr, SPEC: tl.constexpr, TILE: tl.constexpr):
+    across = tl.cdiv(io.width, TILE.columns)
     row, column = tl.program_id(0) // across * TILE.rows, tl.program_id(0) % across * TILE.columns
     end = tl.load(end_ptr)
-    gate, up = _load_h(h_ptr, row, end, column, width, ACT, TILE)
-    a = rounded(tiles.activation_value(gate, up, ACT), h_ptr.dtype.element_ty)
+    gate, up = _load_h(io.h, row, end, column, io.width, ACT, TILE)
+    a = rounded(tiles.activation_value(gate, up, ACT), io.h.dtype.element_ty)
+    place = 0, row + tl.arange(0, TILE.rows), end, column + tl.arange(0, TILE.columns), 0
+    tiles.store_gradients(a, None, None, place, io, ACT)
     cast_rows(a, out, None, 0, row, end, column, SPEC)
 
 
@@ -49,10 +52,11 @@ def activate(h: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outpu
     assert activation is not None
     R, F = h.shape[0], h.shape[1] // (1 + activation.gated)
     spec, destination, a = allocate_grouped(h, (R, F), plan, casts.a, -1, casts.decoded)
-    arguments = h, plan.ends[-1], destination, F, activation, spec, tile
+    io = tiles.Buffers(F, a=h.new_empty(R, F) if casts.keeps_a else None, h=h)
+    arguments = plan.ends[-1], io, destination, activation, spec, tile
     grid = (cdiv(R, tile.rows) * cdiv(F, tile.columns),)
     launch(_activate_cast, grid, h.device, *arguments, num_warps=tile.warps)
-    return Outputs(h if epilogue.keep else None, a)
+    return Outputs(h if epilogue.keep else None, io.a, a_cast=a)
 
 
 @triton.jit
@@ -80,16 +84,19 @@ def _activate_backward_cast(
 
 def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     """Reads contiguous da and h once. Returns dh if kept, dh's two casts, p * a's cast and dp's parts."""
-    (R, F), tile, (_, _, activation, keep, casts, h, p, _) = da.shape, _BACKWARD_TILE, epilogue
+    (R, F), (_, _, activation, keep, casts, h, p, _) = da.shape, epilogue
+    tile = _BACKWARD_TILE if casts.a or casts.dh_columns else _BACKWARD_ROWS_TILE
     assert activation is not None and h is not None
-    io = tiles.Buffers(F, torch.empty_like(h) if keep else None, h=h)
+    io = tiles.Buffers(
+        F, torch.empty_like(h) if keep else None, h.new_empty(R, F) if casts.keeps_a else None, h=h
+    )
     io = tiles.with_router_weights(io, p, plan, tile.columns)
     dh_rows, dh_columns, a = outputs = (
         allocate_grouped(h, (R, h.shape[1]), plan, casts.dh_rows, -1),
         allocate_grouped(h, (R, h.shape[1]), plan, casts.dh_columns, 0),
         allocate_grouped(h, (R, F), plan, casts.a, 0),
     )
-    grid = (plan.tiles.shape[0] * cdiv(F, tile.columns),)
+    grid = (plan.tiles.shape[0] * (TILE_ROWS // tile.rows) * cdiv(F, tile.columns),)
     arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
     square = casts.a == _FP8_SQUARES
     usual = activation.gated and casts[:3] == (_FP8_SQUARES if square else _FP8, _FP8, _FP8)
@@ -100,4 +107,4 @@ def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target
     else:
         specs = [out.spec for out in outputs]
         launch(_activate_backward_cast, grid, h.device, *arguments, *specs, tile, num_warps=tile.warps)
-    return Outputs(io.y, a.result, io.dp, (dh_rows.result, dh_columns.result))
+    return Outputs(io.y, io.a, io.dp, (dh_rows.result, dh_columns.result), a.result)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
+from moe_gg.formats import Quantized
 from moe_gg.recipe import Cast
 
 
@@ -16,6 +17,7 @@ class Casts(NamedTuple):
     dh_rows: Cast | None = None
     dh_columns: Cast | None = None
     decoded: bool = False
+    keeps_a: bool = False  # whether the activation is also wanted as it is, for a LoRA
 
 
 class Update(NamedTuple):
@@ -51,6 +53,7 @@ class Epilogue(NamedTuple):
 
 class Outputs(NamedTuple):
     y: Any  # the GEMM's result, h or dh; None if it was not to be kept
-    a: Any = None  # the activation, in backward times p; it may have been cast
+    a: Any = None  # the activation, in backward times p; None if only its cast was to be kept
     dp: Any = None  # partial sums, by row
     dh_casts: tuple[Any, Any] | None = None  # along rows and along columns, if they were made
+    a_cast: Quantized | None = None

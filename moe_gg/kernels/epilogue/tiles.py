@@ -179,35 +179,70 @@ def store(value, up, place, io, ACT: tl.constexpr):
 
 
 @triton.jit
-def _pre_activation(value, place, io, ACT: tl.constexpr, UP: tl.constexpr):
-    """Add the bias and store. The result is rounded as h is, so that backward finds the same activation."""
+def _word_of(low, high, dtype: tl.constexpr):
+    """Rounds two values to a 16-bit dtype, as the halves of one word."""
+    if low.dtype == tl.float32 and dtype == tl.bfloat16 and not INTERPRETED:  # four times as fast as singly
+        code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        return tl.inline_asm_elementwise(code, "=r,f,f", [low, high], tl.uint32, True, 1)
+    else:
+        bits = narrow(high, dtype).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        return bits | narrow(low, dtype).to(tl.uint16, bitcast=True).to(tl.uint32)
+
+
+@triton.jit
+def _store_h(gate, up, place, io, ACT: tl.constexpr):
+    """Stores h or dh. Interleaved 16-bit values go as one word, since a stride would leave each on its own."""
     rows, columns, mask = spread(place, io.width)
+    dtype: tl.constexpr = io.y.dtype.element_ty
+    if ACT.gated and ACT.interleaved and dtype.primitive_bitwidth == 16:
+        words_ptr = io.y.to(tl.pointer_type(tl.uint32)) + rows.to(tl.int64) * io.width + columns
+        tl.store(words_ptr, _word_of(gate, up, dtype), mask)
+    else:
+        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
+        _put(io.y + offsets, gate, mask)
+        if ACT.gated:
+            _put(io.y + offsets + gap, up, mask)
+
+
+@triton.jit
+def _pre_activation(value, place, io, ACT: tl.constexpr, UP: tl.constexpr):
+    """Adds the bias. The result is rounded as h is, so that backward finds the same activation."""
     if io.bias is not None:
+        columns = place[3][None, :]
         at, gap = gate_offsets(place[0], columns, io.width, ACT)
         value += tl.load(io.bias + at + UP * gap, columns < io.width).to(tl.float32)
-    value = narrow(value, io.a.dtype.element_ty)
-    if io.y is not None:
-        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-        tl.store(io.y + offsets + UP * gap, value, mask)
-    return value.to(tl.float32)
+    return narrow(value, io.a.dtype.element_ty)
 
 
 @triton.jit
 def activate(value, up, place, io, ACT: tl.constexpr):
     rows, columns, mask = spread(place, io.width)
-    value = _pre_activation(value, place, io, ACT, 0)
-    if ACT.gated:
-        up = _pre_activation(up, place, io, ACT, 1)
-    _put(io.a + rows.to(tl.int64) * io.width + columns, activation_value(value, up, ACT), mask)
+    gate = _pre_activation(value, place, io, ACT, 0)
+    up = _pre_activation(up, place, io, ACT, 1) if ACT.gated else gate
+    if io.y is not None:
+        _store_h(gate, up, place, io, ACT)
+    a = activation_value(gate.to(tl.float32), up.to(tl.float32), ACT)
+    _put(io.a + rows.to(tl.int64) * io.width + columns, a, mask)
+
+
+@triton.jit
+def halves_of(words, dtype: tl.constexpr):
+    """Splits 32-bit words into their two 16-bit values."""
+    return words.to(tl.int16).to(dtype, bitcast=True), (words >> 16).to(tl.int16).to(dtype, bitcast=True)
 
 
 @triton.jit
 def load_h(place, io, ACT: tl.constexpr):
     """Loads h's gate and up values; if ungated, h twice."""
     rows, columns, mask = spread(place, io.width)
-    offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-    gate = tl.load(io.h + offsets, mask, 0.0)
-    return gate, tl.load(io.h + offsets + gap, mask, 0.0) if ACT.gated else gate
+    dtype: tl.constexpr = io.h.dtype.element_ty
+    if ACT.gated and ACT.interleaved and dtype.primitive_bitwidth == 16:
+        words_ptr = io.h.to(tl.pointer_type(tl.int32)) + rows.to(tl.int64) * io.width + columns
+        return halves_of(tl.load(words_ptr, mask, 0), dtype)
+    else:
+        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
+        gate = tl.load(io.h + offsets, mask, 0.0)
+        return gate, tl.load(io.h + offsets + gap, mask, 0.0) if ACT.gated else gate
 
 
 @triton.jit
@@ -239,10 +274,7 @@ def store_gradients(a, d_gate, d_up, place, io, ACT: tl.constexpr):
     if io.a is not None:
         _put(io.a + rows.to(tl.int64) * io.width + columns, a, mask)
     if io.y is not None:
-        offsets, gap = gate_offsets(rows, columns, io.width, ACT)
-        _put(io.y + offsets, d_gate, mask)
-        if ACT.gated:
-            _put(io.y + offsets + gap, d_up, mask)
+        _store_h(d_gate, d_up, place, io, ACT)
 
 
 @triton.jit

@@ -133,7 +133,7 @@ def _widen_fp8(raw, E5M2: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
+def widen_scales(raw, C: tl.constexpr, DTYPE: tl.constexpr):
     if C.scale == "fp32" or C.scale == "16-bit":
         return raw.to(tl.float32)
     elif C.scale == "e4m3":
@@ -176,6 +176,23 @@ _TIMES_FP32 = tl.constexpr(
 
 
 @triton.jit
+def _e2m1(code):
+    return (((code & 7) << 22) | ((code & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def _int4(code):
+    """A code in the low bits of 2^23 spares a conversion."""
+    return (code & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+
+
+@triton.jit
+def value_of(code, C: tl.constexpr):
+    """Decodes the low four bits of a uint32 to fp32."""
+    return _e2m1(code) if C.element == "e2m1" else _int4(code)
+
+
+@triton.jit
 def _scale_e2m1(raw, scales, DTYPE: tl.constexpr):
     """Decodes bytes of E2M1 [L, R], each times its scale, to [L, 2R]."""
     code = raw.to(tl.uint32)
@@ -187,19 +204,15 @@ def _scale_e2m1(raw, scales, DTYPE: tl.constexpr):
             pair = tl.inline_asm_elementwise(_TIMES_FP32, "=r,r,f", [code, scales], tl.uint32, True, 1)
         values = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
     else:
-        code = tl.join(code, code >> 4)
-        values = (((code & 7) << 22) | ((code & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
-        values *= scales[:, :, None]
+        values = _e2m1(tl.join(code, code >> 4)) * scales[:, :, None]
     return values.reshape(raw.shape[0], 2 * raw.shape[1])
 
 
 @triton.jit
 def _scale_int4(raw, scales):
-    """Does `_scale_e2m1` for int4, in fp32. A code in the low bits of 2^23 spares a conversion."""
+    """Does `_scale_e2m1` for int4, in fp32."""
     code = raw.to(tl.uint32)
-    even = ((code & 15 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
-    odd = ((code >> 4 | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)) * scales
-    return tl.join(even, odd).reshape(raw.shape[0], 2 * raw.shape[1])
+    return tl.join(_int4(code) * scales, _int4(code >> 4) * scales).reshape(raw.shape[0], 2 * raw.shape[1])
 
 
 _SCALED_E4M3_PAIR = tl.constexpr("""{
@@ -310,7 +323,7 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
     elif C.scaled_at != "element":
         values = _widen_fp8(raw, C.element == "e5m2", DTYPE)
     else:
-        blocks = _widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)
+        blocks = widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)
         if FACTORS and C.element == "e2m1":
             blocks = blocks.to(tl.float32) * factors
         blocks = blocks[:, :, None]

@@ -50,7 +50,7 @@ class Kind(NamedTuple):
     format: Format | None = None  # if it is stored
     crosswise: bool = False  # whether its blocks lie across the contraction
     transformed: bool = False
-    aligned: bool = True  # whether Hopper's kernels take it: by TMA and 16-byte copies, with no global scale
+    aligned: bool = True  # whether Hopper's kernels take it: by TMA and 16-byte copies
 
 
 class Problem(NamedTuple):
@@ -81,9 +81,13 @@ def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
         stored = t.mT if is_transposed(t) else t
         widths = stored.shape[-1], stored.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
         return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(stored))
-    parts = [t.mT, *[q.scale] * (q.format.span > q.format.block_rows)] if wgrad else [t]
-    aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
-    aligned = aligned and q.global_scale is None and fits_int32(q.scale)
+    stored = t if q.axis == -1 else t.mT
+    if q.format.packing == 2:
+        aligned = q.ndim == 3 and math.gcd(*q.shape[1:]) % 32 == 0 and _fits_tma(stored)
+    else:
+        parts = [stored, *[q.scale] * (wgrad and q.format.span > q.format.block_rows)]
+        aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
+        aligned = aligned and q.global_scale is None and fits_int32(q.scale)
     return Kind(t.dtype, q.format, not wgrad and q.axis != -1, bool(q.hadamard), aligned)
 
 

@@ -26,6 +26,8 @@ GATHER_CASTS_BELOW = 2048
 # Decoding a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
 # run. Decoding in the loop costs a share of the GEMM. On an H100 they meet near 350 rows an expert.
 UNPACK_FROM_ROWS = 384
+# The same holds for transposing fp8 weights for dgrad, where the two meet near 700.
+TRANSPOSE_FROM_ROWS = 640
 _MOST_SCRATCH = 2**32  # bytes
 
 
@@ -61,6 +63,27 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     return Choice("Gluon kernels", fp8, Route.FP8, not problem.wgrad, problem.cast == FORMATS["fp8"])
 
 
+def _sm90_fp8_crosswise(problem: Problem, target: Target) -> Choice | None:
+    """Square blocks are the same along either axis, so only the elements need transposing."""
+    square = problem.right.format is not None and problem.right.format.block_rows > 1
+    if not (problem.right.crosswise and square) or problem.right.transformed:
+        return None
+    return _sm90_fp8(problem._replace(right=problem.right._replace(crosswise=False), cast=None), target)
+
+
+def _sm90_packed(problem: Problem, target: Target) -> Choice | None:
+    """Takes four-bit weights whose scales bf16 holds exactly."""
+    left, format = problem.left, problem.right.format
+    if problem.wgrad or left.format or not (format and format.packing == 2 and format.block_rows == 1):
+        return None
+    exact = format.element == "e2m1" or format.scale_dtype == torch.bfloat16
+    if not (exact and _fits_sm90(problem, target) and left.dtype == problem.dtype == torch.bfloat16):
+        return None
+    from moe_gg.kernels.gemm.sm90 import packed
+
+    return Choice("Gluon kernels", packed, Route.DECODED, gathers=True, fuses=True)
+
+
 def _portable_quantized(problem: Problem, target: Target) -> Choice | None:
     """Fuses only where sums lie in tensor memory, as on sm_100, which leaves the registers to the epilogue.
 
@@ -92,7 +115,9 @@ def _fits_sm90(problem: Problem, target: Target) -> bool:
     return target.gluon and stores and problem.left.aligned and problem.right.aligned
 
 
-_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [_sm90_fp8, _portable_quantized, _sm90_bf16]
+_KERNELS: list[Callable[[Problem, Target], Choice | None]] = [
+    _sm90_fp8, _sm90_fp8_crosswise, _sm90_packed, _portable_quantized, _sm90_bf16,
+]  # fmt: skip
 
 
 @functools.cache
@@ -119,7 +144,15 @@ def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Targe
     """Whether to decode a quantised weight before a GEMM that no recipe casts."""
     if not target.kernels or dtype != torch.bfloat16 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
         return False
-    return num_rows >= UNPACK_FROM_ROWS * w.shape[0]
+    problem = Problem(False, Kind(dtype), describe(Operand(w), False, True), dtype)
+    return num_rows >= UNPACK_FROM_ROWS * w.shape[0] and not _sm90_packed(problem, target)
+
+
+def transposes_first(w: Quantized, gemm: Product, num_rows: int, dtype: torch.dtype, target: Target) -> bool:
+    """Whether to transpose a weight in square fp8 blocks that lies across the contraction."""
+    left = Kind(gemm.left.format.dtype, gemm.left.format)
+    in_loop = _sm90_fp8_crosswise(Problem(False, left, describe(Operand(w), False, True), dtype), target)
+    return not in_loop or num_rows >= TRANSPOSE_FROM_ROWS * w.shape[0]
 
 
 def casts_tokens(

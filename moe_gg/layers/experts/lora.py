@@ -20,8 +20,7 @@ def shrink(x: Operand, lora: LoRA | None, p: Tensor | None, run: Run) -> tuple[T
     """Return u, and u times the router's weights p, which the gradient of b needs."""
     if lora is None:
         return None, None
-    pack, multiply = run.target.pick((thin.pack, thin.shrink), (thin.pack_torch, thin.shrink_torch))
-    u, pu = multiply(x, pack(lora.a, 1, run.dtype), lora.scale, p, run.plan, run.target)
+    u, pu = run.target.pick(thin.shrink, thin.shrink_torch)(x, lora.a, lora.scale, p, run.plan, run.target)
     return u, pu
 
 
@@ -32,17 +31,19 @@ def update(u: Tensor | None, lora: LoRA | None, run: Run) -> Update | None:
     return Update(u, run.target.pick(thin.pack, thin.pack_torch)(lora.b, 2, run.dtype))
 
 
-def backward(dy: Operand, lora: LoRA | None, run: Run) -> Update | None:
-    """Return the update of the input's gradient."""
-    transposed = lora and LoRA(lora.b.mT, lora.a.mT, lora.scale)
-    return update(shrink(dy, transposed, None, run)[0], transposed, run)
+def backward(
+    dy: Operand, u: Tensor | None, lora: LoRA | None, run: Run
+) -> tuple[Update | None, Tensor | None]:
+    """Return the update of the input's gradient and, given the forward's u, the gradient of b."""
+    if lora is None:
+        return None, None
+    transposed = LoRA(lora.b.mT, lora.a.mT, lora.scale)
+    if u is None:
+        return update(shrink(dy, transposed, None, run)[0], transposed, run), None
+    v, db = thin.backward(dy, u, lora.b, lora.scale, run.plan, run.target)
+    return update(v, transposed, run), db
 
 
 def a_gradient(x: Operand, v: Update | None, lora: LoRA | None, run: Run) -> Tensor:
     assert v is not None and lora is not None
     return run.target.pick(thin.gradient, thin.gradient_torch)(x, v.u, lora.a.mT, run.plan, run.target).mT
-
-
-def b_gradient(dy: Operand, u: Tensor | None, lora: LoRA | None, run: Run) -> Tensor:
-    assert u is not None and lora is not None
-    return run.target.pick(thin.gradient, thin.gradient_torch)(dy, u, lora.b, run.plan, run.target)

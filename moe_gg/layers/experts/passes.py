@@ -109,16 +109,17 @@ def experts_up(
     epilogue = Epilogue(settings.out_dtype, up.bias, update=lora.update(u_up, up.lora, run))
     if settings.activation is not None:
         epilogue = epilogue._replace(activation=settings.activation, keep=settings.training)
-        if casts and not down_lora:  # a LoRA must read the activation before its cast
-            epilogue = epilogue._replace(casts=Casts(casts.left, decoded=decodes(casts, run.target)))
+        if casts:
+            wanted = Casts(casts.left, decoded=decodes(casts, run.target), keeps_a=down_lora is not None)
+            epilogue = epilogue._replace(casts=wanted)
     x = projection.cast(x, casts, run, meets=w)[0]
-    h_RH, a_RF, *_ = gemm(x, w, plan, epilogue, run.target)
+    h_RH, a_RF, *_, a_cast = gemm(x, w, plan, epilogue, run.target)
     del x, w
     if settings.activation is None:
         a, h_RH, pu_down = activated(_by_token(h_RH, p_TK, run, weighted=True), None), None, None
     else:
         u_down, pu_down = lora.shrink(Operand(a_RF), down_lora, p_TK, run)
-        a = activated(projection.cast(Operand(a_RF), casts, run)[0].values, u_down)
+        a = activated(a_cast or projection.cast(Operand(a_RF), casts, run)[0].values, u_down)
     kept = (h_RH, u_up, pu_down) if settings.training else (None, None, None)
     return [*a, *kept, *save_plan(plan, run.target)]
 
@@ -154,22 +155,22 @@ def experts_backward(
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run)
     if down is not None:
-        w, update = weight_for(down, dgrad, run), lora.backward(dy, down.lora, run)
+        update, db_down = lora.backward(dy, pu_down if needs.down.b else None, down.lora, run)
+        w = weight_for(down, dgrad, run)
         dy_rows, dy_columns = projection.cast_gradient(dy, dgrad, needs.down, run, meets=w)
-        casts = Casts() if up.lora or down.lora else projection.derivative_casts(needs.up, needs.down, run)
-        keep_dh = bool(needs.up.bias)
+        casts = projection.derivative_casts(needs.up, needs.down, run)
+        keep_dh = bool(needs.up.bias or up.lora)
         epilogue = Epilogue(run.dtype, None, settings.activation, keep_dh, casts, h_RH, p_TK, update)
-        dh_RH, pa_RF, dp_parts, dh_casts = gemm(dy_rows, w, run.plan, epilogue, run.target)
+        dh_RH, pa_RF, dp_parts, dh_casts, pa_cast = gemm(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
         del dy_rows, w, dh_RH
 
         label("down wgrad")
         da_down = lora.a_gradient(Operand(pa_RF), update, down.lora, run) if needs.down.a else None
-        db_down = lora.b_gradient(dy, pu_down, down.lora, run) if needs.down.b else None
         if needs.down.weight:
-            pa_RF = projection.cast_input(Operand(pa_RF), run)
+            pa_RF = projection.cast_input(Operand(pa_cast or pa_RF), run)
             dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, down_sum, run)
-        del pa_RF, dy_columns
+        del pa_RF, pa_cast, dy_columns
         label("biases and p")
         dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
         if needs.p and p_TK is not None:
@@ -178,8 +179,7 @@ def experts_backward(
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
 
     label("up dgrad")
-    update = lora.backward(dh, up.lora, run) if needs.x or needs.up.a else None
-    db_up = lora.b_gradient(dh, u_up, up.lora, run) if needs.up.b else None
+    update, db_up = lora.backward(dh, u_up if needs.up.b else None, up.lora, run)
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made

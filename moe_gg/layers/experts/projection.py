@@ -13,7 +13,8 @@ from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, unpacks_first
+from moe_gg.kernels.gemm.recast import can_recast, recast, recast_torch
+from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, transposes_first, unpacks_first
 from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_torch
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
@@ -62,7 +63,10 @@ def weight_for(projection: Projection, casts: Product | None, run: Run) -> Opera
         # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
         fits = w.axis == -1 or (w.format.block_rows > 1 and w.format.packing == 1 and not w.hadamard)
         if fits and w.format == casts.right.format and w.hadamard == casts.right.hadamard:
-            return Operand(w if w.axis == -1 else run.target.pick(transpose_blocks, along_last_axis)(w))
+            first = w.axis != -1 and transposes_first(w, casts, run.num_rows, run.dtype, run.target)
+            return Operand(run.target.pick(transpose_blocks, along_last_axis)(w) if first else w)
+        if casts.right == Cast(casts.right.format) and can_recast(w, casts.right.format):
+            return Operand(run.target.pick(recast, recast_torch)(w, run.plan, run.target))
         w = decode(w, torch.bfloat16, run.plan, run.target)
     elif casts is None:
         return Operand(w.to(run.dtype))
@@ -113,7 +117,8 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
     dgrad, wgrad = run.recipe.dgrad, run.recipe.wgrad
     if not (dgrad and wgrad) or decodes(dgrad, run.target) or decodes(wgrad, run.target):
         return Casts()
-    return Casts(wgrad.right if down.weight else None, dgrad.left, wgrad.left if up.weight else None)
+    columns = wgrad.right if down.weight else None, wgrad.left if up.weight else None
+    return Casts(columns[0], dgrad.left, columns[1], keeps_a=bool(down.a))
 
 
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:

@@ -17,7 +17,7 @@ from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
 from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
-from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish
+from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finishing_warps, new_staging
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
@@ -34,8 +34,6 @@ from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.target import Target
 
 _K = gl.constexpr(64)
-# Two warps finish a tile of the backward epilogue in the time that an H100 takes to contract about this much.
-_HIDES_BACKWARD = 5120
 
 
 @gluon.jit
@@ -180,8 +178,7 @@ def _gemm_kernel(
     APART: gl.constexpr = PAIRED and not ACT.interleaved
     N: gl.constexpr = 256 if WARPS == 2 else 128  # ptxas refuses the wide instruction to a block of 16 warps
     ring, spare = _new_ring(w, pair, ROWS, 32 * WARPS if GATHERED else 0)
-    staged = gl.allocate_shared_memory(w.dtype, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
-    staging, mail = (staged, pipeline.barriers(2, 1), pipeline.barriers(2, 1)), mailbox(4, GATHERED)
+    staging, mail = new_staging(w.dtype, 1), mailbox(4, GATHERED)
     gl.warp_specialize(
         [
             (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
@@ -221,7 +218,7 @@ def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, weight, (_, N, K) = a.data, w.data, w.data.shape
     work = tile_work(x, a.height, N, plan, epilogue, HALF.value)
-    warps = 4 if epilogue.h is not None and K < _HIDES_BACKWARD else 2
+    warps = finishing_warps(epilogue, K)
     schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)

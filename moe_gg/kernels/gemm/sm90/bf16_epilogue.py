@@ -4,8 +4,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_gg.kernels.epilogue.tiles import gate_offsets, load_p
-from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, sync_threads, view
+from moe_gg.kernels.epilogue.request import Epilogue
+from moe_gg.kernels.epilogue.tiles import gate_offsets, halves_of, load_p
+from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, barriers, sync_threads, view
+
+# Two warps finish a tile of the backward epilogue in the time that an H100 takes to contract about this much.
+_HIDES_BACKWARD = 5120
+
+
+def finishing_warps(epilogue: Epilogue, length: int) -> int:
+    return 4 if epilogue.h is not None and length < _HIDES_BACKWARD else 2
+
+
+@gluon.jit
+def new_staging(DTYPE: gl.constexpr, WRITERS: gl.constexpr):
+    """Allocates a tile, in two parts of 64 rows, and each part's barriers. WRITERS warp groups fill a part."""
+    staged = gl.allocate_shared_memory(DTYPE, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+    return staged, barriers(2, WRITERS), barriers(2, 1)
 
 
 @gluon.constexpr_function
@@ -16,25 +31,33 @@ def _layout(run, warps):
 
 @gluon.jit
 def _load_ahead(io, row, end, block, i, ACT: gl.constexpr):
-    """Loads a chunk's gate values, up values and p. Values are paired in int32s, to halve the registers."""
-    LAYOUT: gl.constexpr = _layout(4, gl.num_warps())
+    """Loads a chunk's h and p. Values stay paired in int32s, to halve the registers, until `_unpack`."""
+    RUN: gl.constexpr = 8 if ACT.gated and ACT.interleaved else 4
+    LAYOUT: gl.constexpr = _layout(RUN, gl.num_warps())
     rows = row + gl.arange(0, i.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = block * (HALF // 2) + gl.arange(0, HALF // 2, gl.SliceLayout(0, LAYOUT))[None, :]
-    width = io.width // 16 * 8
-    offsets, gap = gate_offsets(rows, columns, width, ACT)
+    columns = block * (HALF // 8 * RUN) + gl.arange(0, HALF // 8 * RUN, gl.SliceLayout(0, LAYOUT))[None, :]
+    width = io.width // 16 * (2 * RUN)
+    offsets, gap = (
+        (rows.to(gl.int64) * width + columns, 0) if RUN == 8 else gate_offsets(rows, columns, width, ACT)
+    )
     pointers, mask = io.h.to(gl.pointer_type(gl.int32)) + offsets, (rows < end) & (columns < width)
     gate = gl.load(pointers, mask, 0)
-    return gate, gl.load(pointers + gap, mask, 0) if ACT.gated else gate, load_p(row + i, end, io)
+    return (
+        gate,
+        gl.load(pointers + gap, mask, 0) if ACT.gated and RUN == 4 else gate,
+        load_p(row + i, end, io),
+    )
 
 
 @gluon.jit
-def _unpack(pairs, like, dtype: gl.constexpr):
+def _unpack(pairs, like, dtype: gl.constexpr, UP: gl.constexpr):
+    """Returns the gate or up values. A pair is two neighbours or, if interleaved, one of each."""
     if dtype == gl.bfloat16:
         low, high = (pairs << 16).to(gl.float32, bitcast=True), (pairs & -65536).to(gl.float32, bitcast=True)
     else:
-        low = pairs.to(gl.int16).to(dtype, bitcast=True)
-        high = (pairs >> 16).to(gl.int16).to(dtype, bitcast=True)
-    return gl.convert_layout(gl.join(low, high).reshape(like.shape), like.type.layout, assert_trivial=True)
+        low, high = halves_of(pairs, dtype)
+    values = (low, high)[UP] if pairs.shape[1] == HALF else gl.join(low, high).reshape(like.shape)
+    return gl.convert_layout(values, like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -49,12 +72,12 @@ def _chunk_place(step, row, n, CHUNK: gl.constexpr, PAIRED: gl.constexpr):
 
 @gluon.jit
 def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr):
-    """`staging` holds the left and right halves of each multiplying group's part of the tile.
+    """`staging` holds the left and right halves of each part of the tile.
 
     `phases` has a bit for each part's barrier.
     """
     staged, ready, drained = staging
-    AHEAD: gl.constexpr = io.h is not None and not ACT.interleaved
+    AHEAD: gl.constexpr = io.h is not None
     CHUNK: gl.constexpr = (8 if io.h is None else 4) * gl.num_warps()
     DOWN: gl.constexpr = 64 // CHUNK
     STEPS: gl.constexpr = DOWN if PAIRED else 2 * DOWN
@@ -76,7 +99,7 @@ def finish(job, phases, staging, io, EPILOGUE: gl.constexpr, PAIRED: gl.constexp
             place = job.group, first + i, end, block * HALF + j, block
             value = chunks.index(2 * DOWN * part + chunk).load(LAYOUT).to(gl.float32)
             if AHEAD:
-                loaded = _unpack(gate, value, staged.dtype), _unpack(up, value, staged.dtype), p
+                loaded = _unpack(gate, value, staged.dtype, 0), _unpack(up, value, staged.dtype, 1), p
                 EPILOGUE(value, loaded, place, io, ACT)
             elif PAIRED:
                 up_values = chunks.index(2 * DOWN * part + DOWN + chunk).load(LAYOUT).to(gl.float32)

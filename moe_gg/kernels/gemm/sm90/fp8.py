@@ -13,7 +13,7 @@ from moe_gg.formats import Quantized
 from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
-from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
+from moe_gg.kernels.gemm.sm90 import fp8_crosswise, multicast, outbox, pipeline, update
 from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, send_rows
 from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, load, row_scales_at
 from moe_gg.kernels.gemm.sm90.gather import source_of
@@ -49,7 +49,11 @@ def _multiply(
     job = receive(mail, turn)
     while job.group >= 0:
         row, steps = job.row + (0 if B_SCALES == "column" else 64 * GROUP), gl.cdiv(job.stop - job.start, K)
-        if row < job.end:
+        if B_SCALES == "crosswise":
+            stage, phase, count = fp8_crosswise.multiply_tile(
+                ring, scale_stages, link, stage, phase, job, box, count, u, bias, width, MORE, GROUP
+            )
+        elif row < job.end:
             left, right, stage, phase = contract(
                 ring, scale_stages, link, stage, phase, steps, GROUP, B_SCALES
             )
@@ -73,13 +77,13 @@ def _multiply(
 
 @gluon.jit
 def _run(
-    a, source, b, y, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
+    a, source, b, y, plain, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
     MORE: gl.constexpr, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
     GRADIENT: gl.constexpr,
 ):  # fmt: skip
     PAIRED: gl.constexpr = ACT is not None and ACT.gated
     STACKED: gl.constexpr = B_SCALES == "column"
-    KEEP: gl.constexpr = y is not None
+    KEEP: gl.constexpr = (y is not None) + 2 * (plain is not None)
     A_DTYPE: gl.constexpr = b.dtype if a is None else a.dtype
     a_stages = gl.allocate_shared_memory(A_DTYPE, [STAGES, ROWS, K], SMEM_8BIT)
     b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, HALF, K], SMEM_8BIT)
@@ -90,9 +94,10 @@ def _run(
     full, free, spare = multicast.ring_barriers(pair, 1 if STACKED else 65)  # TMA, and the loaders' cp.async
     ring, mail = Ring(a_stages, b_stages, full, free), mailbox(5, a is None)
     upper, lower = outbox.new_outbox(DTYPE), outbox.new_outbox(DTYPE)
-    SEND: gl.constexpr = send_rows if GRADIENT is None else outbox.send_gradient
+    SEND_TILE: gl.constexpr = fp8_crosswise.send_channels if B_SCALES == "crosswise" else send_rows
+    SEND: gl.constexpr = SEND_TILE if GRADIENT is None else outbox.send_gradient
     HOW: gl.constexpr = PAIRED if GRADIENT is None else GRADIENT
-    results = (y, out, width) if GRADIENT is None else y
+    results = (y, plain, out, width) if GRADIENT is None else y
     gl.warp_specialize(
         [
             (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, u, out_scales, bias, width,
@@ -105,21 +110,21 @@ def _run(
             (follow, (mail, pair, SEND, (lower, results, SECOND, HOW))),
         ],
         [4, 2, 1, 1],
-        [240, 24, 24, 24] if STACKED else [232, 40, 40, 40],
+        [240, 24, 24, 24] if STACKED or B_SCALES == "crosswise" else [232, 40, 40, 40],
     )  # fmt: skip
     pipeline.keep_alive(spare)
 
 
 @gluon.jit(do_not_specialize=["a_block_stride", "out_block_stride", "pair"])
 def _fp8_gemm_kernel(
-    b, a, source, y, out, schedule, a_scale, a_row_stride, a_block_stride, b_scales, out_scale,
+    b, a, source, y, plain, out, schedule, a_scale, a_row_stride, a_block_stride, b_scales, out_scale,
     out_block_stride, u, u_b, MORE: gl.constexpr, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
     ACT: gl.constexpr, pair,
 ):  # fmt: skip
     """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
     _run(
-        a, source, b, y, out, schedule, Scales(a_scale, 0, a_row_stride, a_block_stride), b_scales, u, u_b,
-        Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT, None,
+        a, source, b, y, plain, out, schedule, Scales(a_scale, 0, a_row_stride, a_block_stride), b_scales,
+        u, u_b, Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT, None,
     )  # fmt: skip
 
 
@@ -127,7 +132,7 @@ def _fp8_gemm_kernel(
 def _fp8_wgrad_kernel(
     b, a, dw, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, HOW: gl.constexpr, pair
 ):
-    operands = a, None, b, dw, None, schedule, a_scales, b_scales
+    operands = a, None, b, dw, None, None, schedule, a_scales, b_scales
     _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, HOW)
 
 
@@ -140,11 +145,13 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     width, blockwise = N // 2 if activation and activation.gated else N, bool(x.format.span)
     out = allocate_grouped(x.data, (M, width), plan, casts.a, -1).result
     y = x.data.new_empty(M, N, dtype=dtype) if keep or out is None else None
+    plain = x.data.new_empty(M, width, dtype=dtype) if casts.keeps_a else None
     schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     boxes = pipeline.describe(x.data, 128, 128) if a.tokens is None else None
-    operands = pipeline.describe(weight.data, 128, 128), boxes, source_of(x.data, a.tokens)
+    codes, kind = (weight.data, "tile") if weight.axis == -1 else (weight.data.mT, "crosswise")
+    operands = pipeline.describe(codes, 128, 128), boxes, source_of(x.data, a.tokens)
     results = (
-        None if y is None else pipeline.describe_ragged(y, 64, 64),
+        *(None if each is None else pipeline.describe_ragged(each, 64, 64) for each in (y, plain)),
         out and pipeline.describe_ragged(out.data, 64, 128),
     )
     scales = (
@@ -153,10 +160,10 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         *((out.scale, out.scale.stride(1)) if out and out.scale is not None else (x.scale, 0)),
     )
     bias = None if bias is None else bias.contiguous()
-    finishing = bias, width, "tile" if blockwise else "end", outbox.DTYPES[dtype], activation
+    finishing = bias, width, kind if blockwise else "end", outbox.DTYPES[dtype], activation
     arguments = *operands, *results, schedule, *scales, *update.describe(epilogue.update), *finishing
     multicast.launch_persistent(_fp8_gemm_kernel, tiles, target, arguments, maxnreg=168)
-    return Outputs(y, out)
+    return Outputs(y, plain, a_cast=out)
 
 
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:

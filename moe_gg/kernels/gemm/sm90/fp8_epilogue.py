@@ -13,21 +13,22 @@ from moe_gg.kernels.gemm.sm90.pipeline import HALF
 @gluon.jit
 def send_rows(job, count, outbox, results, GROUP: gl.constexpr, PAIRED: gl.constexpr):
     """Sends to memory, by TMA, the pieces that `finish` hands over."""
-    y, out, width = results
+    y, plain, out, width = results
     row = job.row + 64 * GROUP
     if row < job.end:
         columns = pipeline.half_columns(job.n, width, PAIRED)
         for i in gl.static_range(0 if y is None else 4):
             count = send(outbox, count, y, pipeline.ragged(row, job.end, columns[i // 2] + i % 2 * 64))
         for i in gl.static_range(0 if out is None else 1 if PAIRED else 2):
+            for j in gl.static_range(0 if plain is None else 2):
+                count = send(outbox, count, plain, pipeline.ragged(row, job.end, columns[i] + 64 * j))
             count = send(outbox, count, out, pipeline.ragged(row, job.end, columns[i]))
     return count
 
 
 @gluon.jit
-def _cast_activation(scales, gate, up, row, end, column, width, ACT: gl.constexpr):
-    """Casts the activation to `fp8`, rounded as the unfused steps would round it, and stores its scales."""
-    a = rounded(activation_value(gate.to(gl.float32), up.to(gl.float32), ACT), gate.dtype)
+def _cast_activation(scales, a, row, end, column, width):
+    """Casts the activation to `fp8`, and stores its scales."""
     codes, scale = fp8_blocks(a, 1)
     rows = row + gl.arange(0, 64, scale.type.layout)
     pointers = scales.data + (column // HALF).to(gl.int64) * scales.block_stride + rows
@@ -40,16 +41,19 @@ def finish(
     left, right, job, row, outbox, count, out_scales, bias, width,
     KEEP: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
-    """Hand over a warp group's two quarters if they are to be kept, and then the cast of their activation."""
+    """Hands over a warp group's two quarters and their activation, by KEEP's two bits, and then the cast."""
     results = (
         pipeline.add_bias(left, bias, job.group, job.n, width, 0, PAIRED, ACT).to(outbox[0].dtype),
         pipeline.add_bias(right, bias, job.group, job.n, width, 1, PAIRED, ACT).to(outbox[0].dtype),
     )
     pieces = pipeline.halves(results[0]) + pipeline.halves(results[1])
-    for i in gl.static_range(4 if KEEP else 0):
+    for i in gl.static_range(4 if KEEP & 1 else 0):
         count = hand_over(outbox, count, pieces[i])
     columns = pipeline.half_columns(job.n, width, PAIRED)
     for i in gl.static_range(0 if ACT is None else 1 if PAIRED else 2):
-        codes = _cast_activation(out_scales, results[i], results[1], row, job.end, columns[i], width, ACT)
-        count = hand_over(outbox, count, codes)
+        gate, up = results[i].to(gl.float32), results[1].to(gl.float32)
+        a = rounded(activation_value(gate, up, ACT), outbox[0].dtype)  # as the unfused steps would round it
+        for j in gl.static_range(2 if KEEP & 2 else 0):
+            count = hand_over(outbox, count, pipeline.halves(a.to(outbox[0].dtype))[j])
+        count = hand_over(outbox, count, _cast_activation(out_scales, a, row, job.end, columns[i], width))
     return count

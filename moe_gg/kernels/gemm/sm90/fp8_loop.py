@@ -4,6 +4,7 @@ The tensor cores' fp8 accumulator keeps about 14 bits, so after every 128 elemen
 one. The two warp groups take turns: while one does that, the other has the tensor cores.
 
 By `B_SCALES`, b has a scale for each "tile" or "column" of a stage, or one for each column at the "end".
+A "crosswise" b has those of "tile", and lies across the contraction.
 """
 
 from typing import NamedTuple
@@ -46,6 +47,7 @@ def load(
 ):  # fmt: skip
     """Loads stages with their scales: "column" ones by TMA, which needs aligned rows, others by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
+    BY_TILE: gl.constexpr = B_SCALES == "tile" or B_SCALES == "crosswise"
     KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_gemm_kernel"
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
@@ -56,7 +58,7 @@ def load(
             a_ptrs = a_scales.data + first_tokens(mail, turn).load(_LANES).to(gl.int64) * a_scales.row_stride
         elif B_SCALES != "column":
             a_ptrs = row_scales_at(a_scales, job.group, job.row + gl.arange(0, ROWS, _LANES), job.end)
-        if B_SCALES == "tile":
+        if BY_TILE:
             blocks = gl.where(gl.arange(0, 2, _LANES) == 0, left, right) // HALF
             b_ptrs = row_scales_at(b_scales, job.group, blocks, gl.cdiv(2 * width if PAIRED else width, HALF))
             if WGRAD:
@@ -69,8 +71,9 @@ def load(
             STAGE_ROWS: gl.constexpr = 2 * HALF if a is None else 2 * HALF + ROWS
             mbarrier.expect(landed, STAGE_ROWS * (K + 4 if B_SCALES == "column" else K))
             stack = () if WGRAD else (job.group,)
+            at = ((k, left), (k, right)) if B_SCALES == "crosswise" else ((left, k), (right, k))
             shared = 1 if WGRAD else job.shared
-            multicast.load_halves(ring, link, shared, stage, b, stack + (left, k), stack + (right, k), KERNEL)
+            multicast.load_halves(ring, link, shared, stage, b, stack + at[0], stack + at[1], KERNEL)
             if a is None:
                 gather(source, tokens, k, ring.a.index(stage))
             else:
@@ -81,7 +84,7 @@ def load(
             else:
                 pipeline.copy_in(scale_stages[0].index(stage), a_ptrs)
                 a_ptrs += a_scales.block_stride
-                if B_SCALES == "tile":
+                if BY_TILE:
                     pipeline.copy_in(scale_stages[1].index(stage), b_ptrs)
                     b_ptrs += b_scales.block_stride
                 async_copy.mbarrier_arrive(landed, increment_count=False)
@@ -94,7 +97,7 @@ def load(
 
 
 @gluon.jit
-def _settled(acc):
+def settled(acc):
     """Keeps the compiler from moving these sums past the next MMA, at the cost of a third accumulator."""
     return hopper.warpgroup_mma_wait(0, (hopper.warpgroup_mma_init(acc),))
 
@@ -119,7 +122,7 @@ def _add_quarter(
         multicast.release(ring, link, stage)
     if B_SCALES == "column":
         part *= column_scales[None, :]
-    return _settled(acc + part * row_scales[:, None]), part
+    return settled(acc + part * row_scales[:, None]), part
 
 
 @gluon.jit

@@ -121,8 +121,8 @@ def _descriptor(
 
 
 def describe(t: Tensor, *box: int, swizzled: bool = True) -> Descriptor:
-    """Describes boxes over the last two axes of t. Past its edges loads give zeros and stores vanish."""
-    return _descriptor(t, t.shape, t.stride(), (1,) * (t.ndim - 2) + box, swizzled)
+    """Describes boxes over the last axes of t. Past its edges loads give zeros and stores vanish."""
+    return _descriptor(t, t.shape, t.stride(), (1,) * (t.ndim - len(box)) + box, swizzled)
 
 
 def describe_ragged(t: Tensor, *box: int) -> Descriptor:

@@ -25,7 +25,7 @@ def describe(update: Update | None) -> tuple[Descriptor | None, Descriptor | Non
 
 
 @gluon.jit
-def _part(stages, stage, u, ROWS_TAKEN: gl.constexpr, STAGE_ROWS: gl.constexpr, part):
+def part_of(stages, stage, u, ROWS_TAKEN: gl.constexpr, STAGE_ROWS: gl.constexpr, part):
     """Views ROWS_TAKEN rows of a stage that holds STAGE_ROWS rows of 64 elements as a matrix like u's box."""
     STEP: gl.constexpr = u.block_type.shape[1]
     EACH: gl.constexpr = STAGE_ROWS * 64 // (ROWS_TAKEN * STEP)
@@ -41,9 +41,9 @@ def load(ring, stage, phase, u, b, job, left, right, STEPS: gl.constexpr, COPIER
         landed = ring.full.index(stage)
         mbarrier.wait(ring.free.index(stage), phase)
         mbarrier.expect(landed, 2 * STEP * (ROWS + 2 * HALF))
-        pipeline.load_box(u, (job.row, k), landed, _part(ring.a, stage, u, ROWS, ROWS, 0))
-        pipeline.load_box(b, (job.group, left, k), landed, _part(ring.b, stage, u, HALF, 2 * HALF, 0))
-        pipeline.load_box(b, (job.group, right, k), landed, _part(ring.b, stage, u, HALF, 2 * HALF, 1))
+        pipeline.load_box(u, (job.row, k), landed, part_of(ring.a, stage, u, ROWS, ROWS, 0))
+        pipeline.load_box(b, (job.group, left, k), landed, part_of(ring.b, stage, u, HALF, 2 * HALF, 0))
+        pipeline.load_box(b, (job.group, right, k), landed, part_of(ring.b, stage, u, HALF, 2 * HALF, 1))
         if COPIERS:
             async_copy.mbarrier_arrive(landed, increment_count=False)
         stage, phase = pipeline.advance(stage, phase)
@@ -63,10 +63,10 @@ def add(sums, ring, link, stage, phase, u, STEPS: gl.constexpr, GROUP: gl.conste
     LAYOUT: gl.constexpr = sums[0].type.layout
     for _ in gl.static_range(STEPS):
         multicast.wait_full(ring, link, stage, phase)
-        rows = _part(ring.a, stage, u, 64, ROWS, GROUP)
+        rows = part_of(ring.a, stage, u, 64, ROWS, GROUP)
         added = ()  # type: tuple
         for i in gl.static_range(len(sums)):
-            columns = _part(ring.b, stage, u, COLUMNS, 2 * HALF, i).permute((1, 0))
+            columns = part_of(ring.b, stage, u, COLUMNS, 2 * HALF, i).permute((1, 0))
             acc = gl.convert_layout(sums[i], _for_16_bits(LAYOUT), assert_trivial=True)
             pipeline.take_turn(GROUP)
             running = hopper.warpgroup_mma(rows, columns, acc, is_async=True)
