@@ -22,12 +22,16 @@ _MOST_CHARACTERS = 2**14
 
 @dataclass(frozen=True)
 class Cast:
-    """Says how one operand is cast. `seed` picks the signs of the Hadamard transform, if there is one."""
+    """Says how one operand is cast. `seed` picks the signs of the Hadamard transform, if there is one.
+
+    With `via`, `rounding` takes the values to that MX format, and the result is then rewritten in `format`.
+    """
 
     format: Format
     rounding: str = "nearest"
     hadamard: int | None = None
     seed: int = 0
+    via: Format | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", Format.load(self.format))
@@ -52,6 +56,11 @@ class Cast:
         """
         return self.stochastic and self.format.scale_rule == "floor"
 
+    def steps(self) -> tuple["Cast", "Cast"]:
+        """Splits a cast with `via` into the MX cast, and the cast that rewrites its values."""
+        assert self.via is not None
+        return replace(self, format=self.via, via=None), Cast(self.format)
+
 
 @dataclass(frozen=True)
 class Product:
@@ -69,6 +78,22 @@ class Product:
             )
         if left.hadamard != right.hadamard or (left.hadamard and left.seed != right.seed):
             raise ValueError("both operands need the same Hadamard transform, or it would not cancel")
+
+    def as_fp8(self, name: str) -> "Product":
+        """Rewrites the named GEMM's MX operands as E4M3, with a power of two for 128 values, or 128x128 of w.
+
+        Only values under 2^-14 of their new block's largest can change. Real activations span more than that
+        across channels, so wgrad's x gets no squares. E5M2 would lose its range, and is left as it is.
+        """
+        if any(cast.format.span != 32 or cast.format.element == "e5m2" for cast in (self.left, self.right)):
+            return self
+
+        def rewritten(cast: Cast, operand: str) -> Cast:
+            # MXFP8's nearest value is the same under any power of two that leaves it normal: one step does.
+            via = None if cast.format == FORMATS["mxfp8"] and not cast.stochastic else cast.format
+            return replace(cast, format=Format("e4m3", (128 if operand == "w" else 1, 128), "pow2"), via=via)
+
+        return Product(*map(rewritten, (self.left, self.right), OPERANDS[name]))
 
 
 @dataclass(frozen=True)
@@ -143,6 +168,13 @@ class Recipe:
         for name in OPERANDS.keys() & fields:
             fields[name] = Product(*(Cast(Format.from_spec(format), *rest) for format, *rest in fields[name]))
         return Recipe(**fields)
+
+
+@functools.cache
+def as_fp8(recipe: Recipe) -> Recipe:
+    """Returns the recipe with its MX GEMMs rewritten for fp8 tensor cores."""
+    gemms = {name: gemm.as_fp8(name) for name in OPERANDS if (gemm := getattr(recipe, name))}
+    return replace(recipe, **gemms)
 
 
 def _preset(name: str, x: Format, w: Format, dy: Format) -> Recipe:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from moe_gg.cli.shapes import Shape
 from moe_gg.formats import Format
 from moe_gg.kernels.gemm.operands import Route, route
-from moe_gg.recipe import OPERANDS, Product, Recipe
+from moe_gg.recipe import OPERANDS, Product, Recipe, as_fp8
 
 _LEAST_US = 2.0  # no kernel is faster
+# Stochastic rounding or a Hadamard transform: about 30 instructions an element, at an H100's 26e12 a second.
+_ARITHMETIC_US = 30 / 26e6
 _RESULTS = {"forward": "dy", "dgrad": "x", "wgrad": "dw"}  # what each GEMM's result is shaped like
 MOST_TOKENS = 2**17  # per expert, in the search for a break-even point
 
@@ -30,6 +32,10 @@ class Gpu(NamedTuple):
         """Returns whether the operands must be decoded to bf16 before they are multiplied."""
         how = route(gemm.left.format, gemm.right.format, capability=100)
         return not {Route.FP8: self.fp8, Route.BLOCK_SCALED: self.fp4}.get(how)
+
+    def runs(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with the formats that its casts write. Without block scales, MX becomes fp8."""
+        return as_fp8(recipe) if self.fp8 and not self.fp4 else recipe
 
     def kernel_us(self, nbytes: float, flops: float = 0, peak: float = 1) -> float:
         memory = nbytes / (self.byte_efficiency * self.bandwidth)
@@ -107,9 +113,10 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
         peak = {2: gpu.bf16, 1: gpu.fp8, 0.5: gpu.fp4}[max(map(_element_bytes, stored))]
         read = sum(size[name] * _stored_bytes(format) for name, format in zip(operands, stored, strict=True))
         gemms += gpu.kernel_us(read + 2 * written, 2 * rows * k * n, peak)
-        for name, format, storage in zip(operands, wanted, stored, strict=True):
-            if format is None:
-                continue
+        if gemm is None:
+            continue
+        for name, cast, storage in zip(operands, (gemm.left, gemm.right), stored, strict=True):
+            format = cast.format
             # A scale over a whole expert, or down a column of its tokens, needs a pass for the maximum.
             across_tokens = format.block == "row" and "w" not in operands
             passes = 2 if across_tokens or format.spans_group else 1
@@ -117,6 +124,8 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
             in_registers.discard(name)
             nbytes = size[name] * (2 * reads / repeats.get(name, 1) + _element_bytes(storage))
             us = max(gpu.kernel_us(nbytes), reads * _LEAST_US)
+            if cast.stochastic or cast.hadamard:
+                us = max(us, size[name] * _ARITHMETIC_US)
             casts += us / setup.accumulate if name == "w" else us
     return Times(gemms, casts)
 
@@ -129,6 +138,7 @@ def remote_ranks(experts: int, top_k: int, ranks: int) -> float:
 
 def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: float | None = None) -> Times:
     """Predicts forward plus backward on one GPU. `per_expert` rescales to that many tokens an expert."""
+    recipe = setup.gpu.runs(recipe)
     if isinstance(shape, Dense):
         return _linear(setup, recipe, per_expert or shape.tokens, shape.dim, shape.out_dim, 1)
     groups = shape.experts // setup.ranks

@@ -69,9 +69,12 @@ def _setups(args: argparse.Namespace) -> list[Setup]:
 
 
 def _label(recipe: Recipe, setup: Setup) -> str:
-    gemms = (getattr(recipe, name) for name in OPERANDS)
-    emulated = any(gemm and setup.gpu.emulates(gemm) for gemm in gemms)
-    return recipe.name + (" (emulated)" if emulated else "") + (f", {setup.ranks} GPUs" * (setup.ranks > 1))
+    written = setup.gpu.runs(recipe)
+    emulated = any(
+        gemm and setup.gpu.emulates(gemm) for gemm in (getattr(written, name) for name in OPERANDS)
+    )
+    note = " (emulated)" if emulated else " (as fp8)" if written != recipe else ""
+    return recipe.name + note + (f", {setup.ranks} GPUs" * (setup.ranks > 1))
 
 
 def _print_table(headings: list[str], rows: list[list[str]]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_gg.kernels.gemm.operands import Kind, Problem, Route
-from moe_gg.kernels.gemm.select import decodes, select
+from moe_gg.kernels.gemm.select import decodes, rewrites_mx, select
 from moe_gg.recipe import OPERANDS, Cast, Product, Recipe
 from moe_gg.runtime import triton_private
 from moe_gg.runtime.target import Target, checked_backend, resolve_backend, target_of, triton_obstacle
@@ -16,7 +16,7 @@ from moe_gg.runtime.target import Target, checked_backend, resolve_backend, targ
 class GemmPath:
     """One GEMM: its operands' formats and what multiplies them.
 
-    An emulated GEMM has the recipe's rounding error, but not the speed of its formats' tensor cores.
+    An emulated GEMM has the recipe's rounding error, but runs on the tensor cores of another format.
     """
 
     operands: str
@@ -90,9 +90,9 @@ def _batch_dependence(forward: Product | None, target: Target) -> str | None:
 def gemm_path(name: str, gemm: Product | None, target: Target, backend: str = "triton") -> GemmPath:
     """Describes the kernels that `select` chooses for aligned operands."""
     names, kinds = OPERANDS[name], [Kind(torch.bfloat16)] * 2
-    if gemm is not None and not decodes(gemm, target):
-        casts = gemm.left, gemm.right
-        kinds = [Kind(cast.format.dtype, cast.format, transformed=bool(cast.hadamard)) for cast in casts]
+    written = gemm.as_fp8(name) if gemm and rewrites_mx(target) else gemm
+    if written is not None and not decodes(written, target):
+        kinds = [Kind(cast.format.dtype, cast.format) for cast in (written.left, written.right)]
     problem = Problem(name == "wgrad", kinds[0], kinds[1], torch.bfloat16)
     choice = select(problem, target)
     kernels = choice.name if target.capability or not target.kernels else "Triton's interpreter"
@@ -105,10 +105,13 @@ def gemm_path(name: str, gemm: Product | None, target: Target, backend: str = "t
     operands = f"{names[0]} {_cast(gemm.left)}, {names[1]} {_cast(gemm.right)}"
     if gemm.left.hadamard:
         operands += f", Hadamard {gemm.left.hadamard}"
+    if written and written != gemm:
+        left, right = (_cast(Cast(cast.format)) for cast in (written.left, written.right))
+        kernels += f", rewritten as {left} and {right} with power-of-two scales"
     how = choice.route or Route.DECODED
     if how is Route.FP8 and triton_private.widens_fp8(target.capability):
         return GemmPath(operands, f"{kernels}, widened to fp16 by Triton {triton_private.VERSION}", True)
-    return GemmPath(operands, f"{kernels}, {how.value}", not how.native)
+    return GemmPath(operands, f"{kernels}, {how.value}", not how.native or written != gemm)
 
 
 def _cast(cast: Cast) -> str:

@@ -39,9 +39,20 @@ def test_a_memory_bound_gemm_reads_its_scales():
     assert got == pytest.approx(nbytes / (0.92 * 7.67232e6))
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
-def test_emulated_formats_never_pay(name):
-    setup, recipe, shape = Setup(H100), Recipe.load(name), SHAPES["dsv3"]
+def test_mx_runs_at_the_fp8_rate_on_hopper():
+    setup, shape = Setup(H100), SHAPES["dsv3"]
+    bf16, fp8, mxfp8, mxfp4 = (predict(setup, r, shape) for r in (BF16, FP8, MXFP8, Recipe.load("mxfp4")))
+    assert mxfp8 == fp8 and mxfp4.gemms == pytest.approx((bf16.gemms + 2 * fp8.gemms) / 3)
+
+
+def test_the_arithmetic_of_mxfp4s_casts_outweighs_its_gain_on_narrow_experts():
+    qwen3, dsv3 = (speed_up(Setup(H100), Recipe.load("mxfp4"), SHAPES[name]) for name in ("qwen3", "dsv3"))
+    assert qwen3 < 1 < dsv3
+
+
+@pytest.mark.parametrize(("name", "fp8"), [("mxfp8", 0), ("mxfp4", 0), ("nvfp4", H100.fp8)])
+def test_emulated_formats_never_pay(name, fp8):
+    setup, recipe, shape = Setup(H100._replace(fp8=fp8)), Recipe.load(name), SHAPES["dsv3"]
     assert predict(setup, recipe, shape).gemms == predict(setup, BF16, shape).gemms
     assert break_even(lambda count: speed_up(setup, recipe, shape, count)) is None
     assert speed_up(Setup(B200), recipe, shape) > 1
@@ -84,9 +95,9 @@ def test_command_prints_the_table_and_plots(capsys, tmp_path):
 
 
 def test_command_labels_emulation(capsys):
-    assert main(["roofline", "--recipe", "fp8", "nvfp4", "--ranks", "8"]) == 0
+    assert main(["roofline", "--recipe", "fp8", "mxfp4", "nvfp4", "--ranks", "8"]) == 0
     out = capsys.readouterr().out
-    assert "nvfp4 (emulated), 8 GPUs" in out and "\nfp8, 8 GPUs" in out
+    assert "nvfp4 (emulated), 8 GPUs" in out and "mxfp4 (as fp8), 8" in out and "\nfp8, 8 GPUs" in out
 
 
 @pytest.mark.parametrize(

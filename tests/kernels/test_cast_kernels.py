@@ -13,7 +13,7 @@ from moe_gg.kernels.cast import launcher as casts
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
-from moe_gg.recipe import PRESETS, Cast
+from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import FALLBACKS, target_of
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
@@ -26,6 +26,9 @@ ROW_CASTS = {name: Cast(format) for name, format in FORMATS.items() if format.bl
     "nvfp4_training": PRESETS["nvfp4"].wgrad.left,
 }
 CASTS = ROW_CASTS | {name: Cast(format) for name, format in FORMATS.items() if format.block_rows > 1}
+
+
+MX = {name: CASTS[name] for name in ("mxfp8", "mxfp8_floor", "mxfp4", "mxfp4_training")}
 
 
 def varied(*shape, device, dtype=torch.bfloat16):
@@ -150,6 +153,32 @@ def test_decoded_weights_are_the_packed_ones_decoded(name, device):
     assert torch.equal(stored_values(packed), decoded.data.float())
 
 
+@pytest.mark.slow_except("mxfp4_training")
+@pytest.mark.parametrize("name", MX)
+def test_mx_rewritten_as_fp8(name, device):
+    gemm = Product(MX[name], MX[name]).as_fp8("dgrad")
+    plan = plan_routes_torch(torch.randint(-1, 2, (70, 2), device=device), 2)
+    check_rows(varied(70, 144, device=device), plan, gemm.left, gemm.left, gather=True)
+    check_weight(varied(1, 100, 139, device=device).mT, gemm.right)
+
+
+@pytest.mark.parametrize("name", MX)
+def test_rewriting_moves_only_values_far_below_their_blocks_largest(name):
+    """Each becomes a nearest value of E4M3's grid, whose subnormals are 2^-9 of the scale apart."""
+    w = varied(1, 128, 256, device="cpu") * 2.0 ** torch.arange(0, -16, -2).repeat_interleave(32)
+    seed, gemm = torch.tensor([7]), Product(MX[name], MX[name]).as_fp8("dgrad")
+    exact = stored_values(mx := fallback.cast_weight_torch(w, MX[name], seed=seed))
+    factor = 1 if mx.global_scale is None else mx.global_scale
+    for cast in gemm.left, gemm.right:
+        q = fallback.cast_weight_torch(w, cast, seed=seed)
+        assert (q.data.dtype, q.global_scale) == (torch.float8_e4m3fn, None)
+        scale = (q.scale / factor).repeat_interleave(cast.format.block_rows, 1).repeat_interleave(128, 2)
+        assert (scale.frexp().mantissa == 0.5).all()
+        error, representable = (q.data.float() - exact / scale).abs(), exact / scale % 2**-9 == 0
+        assert not error[representable].any() and error.max() <= 2**-10
+        assert relative_error(q.dequantize(), mx.dequantize()) < 1e-4
+
+
 @pytest.mark.slow_except("nvfp4")
 @pytest.mark.parametrize("name", ["fp8", "e5m2_tensor", "mxfp8", "mxfp8_floor", "mxfp4", "nvfp4"])
 def test_every_finite_bf16_value(name, device):
@@ -206,18 +235,20 @@ def test_stochastic_rounding_without_a_seed_is_an_error(device):
     [
         (Activation(), 256, "fp8", True, False, True),
         (Activation("gelu"), 128, "fp8", False, False, False),
+        (Activation(), 128, "mxfp8_as_fp8", True, False, False),
         (Activation("relu2", gated=False), 139, "fp8", False, False, True),
         (Activation(limit=1.0, alpha=1.702, offset=1.0), 128, "mxfp8", True, True, False),
     ],
 )
 def test_casts_fused_with_the_activation(activation, width, name, weighted, decoded, square, device):
-    cast, plan = CASTS[name], plan_routes_torch(torch.randint(-1, 2, (220, 2), device=device), 3)
+    gemm = PRESETS["mxfp8"].wgrad.as_fp8("wgrad") if name == "mxfp8_as_fp8" else PRESETS[name].wgrad
+    cast, plan = gemm.left, plan_routes_torch(torch.randint(-1, 2, (220, 2), device=device), 3)
     end, p = plan.groups[-1, 1], torch.rand(220, 2, device=device) if weighted else None
     h = torch.randn(440, width * (1 + activation.gated), device=device, dtype=torch.bfloat16)
     da = varied(440, width, device=device)
     h[end:], da[end:] = torch.nan, torch.nan
     forward = Epilogue(h.dtype, None, activation, casts=Casts(cast, decoded=decoded))
-    a_cast = PRESETS["fp8"].wgrad.right if square else cast
+    a_cast = gemm.right if square else cast
     backward = Epilogue(h.dtype, None, activation, not weighted, Casts(a_cast, cast, cast), h, p)
 
     def cast_both(x, decoded=False):

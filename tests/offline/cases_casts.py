@@ -6,7 +6,7 @@ from moe_gg.kernels.cast.launcher import cast_rows, cast_weight, zero_undefined
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.plan import plan_routes_torch
-from moe_gg.recipe import PRESETS
+from moe_gg.recipe import PRESETS, as_fp8
 
 X, W = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(2, 256, 256, dtype=torch.bfloat16)
 PLAN = plan_routes_torch(torch.zeros(256, 2, dtype=torch.int64), 2)
@@ -56,3 +56,9 @@ def case_fp4(capability):
     """Decoded where the GPU emulates the recipe, and packed where it has the tensor cores."""
     gradients("mxfp4" if capability == 80 else "nvfp4", decoded=capability < 100)
     yield "mma"
+
+
+def case_mxfp4_as_fp8(capability):
+    if capability in (89, 90):
+        cast_weight(W.mT, as_fp8(PRESETS["mxfp4"]).dgrad.right, seed=SEED)
+        yield "cvt.rn.satfinite.e4m3x2.f32"

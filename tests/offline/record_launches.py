@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 import types
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -44,6 +45,8 @@ class Compiled:
 
 
 def _cast(spec):
+    if spec.then:
+        return f"{_cast(replace(spec, then=None))}>{_cast(spec.then)}"
     extras = [name for name in ("stochastic", "decoded", "hadamard") if getattr(spec, name)]
     return "+".join([f"{spec.bits}bit:{spec.rule}:{spec.block_rows}x{spec.span or spec.peaks}", *extras])
 

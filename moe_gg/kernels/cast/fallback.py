@@ -213,6 +213,13 @@ def _encode(
     vectors: Tensor, cast: Cast, peaks: Tensor, noise: Tensor | None, decoded: bool, span: int = 0
 ) -> tuple[Tensor, Tensor | None]:
     """Returns data and fp32 scales. `peaks` holds, for each block, the maximum of its whole row or group."""
+    if cast.via:
+        first, second = cast.steps()
+        values = (
+            _encode(vectors, first, peaks, noise, True)[0].float() + 0.0
+        )  # the kernel drops a zero's sign
+        data, scale = _encode(values, second, peaks, None, False)
+        return data, scale * (4 / 3) if first.headroom and scale is not None else scale
     format, element = cast.format, ELEMENTS[cast.format.element]
     count, length = vectors.shape[-2:]
     height, span = format.block_rows, span or format.span or max(length, 1)

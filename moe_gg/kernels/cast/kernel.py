@@ -33,6 +33,7 @@ class Spec:
     signs: int
     decoded: bool
     conversion: str  # PTX that rounds four values to fp8, or "" to round by arithmetic
+    then: "Spec | None" = None  # the cast that rewrites this one's decoded values
 
 
 class Destination(NamedTuple):
@@ -51,16 +52,17 @@ class Destination(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """A program's tile, and the patch of it that each thread holds."""
+    """A program's tile, and the patches of it that each thread holds."""
 
     rows: int
     columns: int
     thread_rows: int
     thread_columns: int
+    patches: int = 1
 
     @property
     def warps(self) -> int:
-        return self.rows * self.columns // (32 * self.thread_rows * self.thread_columns)
+        return self.rows * self.columns // (32 * self.thread_rows * self.thread_columns * self.patches)
 
 
 @triton.jit
@@ -126,15 +128,13 @@ def _transform(x, SPEC: tl.constexpr):
     """The rows of `x` in fp32, after the Hadamard transform if there is one."""
     N: tl.constexpr = SPEC.hadamard
     if N:
-        i = tl.arange(0, N)
-        bits = i[:, None] & i[None, :]
-        bits ^= bits >> 4
-        bits ^= bits >> 2
-        flips = bits ^ (bits >> 1) ^ rounding.mix(i + SPEC.signs).to(tl.int32)[:, None]
-        matrix = narrow(tl.where((flips & 1) == 1, -1.0, 1.0), tl.bfloat16)
         parts = tl.reshape(narrow(rounding.widen(x), tl.bfloat16), x.numel // N, N)
-        mixed = dot(parts, matrix, tl.zeros(parts.shape, tl.float32)) * N**-0.5
-        x = tl.reshape(rounding.rounded(mixed, tl.bfloat16), x.shape)
+        # The tensor cores deal pairs of columns to four threads in turn. In this order each gets neighbours.
+        j = tl.arange(0, N)
+        matrix = rounding.hadamard(j, j // 2 % 4 * (N // 4) + j // 8 * 2 + j % 2, SPEC.signs)
+        mixed = dot(parts, matrix, tl.zeros(parts.shape, tl.float32)) * (0.5**0.5 if N == 32 else 1.0)
+        mixed = tl.reshape(rounding.rounded(mixed, tl.bfloat16), x.numel // N, N // 8, 4, 2)
+        x = tl.reshape(tl.permute(mixed, 0, 2, 1, 3), x.shape)
     return rounding.widen(x)
 
 
@@ -182,8 +182,11 @@ def _measure(x, out, group, first_row, end_row, SPEC: tl.constexpr, RUN: tl.cons
 
 
 @triton.jit
-def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constexpr, RUN: tl.constexpr):
-    """Cast the rows of `x`, which start at position `first`."""
+def _encode(
+    x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constexpr, RUN: tl.constexpr,
+    FACTOR: tl.constexpr = 1.0,
+):  # fmt: skip
+    """Casts the rows of `x`, which start at position `first`. FACTOR multiplies fp32 scales."""
     BLOCK_ROWS: tl.constexpr = SPEC.block_rows
     SPAN: tl.constexpr = SPEC.span if SPEC.span else x.shape[1]
     blocks = _to_blocks(x, BLOCK_ROWS, SPAN)
@@ -211,7 +214,7 @@ def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constex
         encode, decode, scale = rounding.mx_scales(peak, SPEC.mx_bias)
     else:
         encode, decode = rounding.fp32_scales(peak, SPEC.largest, SPEC.rule == "pow2")
-        scale = decode
+        scale = decode * FACTOR
     if SPEC.headroom:
         encode *= 0.75
 
@@ -224,9 +227,10 @@ def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constex
         noise = _to_blocks(noise, BLOCK_ROWS, SPAN)
     values = blocks * encode[:, :, None]
     if SPEC.conversion == "":
-        snapped = rounding.snap(values, noise, SPEC.largest, SPEC.smallest_normal, SPEC.mantissa_bits)
+        LIMIT: tl.constexpr = None if SPEC.headroom else SPEC.largest
+        snapped = rounding.snap(values, noise, LIMIT, SPEC.smallest_normal, SPEC.mantissa_bits)
         if SPEC.decoded:
-            values = narrow(snapped * decode[:, :, None], tl.bfloat16)
+            values = snapped * decode[:, :, None]
         else:
             sign = rounding.sign_of(values, SPEC.bits)
             values = sign | rounding.code_of(snapped, SPEC.smallest_normal, SPEC.mantissa_bits, SPEC.bits)
@@ -234,7 +238,13 @@ def _encode(x, out, seed_ptr, group, first_row, end_row, first, SPEC: tl.constex
         at = group * out.scale_strides[0] + down.to(tl.int64)[:, None] * out.scale_strides[1]
         at += across.to(tl.int64)[None, :] * out.scale_strides[2]
         tl.store(out.scale + at, scale, real & (across * SPAN < out.length)[None, :])
-    _store(_from_blocks(values, BLOCK_ROWS, SPAN), out, group, row, end_row, first, SPEC)
+    values = _from_blocks(values, BLOCK_ROWS, SPAN)
+    THEN: tl.constexpr = SPEC.then
+    if THEN is not None:
+        RESTORE: tl.constexpr = 4 / 3 if SPEC.headroom else 1.0  # the fp8 GEMMs take no global scale
+        _encode(values, out, None, group, first_row, end_row, first, THEN, RUN, RESTORE)
+    else:
+        _store(narrow(values, tl.bfloat16) if SPEC.decoded else values, out, group, row, end_row, first, SPEC)
 
 
 @triton.jit
@@ -271,7 +281,7 @@ def cast_columns(
     x, out, seed_ptr, group, first_row, end_row, first,
     SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
 ):  # fmt: skip
-    RUN: tl.constexpr = TILE.thread_columns
+    RUN: tl.constexpr = 1 if SPEC is None or SPEC.hadamard else TILE.thread_columns
     cast_rows(tl.trans(x), out, seed_ptr, group, first_row, end_row, first, SPEC, MEASURE, RUN)
 
 

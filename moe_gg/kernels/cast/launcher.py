@@ -5,6 +5,7 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,7 +50,11 @@ def cast_rows(
     shape = (x if tokens is None else tokens).shape[0], x.shape[1]
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
-    _run(x, plan, tokens, seed, by_rows, by_columns)
+    if rows and rows.via and rows.hadamard:  # limited by arithmetic, and both at once take 230 registers
+        _run(x, plan, tokens, seed, by_rows, Output())
+        _run(x, plan, tokens, seed, Output(), by_columns)
+    else:
+        _run(x, plan, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
 
 
@@ -103,6 +108,9 @@ def zero_undefined(q: Quantized, plan: Plan) -> None:
 
 @functools.cache
 def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
+    if cast.via:
+        first, second = cast.steps()
+        return replace(_spec(first, stream, True, capability), then=_spec(second, stream, False, capability))
     format, element = cast.format, ELEMENTS[cast.format.element]
     converts = capability >= 89 and format.packing == 1 and not (cast.stochastic or decoded)
     return Spec(
@@ -182,6 +190,9 @@ def _allocate(
 
 def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
     """Returns the fastest tile on an H100, of those from 16x256 to 128x128 that hold whole blocks."""
+    if any(spec and spec.then and spec.hadamard for spec in (rows, columns)):
+        return Tile(128, 128, 1, 8, 8)  # the transform rearranges the tile, so a larger patch would not help
+    rows, columns = (spec and (spec.then or spec) for spec in (rows, columns))
     if any(spec and spec.block_rows == 128 for spec in (rows, columns)):
         return Tile(128, 128, 8, 8)
     if columns and columns.span == 128:

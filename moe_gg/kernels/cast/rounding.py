@@ -111,9 +111,10 @@ def nvfp4_scales(peak, outer):
 def snap(x, noise, LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, MANTISSA_BITS: tl.constexpr):
     """Rounds to the nearest value of an element's grid, ties to even. Zero has no sign.
 
-    `noise`, from `uniform_noise`, first moves x by less than half a step.
+    `noise`, from `uniform_noise`, first moves x by less than half a step. LARGEST is None if x cannot clip.
     """
-    x = tl.clamp(x, -LARGEST, LARGEST)
+    if LARGEST is not None:
+        x = tl.clamp(x, -LARGEST, LARGEST)
     binade = tl.maximum(float_of(bits_of(x) & 0x7F800000), SMALLEST_NORMAL)
     if noise is not None:
         UNIT: tl.constexpr = 2.0 ** (-16 - MANTISSA_BITS)
@@ -135,12 +136,12 @@ def sign_of(x, BITS: tl.constexpr):
 
 
 @triton.jit
-def fp8_blocks(x, axis: tl.constexpr):
+def fp8_blocks(x, axis: tl.constexpr, POW2: tl.constexpr = False):
     """Casts an fp32 tile, whose `axis` is one block, to the `fp8` format: (E4M3 values, decode scales).
 
     For epilogues. On sm_89 Triton converts through fp16, so there a rare value differs from the fallback's.
     """
-    encode, decode = fp32_scales(amax(x, axis), 448.0, False)
+    encode, decode = fp32_scales(amax(x, axis), 448.0, POW2)
     x *= tl.expand_dims(encode, axis)
     if INTERPRETED:  # the interpreter's conversion loses carries
         codes = code_of(snap(x, None, 448.0, 2.0**-6, 3), 2.0**-6, 3, 8) | sign_of(x, 8)
@@ -155,6 +156,23 @@ def mix(h):
     h = (h ^ (h >> 16)) * 0x21F0AAAD
     h = (h ^ (h >> 15)) * 0x735A2D97
     return h ^ (h >> 15)
+
+
+@triton.jit
+def hadamard(rows, columns, SIGNS: tl.constexpr):
+    """Returns `formats.hadamard_matrix` in bf16, at these indices, divided by 8 for size 64 and else by 4.
+
+    An entry's sign is the parity of `row & column`. With their bits set three apart, in opposite orders,
+    one multiplication adds up the common bits at bit 15, which is the sign of a bf16.
+    """
+    left, right = tl.zeros_like(rows), tl.zeros_like(columns)
+    for bit in tl.static_range(6):
+        left |= (rows >> bit & 1) << 3 * bit
+        right |= (columns >> bit & 1) << 15 - 3 * bit
+    # Built transposed, so that a thread has one row's sign to hash.
+    signs = left[None, :] * right[:, None] + (mix(rows + SIGNS) << 15).to(tl.int32)[None, :]
+    size: tl.constexpr = 0x3E00 if rows.shape[0] == 64 else 0x3E80
+    return (signs & 0x8000 | size).to(tl.int16).to(tl.bfloat16, bitcast=True).T
 
 
 @triton.jit

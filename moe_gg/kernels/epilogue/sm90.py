@@ -44,15 +44,15 @@ def _fetch(tile, x_ptr, stride, row, end, column, step):
 
 
 @gluon.jit
-def _cast_rows(x, out, rows, end, column):
-    codes, scale = fp8_blocks(x, 1)
+def _cast_rows(x, out, rows, end, column, POW2: gl.constexpr):
+    codes, scale = fp8_blocks(x, 1, POW2)
     at = rows.to(gl.int64)[:, None] * out.data_strides[1] + _columns(column, _BY_ROW)[None, :]
     gl.store(out.data + at, codes.to(gl.uint8, bitcast=True), (rows < end)[:, None])
     gl.store(out.scale + (column // _SIDE).to(gl.int64) * out.scale_strides[2] + rows, scale, rows < end)
 
 
 @gluon.jit
-def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
+def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr, POW2: gl.constexpr):
     even = gl.join(tile.index(0).load(_BY_COLUMN_STEP), tile.index(2).load(_BY_COLUMN_STEP))
     odd = gl.join(tile.index(1).load(_BY_COLUMN_STEP), tile.index(3).load(_BY_COLUMN_STEP))
     x = gl.join(even, odd).permute(0, 2, 3, 1).reshape(_SIDE, _SIDE)
@@ -60,10 +60,10 @@ def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
     rows = position + gl.arange(0, _SIDE, gl.SliceLayout(1, _BY_COLUMN))
     columns = _columns(column, _BY_COLUMN)
     if SQUARE:
-        encode, scale = fp32_scales(amax(amax(x, 0), 0), 448.0, False)
+        encode, scale = fp32_scales(amax(amax(x, 0), 0), 448.0, POW2)
         codes, blocks = (x * encode).to(gl.float8e4nv), column // _SIDE
     else:
-        codes, scale = fp8_blocks(x, 0)
+        codes, scale = fp8_blocks(x, 0, POW2)
         blocks = columns
     at = columns.to(gl.int64)[None, :] * out.data_strides[1] + rows[:, None]
     gl.store(out.data + at, codes.to(gl.uint8, bitcast=True))
@@ -72,8 +72,9 @@ def _cast_columns(tile, out, position, column, SQUARE: gl.constexpr):
 
 @gluon.jit
 def activate_backward_cast(
-    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: gl.constexpr, SQUARE: gl.constexpr
-):
+    da_ptr, tiles_ptr, io, dh_rows, dh_columns, a_columns, ACT: gl.constexpr, SQUARE: gl.constexpr,
+    POW2: gl.constexpr,
+):  # fmt: skip
     """Takes a gated activation, cast in SQUARE blocks or by column. Results overwrite the shared inputs."""
     width, across = io.width, io.width // _SIDE
     position, block = gl.program_id(0) // across * _SIDE, gl.program_id(0) % across
@@ -108,9 +109,9 @@ def activate_backward_cast(
             a_tile.index(step).store((p * a).to(dtype))
             gate_tile.index(step).store(d_gate.to(dtype))
             up_tile.index(step).store(d_up.to(dtype))
-            _cast_rows(rounded(d_gate, dtype), dh_rows, rows, end, column)
-            _cast_rows(rounded(d_up, dtype), dh_rows, rows, end, width + column)
+            _cast_rows(rounded(d_gate, dtype), dh_rows, rows, end, column, POW2)
+            _cast_rows(rounded(d_up, dtype), dh_rows, rows, end, width + column, POW2)
 
-        _cast_columns(a_tile, a_columns, position, column, SQUARE)
-        _cast_columns(gate_tile, dh_columns, position, column, False)
-        _cast_columns(up_tile, dh_columns, position, width + column, False)
+        _cast_columns(a_tile, a_columns, position, column, SQUARE, POW2)
+        _cast_columns(gate_tile, dh_columns, position, column, False, POW2)
+        _cast_columns(up_tile, dh_columns, position, width + column, False, POW2)

@@ -14,7 +14,7 @@ import torch
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.gemm import fallback, portable, portable_quantized
 from moe_gg.kernels.gemm.operands import Kind, Operand, Problem, Route, describe, route
-from moe_gg.recipe import PRESETS, Cast, Product
+from moe_gg.recipe import Cast, Product, Recipe, as_fp8
 from moe_gg.runtime.target import Target
 
 # A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
@@ -56,7 +56,7 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
         fits = min(left.block_rows, right.block_rows) == 1
     else:
         fits = left.block_rows == 1 and (right.block_rows == right.span or not right.span)
-    if not fits or left.span != right.span or problem.left.transformed:
+    if not fits or left.span != right.span:
         return None
     from moe_gg.kernels.gemm.sm90 import fp8
 
@@ -127,6 +127,18 @@ def select(problem: Problem, target: Target) -> Choice:
     return next(filter(None, (kernel(problem, target) for kernel in _KERNELS)), _portable(problem, target))
 
 
+def rewrites_mx(target: Target) -> bool:
+    """Whether MX casts are written as fp8: where there are tensor cores for fp8, but none for MX."""
+    fp8, mx = FORMATS["fp8"], FORMATS["mxfp8"]
+    capability = target.capability
+    return target.kernels and route(fp8, fp8, capability).native and not route(mx, mx, capability).native
+
+
+def recipe_on(recipe: Recipe, target: Target) -> Recipe:
+    """Returns the recipe with the formats that its casts write on this target."""
+    return as_fp8(recipe) if rewrites_mx(target) else recipe
+
+
 def decodes(gemm: Product, target: Target) -> bool:
     """Whether the casts write bf16, which holds MX and NVFP4 values exactly, for the bf16 kernels."""
     left, right = gemm.left.format, gemm.right.format
@@ -161,8 +173,8 @@ def casts_tokens(
     """Whether to cast each token once and let the GEMM gather them, and not each of its K rows."""
     (T, D), format = x.values.shape, gemm.left.format
     # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
-    mx = format.scale_dtype == torch.float8_e8m0fnu and format.block_rows == 1 and gemm.left == Cast(format)
-    fits = not decodes(gemm, target) if mx else target.gluon and gemm == PRESETS["fp8"].forward
+    fp8 = format.span == 128 and format.dtype == gemm.right.format.dtype
+    fits = (fp8 or format.span == 32) and gemm.left == Cast(format) and not decodes(gemm, target)
     if not fits or h_width >= GATHER_CASTS_BELOW:
         return False
     cast = Kind(format.dtype, format, aligned=D % 16 == 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.kernels.cast.launcher import allocate_grouped
-from moe_gg.kernels.gemm.select import decodes
+from moe_gg.kernels.gemm.select import decodes, recipe_on
 from moe_gg.kernels.gemm.thin import padded_rank
 from moe_gg.kernels.plan import new_buffer, restore_plan
 from moe_gg.layers.experts import passes
@@ -29,13 +29,14 @@ def _up_layout(
     def u(lora: LoRA | None) -> Tensor | None:
         return lora and rows(padded_rank(lora.a.shape[1]))
 
-    (E, width, _), activation, casts = up.weight.shape, settings.activation, settings.recipe.forward
+    (E, width, _), activation, target = up.weight.shape, settings.activation, target_of(x.device)
+    casts = recipe_on(settings.recipe, target).forward
     buffer = new_buffer(routes, E, R, None if p is None else p.numel())
     if activation is None:
         h, a = None, passes.activated(x.new_empty(x.shape[0], width, dtype=settings.out_dtype), None)
     else:
         h, values, plan = rows(width), rows(width // (1 + activation.gated)), restore_plan([buffer], E, R, p)
-        decoded = casts is not None and decodes(casts, target_of(x.device))
+        decoded = casts is not None and decodes(casts, target)
         cast = allocate_grouped(x, (R, values.shape[1]), plan, casts.left if casts else None, -1, decoded)
         a = passes.activated(cast.result or values, u(down_lora))
     kept = (h, u(up.lora), u(down_lora)) if settings.training else (None, None, None)

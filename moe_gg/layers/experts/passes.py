@@ -102,7 +102,8 @@ def experts_up(
     E, h_width, _ = up.weight.shape
     label("plan")
     plan = make_plan(routes, E, num_rows, target_of(x_TD.device, settings.backend))
-    run, casts = start(settings, plan, num_rows, h_width, seeds), settings.recipe.forward
+    run = start(settings, plan, num_rows, h_width, seeds)
+    casts = run.recipe.forward
     label("up")
     w, x = weight_for(up, casts, run), by_expert(x_TD, casts, run)
     u_up, _ = lora.shrink(x, up.lora, None, run)
@@ -149,7 +150,8 @@ def experts_backward(
     Large intermediates are dropped as soon as they have served, which sets the peak memory.
     """
     (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
-    run, dgrad = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds), settings.recipe.dgrad
+    run = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds)
+    dgrad = run.recipe.dgrad
     dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
 
     label("down dgrad")

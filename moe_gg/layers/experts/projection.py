@@ -62,6 +62,7 @@ def weight_for(projection: Projection, casts: Product | None, run: Run) -> Opera
             return Operand(decode(w, run.dtype, run.plan, run.target) if first else w)
         # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
         fits = w.axis == -1 or (w.format.block_rows > 1 and w.format.packing == 1 and not w.hadamard)
+        fits = fits and not casts.right.via  # a stored weight has not been through that rounding
         if fits and w.format == casts.right.format and w.hadamard == casts.right.hadamard:
             first = w.axis != -1 and transposes_first(w, casts, run.num_rows, run.dtype, run.target)
             return Operand(run.target.pick(transpose_blocks, along_last_axis)(w) if first else w)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.activation import Activation
+from moe_gg.kernels.gemm.select import recipe_on
 from moe_gg.kernels.plan import Plan
 from moe_gg.recipe import Cast, Recipe
 from moe_gg.runtime.crossing import crosses
@@ -28,7 +29,7 @@ class Settings(NamedTuple):
 class Run(NamedTuple):
     plan: Plan
     target: Target
-    recipe: Recipe
+    recipe: Recipe  # as the target runs it
     dtype: torch.dtype  # of activations, and of GEMMs that the recipe does not cast
     num_rows: int  # that the plan has room for
     h_width: int  # the up projection's output width
@@ -40,4 +41,4 @@ class Run(NamedTuple):
 
 def start(settings: Settings, plan: Plan, num_rows: int, h_width: int, seeds: Tensor | None) -> Run:
     target, each = target_of(plan.groups.device, settings.backend), [] if seeds is None else [*seeds.split(1)]
-    return Run(plan, target, settings.recipe, settings.dtype, num_rows, h_width, each)
+    return Run(plan, target, recipe_on(settings.recipe, target), settings.dtype, num_rows, h_width, each)

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from moe_gg.formats import is_transposed
 from moe_gg.kernels.cast.fallback import cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_weight, cast_weight_both
-from moe_gg.kernels.gemm.select import decodes
+from moe_gg.kernels.gemm.select import decodes, recipe_on
 from moe_gg.layers.checks import Weight
 from moe_gg.layers.experts.passes import Leaves
 from moe_gg.layers.experts.projection import Projection, Wanted
@@ -66,10 +66,15 @@ class CachedWeight:
 def _casts(w: Tensor, dgrad: bool, settings: Settings) -> dict[bool, Weight | None]:
     """Cast w for forward or for dgrad, and for both if one read can serve them.
 
-    A stochastic cast is never held: its noise must be new each time.
+    A stochastic cast is never held: its noise must be new each time. Nor is a cast with `via`, which
+    `weight_for` could not tell from a stored weight that has yet to be rounded.
     """
-    target, gemms = target_of(w.device, settings.backend), (settings.recipe.forward, settings.recipe.dgrad)
-    first, second = (each if each and not each.right.stochastic else None for each in gemms)
+    target = target_of(w.device, settings.backend)
+    recipe = recipe_on(settings.recipe, target)
+    gemms = recipe.forward, recipe.dgrad
+    first, second = (
+        each if each and not (each.right.stochastic or each.right.via) else None for each in gemms
+    )
     if first and second and target.kernels and settings.training and not dgrad:
         if (decoded := decodes(first, target)) == decodes(second, target):
             for_forward, for_dgrad = cast_weight_both(w, (first.right, second.right), decoded)
