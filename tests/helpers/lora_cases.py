@@ -1,10 +1,12 @@
 """The experts' inputs with LoRA factors among them, so that `cases.run` gives their gradients by name."""
 
+from dataclasses import replace
+
 import torch
 from cases import assert_as_accurate, run, uneven
 
 import moe_gg
-from moe_gg import LoRA, reference
+from moe_gg import Format, LoRA, Quantized, reference
 
 SCALES = {"up": 0.75, "down": -1.5, "": 2}
 
@@ -12,6 +14,20 @@ SCALES = {"up": 0.75, "down": -1.5, "": 2}
 def as_peft_holds_it(b):
     """The same values, with the experts as the closest axis."""
     return b.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+
+
+def packed(w, kind):
+    """Weights as a checkpoint might hold them. Those in int4 are random."""
+    G, N, K = w.shape
+    if kind.startswith("int4"):
+        format = Format("int4", int(kind.split("_")[1]), kind.split("_")[2])
+        scale = (0.5 + torch.rand(G, N, -(-K // format.span), device=w.device)) * w.float().std() / 4
+        data = torch.randint(256, (G, N, K // 2), dtype=torch.uint8, device=w.device)
+        return Quantized(data, scale.to(format.scale_dtype), None, format, (G, N, K))
+    q = moe_gg.quantize(w, kind.removesuffix("_by_channel"))
+    if kind.endswith("by_channel"):
+        return replace(q, global_scale=q.global_scale[:, None] * (0.5 + torch.rand(G, N, device=w.device)))
+    return q
 
 
 def with_factors(inputs, rank, *, on=("up", "down"), dtype=torch.float32, size=0.5):

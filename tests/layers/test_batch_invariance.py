@@ -10,6 +10,7 @@ from support import relative_error
 
 import moe_gg
 from moe_gg import MoE, Recipe, RoutingConfig, explain, quantize
+from moe_gg.kernels.gemm import select
 from moe_gg.kernels.router.logits import router_logits
 from moe_gg.recipe import PRESETS, Cast
 
@@ -94,8 +95,9 @@ def test_fp32_weights_under_autocast():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stored", [None, "mxfp4", "fp8_128x128"])
-def test_lora_on_plain_and_frozen_weights(stored):
+@pytest.mark.parametrize("stored", [None, "mxfp4", "nvfp4", "fp8_128x128"])
+def test_lora_on_plain_and_frozen_weights(stored, monkeypatch):
+    monkeypatch.setattr(select, "SM90_UNPACK_FROM_ROWS", select.UNPACK_FROM_ROWS)
     moe, x = layer("cuda"), tokens("cuda")
     weights = dict(zip(["w_up", "w_down"], (w.detach() for w in moe.experts.weights()[:2]), strict=True))
     arguments = with_factors(weights, 16) | {

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, layer_gemms, multiply, target, weight_gradient
 
-from moe_gg import Activation, Recipe
+from moe_gg import Activation, Recipe, quantize
 from moe_gg.kernels.cast.fallback import cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.epilogue.alone import finish
-from moe_gg.kernels.epilogue.request import Casts, Epilogue
+from moe_gg.kernels.epilogue.request import Casts, Epilogue, Update
 from moe_gg.kernels.gemm.grouped import gemm
 from moe_gg.kernels.gemm.operands import Operand
 
@@ -34,6 +34,20 @@ def case_bf16(capability):
     w_up, bias = torch.empty(E, D, 2 * F).half().mT, torch.empty(E, 2 * F).half()
     multiply(x.half(), w_up, tokens=PLAN.tokens, activation=clamped, bias=bias)
     yield "m64n256k16.f32.f16.f16"
+
+
+def case_packed(capability):
+    """Weights that reach the tensor cores through registers, along the contraction and across it."""
+    x, h, w = torch.ones(T * K, D, dtype=BF16), torch.empty(T * K, 2 * D, dtype=BF16), torch.ones(E, D, D)
+    plain = Epilogue(BF16, update=Update(x.new_empty(T * K, 16), x.new_empty(E, D, 16)))
+    tokens, w_q = Operand(x[:T], PLAN.tokens), quantize(w, "nvfp4", backend="torch")
+    gemm(tokens, Operand(w_q), PLAN, plain._replace(activation=SWIGLU), target())
+    yield "m64n32k16.f32.bf16.bf16"
+    gemm(tokens, Operand(w_q.mT), PLAN, plain._replace(activation=SWIGLU, h=h, p=P), target())
+    yield "ldmatrix.sync.aligned.m8n8.x4.trans"
+    x_q = cast_rows_torch(x, PLAN, Recipe.load("fp8").dgrad.left, None)[0]
+    gemm(Operand(x_q), Operand(quantize(w, "fp8_128x128", backend="torch").mT), PLAN, plain, target())
+    yield "m64n64k32.f32.e4m3.e4m3"
 
 
 def case_fp8(capability):

@@ -123,6 +123,9 @@ def check(kernel, capability):
     assert not (triton.__version__.startswith("3.6") and uneven_reductions(kernel)), (
         f"{kernel.name} reduces wrongly"
     )
+    if kernel.name == "_packed_gemm_kernel":  # short of registers, ptxas silently waits after every MMA
+        sass = dump(kernel, "-sass")
+        assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("GMMA"), f"{kernel.name} is serialised"
     if "multicast::cluster" in kernel.asm["ptx"]:
         check_conventions(kernel)
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"

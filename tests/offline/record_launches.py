@@ -62,6 +62,7 @@ SHORT = {
     "Spec": _cast,
     "Coding": _coding,
     "Gradient": lambda how: f"{how.dtype}" + "+transposed" * how.transposed + "+adds" * how.adds,
+    "Kept": lambda kept: "+".join(name for name, value in vars(kept).items() if value) or "cast",
     "Tile": lambda tile: f"{tile.rows}x{tile.columns}",
     "Tiling": lambda tiles: f"{tiles.m}x{tiles.n}x{tiles.k}/{tiles.levels}",
     "_Method": lambda method: f"{method.route}:{method.dtype}",

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import GPT_OSS, experts_inputs, run
-from lora_cases import check_lora, taking_factors, with_factors
+from lora_cases import check_lora, packed, taking_factors, with_factors
 from support import relative_error
 
 import moe_gg
-from moe_gg import Format, Quantized, reference
+from moe_gg import reference
 from moe_gg.kernels.gemm import select
 from moe_gg.kernels.gemm.recast import recast, recast_torch
 from moe_gg.kernels.gemm.unpack import unpack
@@ -21,24 +21,12 @@ BF16 = torch.bfloat16
 KINDS = ["mxfp4", "nvfp4", "nvfp4_by_channel", "fp8_128x128", "fp8_rowwise", "int4_32_bf16", "int4_128_fp32"]
 
 
-def packed(w, kind):
-    G, N, K = w.shape
-    if kind.startswith("int4"):
-        format = Format("int4", int(kind.split("_")[1]), kind.split("_")[2])
-        scale = (0.5 + torch.rand(G, N, -(-K // format.span), device=w.device)) * w.float().std() / 4
-        data = torch.randint(256, (G, N, K // 2), dtype=torch.uint8, device=w.device)
-        return Quantized(data, scale.to(format.scale_dtype), None, format, (G, N, K))
-    q = moe_gg.quantize(w, kind.removesuffix("_by_channel"))
-    if kind.endswith("by_channel"):
-        return replace(q, global_scale=q.global_scale[:, None] * (0.5 + torch.rand(G, N, device=w.device)))
-    return q
-
-
 @pytest.mark.gpu_except("torch", "loop", "nvfp4_by_channel")
 @pytest.mark.slow_except("torch", "triton-nvfp4_by_channel-loop")
 @pytest.mark.parametrize("when", ["loop", "first"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_output_and_gradients(device, backend, kind, when, monkeypatch):
+    monkeypatch.setenv("MOE_GG_GLUON", "0")  # Hopper's own kernel has its tests
     monkeypatch.setattr(select, "UNPACK_FROM_ROWS", 0 if when == "first" else 10**6)
     ids = torch.tensor([0] * 140 + [2] * 20)[torch.randperm(160), None]
     inputs = with_factors(experts_inputs(device, BF16, D=160, F=96, E=3, ids=ids), 8)

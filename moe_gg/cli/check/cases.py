@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_gg import reference
 from moe_gg.integrations.parity.bounds import Deviation, deviation
-from moe_gg.kernels.gemm.select import UNPACK_FROM_ROWS
+from moe_gg.kernels.gemm.select import SM90_UNPACK_FROM_ROWS
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import MoE
 from moe_gg.layers.quantize import quantize
@@ -56,7 +56,7 @@ CASES = {
     "lora-on-nvfp4": Case(lora=True, packed="nvfp4"),
     "lora-on-mxfp4": Case(lora=True, packed="mxfp4"),
     "lora-on-fp8": Case(lora=True, packed="fp8_128x128"),
-    "lora-on-nvfp4-long": Case(lora=True, packed="nvfp4", rows=((1, 4 * UNPACK_FROM_ROWS, 0, 31),)),
+    "lora-on-nvfp4-long": Case(lora=True, packed="nvfp4", rows=((1, 4 * SM90_UNPACK_FROM_ROWS, 0, 31),)),
 }
 
 

@@ -191,7 +191,7 @@ def _word_of(low, high, dtype: tl.constexpr):
 
 @triton.jit
 def _store_h(gate, up, place, io, ACT: tl.constexpr):
-    """Stores h or dh. Interleaved 16-bit values go as one word, since a stride would leave each on its own."""
+    """Stores h or dh. Interleaved 16-bit values go in pairs, since with a stride each would go alone."""
     rows, columns, mask = spread(place, io.width)
     dtype: tl.constexpr = io.y.dtype.element_ty
     if ACT.gated and ACT.interleaved and dtype.primitive_bitwidth == 16:

@@ -310,6 +310,17 @@ def channel_factors(op, group, first, end, ROWS: tl.constexpr):
 
 
 @triton.jit
+def split_factors(op, group, first, end, ROWS: tl.constexpr):
+    """Splits channels' global scales into the significand of the group's first, and what remains of each.
+
+    Where a group has only one, what remains is a power of two, by which bf16 values are scaled exactly.
+    """
+    bits = tl.load(op.factor + group * op.factor_stride).to(tl.int32, bitcast=True)
+    common = (bits & 0x7FFFFF | 0x3F800000).to(tl.float32, bitcast=True)
+    return common, tl.div_rn(channel_factors(op, group, first, end, ROWS), common)
+
+
+@triton.jit
 def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
     """Loads a tile's values, [OUTER, K]. Scales that multiply sums are left out."""
     raw = stored_tile(op, w, k, C, OUTER, K)

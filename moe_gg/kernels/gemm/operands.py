@@ -49,7 +49,6 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     format: Format | None = None  # if it is stored
     crosswise: bool = False  # whether its blocks lie across the contraction
-    transformed: bool = False
     aligned: bool = True  # whether Hopper's kernels take it: by TMA and 16-byte copies
 
 
@@ -88,7 +87,7 @@ def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
         parts = [stored, *[q.scale] * (wgrad and q.format.span > q.format.block_rows)]
         aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
         aligned = aligned and q.global_scale is None and fits_int32(q.scale)
-    return Kind(t.dtype, q.format, not wgrad and q.axis != -1, bool(q.hadamard), aligned)
+    return Kind(t.dtype, q.format, not wgrad and q.axis != -1, aligned)
 
 
 class Route(enum.Enum):

@@ -15,6 +15,7 @@ from moe_gg.kernels.cast import fallback, rounding
 from moe_gg.kernels.gemm import decode
 from moe_gg.kernels.layout import copy
 from moe_gg.kernels.plan import Plan
+from moe_gg.recipe import Cast
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
@@ -24,9 +25,9 @@ _SIDE = tl.constexpr(128)
 _LARGEST = {"e2m1": 6.0, "int4": 8.0}
 
 
-def can_recast(w: Quantized, format: Format) -> bool:
+def can_recast(w: Quantized, cast: Cast) -> bool:
     plain = w.scale is not None and w.format.block_rows == 1 and not w.hadamard
-    return format == _SQUARES and w.format.packing == 2 and plain
+    return plain and w.format.packing == 2 and cast in (Cast(_SQUARES), Cast(_format(w)))
 
 
 def _format(w: Quantized) -> Format:
@@ -63,7 +64,7 @@ def _recast(
     w, groups_ptr, out_ptr, out_strides, scale_ptr, N: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
     LARGEST: tl.constexpr, TURNED: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    """Reads words of eight codes, and writes words of four: neighbours in a row or, if TURNED, in a column."""
+    """Reads words of eight codes, and writes words of four: from a row or, if TURNED, from a column."""
     DOWN: tl.constexpr = (N + _SIDE - 1) // _SIDE
     ACROSS: tl.constexpr = (K + _SIDE - 1) // _SIDE
     group = (tl.program_id(0) // (DOWN * ACROSS)).to(tl.int64)
@@ -112,7 +113,7 @@ def _recast(
 
 
 def recast(w: Quantized, plan: Plan, target: Target) -> Quantized:
-    """Returns w cast along its last axis, whichever way it is packed. A group with no rows is left unwritten."""
+    """Casts w along its last axis, whichever way it is packed. A group with no rows is left unwritten."""
     q, (G, height, length) = w if w.axis == -1 else w.mT, w.shape
     if not decode.in_words(q):
         q = replace(q, data=copy(q.data, q.data.new_empty(*q.shape[:2], round_up(q.data.shape[2], 4))))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_gg.formats import Quantized
 from moe_gg.kernels.gemm import decode
-from moe_gg.kernels.gemm.decode import channel_factors, widen_scales
+from moe_gg.kernels.gemm.decode import split_factors, widen_scales
 from moe_gg.kernels.language import narrow
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime import tl, triton
@@ -16,8 +16,8 @@ from moe_gg.runtime.launch import cdiv, launch, power_of_two
 from moe_gg.runtime.target import Target
 
 LONGEST_SPAN = 32  # the scale of a longer block is repeated
-# The GEMM decodes E2M1 to 2^-126 of its value. A scale cannot undo all that and stay finite, so it leaves this
-# much to the sums. That serves weights below 2^50, and sums keep all their bits down to 2^-78.
+# The GEMM decodes E2M1 to 2^-126 of its value. A scale cannot undo all that and stay finite, so it leaves
+# this much to the sums. That serves weights below 2^50, and sums keep all their bits down to 2^-78.
 _LEFT = tl.constexpr(2.0**48)
 _CHANNELS, _MOST_BLOCKS = 64, 128
 
@@ -42,9 +42,8 @@ def _transpose_scales(
     )
     common = 1.0
     if C.factors > 0:
-        bits = tl.load(w.factor + group * w.factor_stride).to(tl.int32, bitcast=True)
-        common = (bits & 0x7FFFFF | 0x3F800000).to(tl.float32, bitcast=True)
-        scales *= tl.div_rn(channel_factors(w, group, first, N, CHANNELS), common)[:, None]
+        common, rest = split_factors(w, group, first, N, CHANNELS)
+        scales *= rest[:, None]
     if C.element == "e2m1":
         scales, common = scales * (2.0**126 / _LEFT), common * _LEFT
     tl.store(common_ptr + group, common)
@@ -52,10 +51,9 @@ def _transpose_scales(
 
 
 def scales_by_block(w: Quantized, plan: Plan, target: Target) -> tuple[Tensor, Tensor]:
-    """Returns the scales of a stack that is packed along K, as bf16 [G, blocks, N], and a factor for each group.
+    """Returns the scales of a stack that is packed along K, as bf16 [G, blocks, N], and each group's factor.
 
-    The scales take in the global ones, but for the significand of the group's first, which goes to its factor.
-    So they are exact unless that differs by channel. A group with no rows is left unwritten.
+    The scales are exact, unless global ones differ within a group. A group with no rows is left unwritten.
     """
     (G, N, K), factors = w.shape, 0 if w.global_scale is None else w.global_scale.ndim
     span = min(w.format.span, LONGEST_SPAN)

@@ -23,11 +23,11 @@ COPY_FROM_WIDTH = 3072
 # In fp8, gathering slows the GEMM by about a sixth, and saves a cast of K copies of each token. On an
 # H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
 GATHER_CASTS_BELOW = 2048
-# Decoding a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
-# run. Decoding in the loop costs a share of the GEMM. On an H100 they meet near 350 rows an expert.
-UNPACK_FROM_ROWS = 384
-# The same holds for transposing fp8 weights for dgrad, where the two meet near 700.
-TRANSPOSE_FROM_ROWS = 640
+# Rewriting a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
+# run. Doing so in the loop costs a share of the GEMM. On an H100 they meet near these rows an expert:
+UNPACK_FROM_ROWS = 384  # decoding in the portable loop
+SM90_UNPACK_FROM_ROWS = 1792  # decoding in Hopper's own
+TRANSPOSE_FROM_ROWS = 640  # transposing fp8 for dgrad
 _MOST_SCRATCH = 2**32  # bytes
 
 
@@ -60,13 +60,14 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
         return None
     from moe_gg.kernels.gemm.sm90 import fp8
 
-    return Choice("Gluon kernels", fp8, Route.FP8, not problem.wgrad, problem.cast == FORMATS["fp8"])
+    fuses = problem.cast is not None and (problem.cast.element, problem.cast.block) == ("e4m3", 128)
+    return Choice("Gluon kernels", fp8, Route.FP8, not problem.wgrad, fuses)
 
 
 def _sm90_fp8_crosswise(problem: Problem, target: Target) -> Choice | None:
     """Square blocks are the same along either axis, so only the elements need transposing."""
     square = problem.right.format is not None and problem.right.format.block_rows > 1
-    if not (problem.right.crosswise and square) or problem.right.transformed:
+    if not (problem.right.crosswise and square):
         return None
     return _sm90_fp8(problem._replace(right=problem.right._replace(crosswise=False), cast=None), target)
 
@@ -157,7 +158,8 @@ def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Targe
     if not target.kernels or dtype != torch.bfloat16 or 2 * math.prod(w.shape) > _MOST_SCRATCH:
         return False
     problem = Problem(False, Kind(dtype), describe(Operand(w), False, True), dtype)
-    return num_rows >= UNPACK_FROM_ROWS * w.shape[0] and not _sm90_packed(problem, target)
+    least = SM90_UNPACK_FROM_ROWS if _sm90_packed(problem, target) else UNPACK_FROM_ROWS
+    return num_rows >= least * w.shape[0]
 
 
 def transposes_first(w: Quantized, gemm: Product, num_rows: int, dtype: torch.dtype, target: Target) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_gg.formats import Quantized, as_bytes, round_up
 from moe_gg.kernels.gemm import decode
-from moe_gg.kernels.gemm.decode import Window, channel_factors, decoded_tile
+from moe_gg.kernels.gemm.decode import Window, channel_factors, decoded_tile, split_factors
 from moe_gg.kernels.language import narrow
 from moe_gg.kernels.layout import copy
 from moe_gg.kernels.plan import Plan
@@ -20,8 +20,8 @@ _ROWS, _COLUMNS = 16, 256
 
 @triton.jit
 def _unpack(
-    w, groups_ptr, out_ptr, N: tl.constexpr, K: tl.constexpr, C: tl.constexpr, EXACT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    w, groups_ptr, out_ptr, common_ptr, N: tl.constexpr, K: tl.constexpr, C: tl.constexpr,
+    EXACT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     DOWN: tl.constexpr = (N + ROWS - 1) // ROWS
     ACROSS: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
@@ -30,15 +30,24 @@ def _unpack(
         return
     row, k = tl.program_id(0) // ACROSS % DOWN * ROWS, tl.program_id(0) % ACROSS * COLUMNS
     values = decoded_tile(w, Window(group, row, N, 0, K), k, C, ROWS, COLUMNS, EXACT)
-    if C.factors > 0:
+    if common_ptr is not None:
+        common, rest = split_factors(w, group, row, N, ROWS)
+        tl.store(common_ptr + group, common)
+        values = values.to(tl.float32) * rest[:, None]
+    elif C.factors > 0:
         values = values.to(tl.float32) * channel_factors(w, group, row, N, ROWS)[:, None]
     rows, columns = row + tl.arange(0, ROWS)[:, None], k + tl.arange(0, COLUMNS)[None, :]
     out_ptr += (group * N + rows) * K + columns
     tl.store(out_ptr, narrow(values, out_ptr.dtype.element_ty), (rows < N) & (columns < K))
 
 
-def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tensor:
-    """Decodes w, rounding each value once. The weights of a group with no rows are left unwritten."""
+def unpack(
+    w: Quantized, dtype: torch.dtype, plan: Plan, target: Target, common: Tensor | None = None
+) -> Tensor:
+    """Decodes w, rounding each value once. The weights of a group with no rows are left unwritten.
+
+    `common`, if given, gets a factor for each group, which is left out of the values.
+    """
     q = w if w.axis == -1 else w.mT
     (G, N, K), factors = q.shape, 0 if q.global_scale is None else q.global_scale.ndim
     words = q.format.packing == 2 and decode.in_words(q)
@@ -47,8 +56,16 @@ def unpack(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tens
     exact = tl.bfloat16 if target.capability and q.format.element == "e2m1" else tl.float32
     out, grid = q.data.new_empty(G, N, K, dtype=dtype), (G * cdiv(N, _ROWS) * cdiv(K, _COLUMNS),)
     source = decode.pointers(q, columns=False, has_fp8=target.capability >= 89)
-    launch(_unpack, grid, out.device, source, plan.groups, out, N, K, coding, exact, _ROWS, _COLUMNS)
+    launch(_unpack, grid, out.device, source, plan.groups, out, common, N, K, coding, exact, _ROWS, _COLUMNS)
     return out if w.axis == -1 else out.mT
+
+
+def unpack_for_gemm(w: Quantized, plan: Plan, target: Target) -> Tensor | Quantized:
+    """Decodes w to bf16. A global scale is left for the sums, so that the values under it stay exact."""
+    if w.global_scale is None:
+        return unpack(w, torch.bfloat16, plan, target)
+    common = w.data.new_empty(w.shape[0], dtype=torch.float32)
+    return replace(w, data=unpack(w, torch.bfloat16, plan, target, common), scale=None, global_scale=common)
 
 
 def unpack_torch(w: Quantized, dtype: torch.dtype, plan: Plan, target: Target) -> Tensor:

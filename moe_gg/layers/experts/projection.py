@@ -15,7 +15,7 @@ from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.recast import can_recast, recast, recast_torch
 from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, transposes_first, unpacks_first
-from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_torch
+from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_for_gemm, unpack_torch
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Cast, Product
@@ -56,23 +56,32 @@ def by_expert(t: Tensor, casts: Product | None, run: Run) -> Operand:
 def weight_for(projection: Projection, casts: Product | None, run: Run) -> Operand:
     w = projection.weight
     if isinstance(w, Quantized):
-        decode = run.target.pick(unpack, unpack_torch)
-        if casts is None:
-            first = unpacks_first(w, run.num_rows, run.dtype, run.target)
-            return Operand(decode(w, run.dtype, run.plan, run.target) if first else w)
-        # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
-        fits = w.axis == -1 or (w.format.block_rows > 1 and w.format.packing == 1 and not w.hadamard)
-        fits = fits and not casts.right.via  # a stored weight has not been through that rounding
-        if fits and w.format == casts.right.format and w.hadamard == casts.right.hadamard:
-            first = w.axis != -1 and transposes_first(w, casts, run.num_rows, run.dtype, run.target)
-            return Operand(run.target.pick(transpose_blocks, along_last_axis)(w) if first else w)
-        if casts.right == Cast(casts.right.format) and can_recast(w, casts.right.format):
-            return Operand(run.target.pick(recast, recast_torch)(w, run.plan, run.target))
-        w = decode(w, torch.bfloat16, run.plan, run.target)
-    elif casts is None:
+        if (ready := _from_packed(w, casts, run)) is not None:
+            return Operand(ready)
+        w = run.target.pick(unpack, unpack_torch)(w, torch.bfloat16, run.plan, run.target)
+    if casts is None:
         return Operand(w.to(run.dtype))
     make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(casts, run.target)
     return Operand(make(w, casts.right, plan=run.plan, seed=run.seed(casts.right), decoded=decoded))
+
+
+def _from_packed(w: Quantized, casts: Product | None, run: Run) -> Tensor | Quantized | None:
+    """Return a packed weight as its GEMM reads it, or None if it has to be decoded and then cast."""
+    if casts is None:
+        first = unpacks_first(w, run.num_rows, run.dtype, run.target)
+        return unpack_for_gemm(w, run.plan, run.target) if first else w
+    if can_recast(w, casts.right):
+        return run.target.pick(recast, recast_torch)(w, run.plan, run.target)
+    # A stored weight has not been through the rounding that `via` asks for.
+    if casts.right.via or (w.format, w.hadamard) != (casts.right.format, casts.right.hadamard):
+        return None
+    if w.axis == -1:
+        return w
+    # Square blocks are the same along either axis, and elements of a whole byte are easily transposed.
+    if w.format.block_rows == 1 or w.format.packing > 1 or w.hadamard:
+        return None
+    first = transposes_first(w, casts, run.num_rows, run.dtype, run.target)
+    return run.target.pick(transpose_blocks, along_last_axis)(w) if first else w
 
 
 def cast(

@@ -18,7 +18,7 @@ def finishing_warps(epilogue: Epilogue, length: int) -> int:
 
 @gluon.jit
 def new_staging(DTYPE: gl.constexpr, WRITERS: gl.constexpr):
-    """Allocates a tile, in two parts of 64 rows, and each part's barriers. WRITERS warp groups fill a part."""
+    """Allocates a tile, in two parts of 64 rows, and each part's barriers. WRITERS groups fill a part."""
     staged = gl.allocate_shared_memory(DTYPE, [4, 64, HALF], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
     return staged, barriers(2, WRITERS), barriers(2, 1)
 

@@ -14,7 +14,7 @@ from moe_gg.kernels.cast.launcher import allocate_grouped
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.sm90 import fp8_crosswise, multicast, outbox, pipeline, update
-from moe_gg.kernels.gemm.sm90.fp8_epilogue import finish, send_rows
+from moe_gg.kernels.gemm.sm90.fp8_epilogue import Kept, finish, send_rows
 from moe_gg.kernels.gemm.sm90.fp8_loop import MMA, K, Scales, contract, load, row_scales_at
 from moe_gg.kernels.gemm.sm90.gather import source_of
 from moe_gg.kernels.gemm.sm90.multicast import Ring
@@ -79,11 +79,10 @@ def _multiply(
 def _run(
     a, source, b, y, plain, out, schedule, a_scales, b_scales, u, u_b, out_scales, bias, width, pair,
     MORE: gl.constexpr, B_SCALES: gl.constexpr, DTYPE: gl.constexpr, ACT: gl.constexpr,
-    GRADIENT: gl.constexpr,
+    KEEP: gl.constexpr, GRADIENT: gl.constexpr,
 ):  # fmt: skip
     PAIRED: gl.constexpr = ACT is not None and ACT.gated
     STACKED: gl.constexpr = B_SCALES == "column"
-    KEEP: gl.constexpr = (y is not None) + 2 * (plain is not None)
     A_DTYPE: gl.constexpr = b.dtype if a is None else a.dtype
     a_stages = gl.allocate_shared_memory(A_DTYPE, [STAGES, ROWS, K], SMEM_8BIT)
     b_stages = gl.allocate_shared_memory(b.dtype, [2 * STAGES, HALF, K], SMEM_8BIT)
@@ -119,12 +118,13 @@ def _run(
 def _fp8_gemm_kernel(
     b, a, source, y, plain, out, schedule, a_scale, a_row_stride, a_block_stride, b_scales, out_scale,
     out_block_stride, u, u_b, MORE: gl.constexpr, bias, width, B_SCALES: gl.constexpr, DTYPE: gl.constexpr,
-    ACT: gl.constexpr, pair,
+    ACT: gl.constexpr, KEEP: gl.constexpr, pair,
 ):  # fmt: skip
     """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
     _run(
         a, source, b, y, plain, out, schedule, Scales(a_scale, 0, a_row_stride, a_block_stride), b_scales,
-        u, u_b, Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT, None,
+        u, u_b, Scales(out_scale, 0, 1, out_block_stride), bias, width, pair, MORE, B_SCALES, DTYPE, ACT,
+        KEEP, None,
     )  # fmt: skip
 
 
@@ -133,11 +133,11 @@ def _fp8_wgrad_kernel(
     b, a, dw, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, HOW: gl.constexpr, pair
 ):
     operands = a, None, b, dw, None, None, schedule, a_scales, b_scales
-    _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, HOW)
+    _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, None, HOW)
 
 
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """An activation is returned in the `fp8` format. Gathered rows must have w's element type."""
+    """An activation is cast to E4M3 in blocks of 128. Gathered rows must have w's element type."""
     x, weight = a.values, w.values
     assert isinstance(x, Quantized) and isinstance(weight, Quantized)
     assert x.scale is not None and weight.scale is not None
@@ -160,7 +160,8 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         *((out.scale, out.scale.stride(1)) if out and out.scale is not None else (x.scale, 0)),
     )
     bias = None if bias is None else bias.contiguous()
-    finishing = bias, width, kind if blockwise else "end", outbox.DTYPES[dtype], activation
+    kept = Kept(y is not None, plain is not None, out is not None and out.format.scale_rule == "pow2")
+    finishing = bias, width, kind if blockwise else "end", outbox.DTYPES[dtype], activation, kept
     arguments = *operands, *results, schedule, *scales, *update.describe(epilogue.update), *finishing
     multicast.launch_persistent(_fp8_gemm_kernel, tiles, target, arguments, maxnreg=168)
     return Outputs(y, plain, a_cast=out)

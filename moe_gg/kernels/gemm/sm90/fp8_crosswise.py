@@ -15,7 +15,7 @@ from moe_gg.kernels.gemm.sm90.pipeline import HALF, ROWS, SMEM_16BIT
 
 @gluon.jit
 def _weights(stage, QUARTER: gl.constexpr):
-    """Loads 64 channels of a stage [k, channels] as [channels, k]: pairs of channels, which are then parted."""
+    """Loads 64 channels of a stage [k, channels] as [channels, k]: in pairs, which are then parted."""
     pairs = pipeline.view(stage, gl.uint16, [K, HALF // 2], SMEM_16BIT).slice(32 * QUARTER, 32, 1)
     pairs = pairs.permute((1, 0)).load(exchanged.weights_layout(32, 8))
     code: gl.constexpr = "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;"

@@ -2,18 +2,19 @@
 
 The tiles, the warps' roles and the epilogues are those of `bf16.py`, but the operands change sides, since
 `wgmma` reads only its left one from registers. Each warp group decodes half of a tile's channels there
-(`packed_decode.py`), while the other has the tensor cores. A tile with few rows takes a narrower instruction.
+(`packed_decode.py`), while the other has the tensor cores. They fall into that rhythm without taking turns.
+A tile with few rows takes a narrower instruction.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from moe_gg.formats import Quantized
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
 from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.gemm.scales import LONGEST_SPAN, scales_by_block
 from moe_gg.kernels.gemm.sm90 import exchanged, multicast, pipeline, update
 from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finishing_warps, new_staging
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
@@ -21,7 +22,6 @@ from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.packed_decode import STEP, decoded
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
 from moe_gg.kernels.gemm.sm90.schedule import first_tokens, gemm_schedule, mailbox, receive, run_scheduler
-from moe_gg.kernels.gemm.scales import LONGEST_SPAN, scales_by_block
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.launch import launch
 from moe_gg.runtime.target import Target
