@@ -10,7 +10,7 @@ from moe_gg.runtime.releases import internals_of, require
 require("transformers", "5.17")
 
 from moe_gg import stored  # noqa: E402
-from moe_gg.integrations.checkpoints import saving  # noqa: E402
+from moe_gg.integrations.checkpoints import description, drafting, saving  # noqa: E402
 from moe_gg.integrations.packed import storage  # noqa: E402
 from moe_gg.integrations.swap import install, interface  # noqa: E402
 from moe_gg.integrations.swap.callback import MoECallback  # noqa: E402
@@ -28,7 +28,7 @@ def _num_parameters(
 
 
 with internals_of("transformers", "swap experts"):
-    from transformers import PreTrainedModel, core_model_loading
+    from transformers import PreTrainedModel, core_model_loading, modeling_layers
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register(interface.NAME, interface.forward)
@@ -41,5 +41,8 @@ with internals_of("transformers", "swap experts"):
         load_state_dict=saving.load_state_dict,
         num_parameters=_num_parameters,
     )
+storage.watchers.append(description.describe)
+if hasattr(modeling_layers, "convert_and_load_state_dict_in_model"):
+    wrap(modeling_layers, convert_and_load_state_dict_in_model=drafting.load_decoded)
 if hasattr(core_model_loading, "revert_weight_conversion"):
     wrap(core_model_loading, revert_weight_conversion=saving.refuse_packed)

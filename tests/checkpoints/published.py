@@ -63,7 +63,15 @@ def modelopt(shape, size):
     data, codes = four_bits(shape)
     scale, factor = (scales(shape, 16) * 100).to(torch.float8_e4m3fn), torch.tensor(size / 300)
     values = E2M1[codes] * spread(scale, shape, 16) * factor.double()
-    return {"": data, "_scale": scale, "_scale_2": factor}, values
+    return {"": data, "_scale": scale, "_scale_2": factor, ".input_scale": torch.rand(())}, values
+
+
+def stacks(draw, shape, size):
+    """modelopt's form of GPT-OSS: the parts of one matrix, cut into experts and turned to [E, in, out]."""
+    stored, values = draw((shape[0] * shape[1], shape[2]), size)
+    names = {key: f"_weight{key}".replace("weight.", "") if key else "" for key in stored}
+    turned = {key: t.unflatten(0, shape[:2]).mT.contiguous() for key, t in stored.items() if t.ndim}
+    return {names[key]: turned.get(key, t) for key, t in stored.items()}, values.view(shape)
 
 
 def compressed_nvfp4(shape, size):
@@ -173,6 +181,20 @@ FURTHER = {
         partial(fp8_by, 128, 128, torch.float32, ".scale"),
         FP8,
     ),
+    "short_blocks": ("qwen3_moe", {"moe_intermediate_size": 160, "hidden_size": 160}, fp8, FP8),
+    "compressed_tensors": (
+        "qwen3_moe",
+        {},
+        partial(fp8_by, None, None, torch.bfloat16, "_scale"),
+        compressed_fp8("tensor"),
+    ),
+    "nvfp4_stacks": ("gpt_oss", {}, partial(stacks, modelopt), {"quant_algo": "NVFP4"}),
+    "fp8_stacks": (
+        "gpt_oss",
+        {},
+        partial(stacks, partial(fp8_by, None, None, torch.float32, "_scale")),
+        {"quant_algo": "FP8"},
+    ),
     "v4_fp4": ("deepseek_v4", {}, partial(renamed, mxfp4, {"": torch.int8, ".scale": E8M0}), FP8),
 }
 # What draws the weights outside the experts, where that differs.
@@ -204,10 +226,10 @@ def write(folder, layout, family=None, **sizes):
     floats, tensors = load_file(decoded / "model.safetensors"), {}
     torch.manual_seed(0)
     for key, weight in floats.items():
-        if not QUANTISED.search(key) or (layout == "mxfp4" and weight.ndim == 2):
+        if not QUANTISED.search(key) or (usual == "gpt_oss" and weight.ndim == 2):
             tensors[key] = weight
             continue
-        for name, rows in ({key: weight.mT} if layout == "mxfp4" else matrices(key, weight)).items():
+        for name, rows in ({key: weight.mT} if usual == "gpt_oss" else matrices(key, weight)).items():
             drawn = draw if ".experts." in name else DENSE.get(layout, draw)
             stored, values = drawn(rows.shape, 0.03 + 0.1 * torch.rand(()).item())
             tensors |= {(name + suffix).replace("weight.", ""): t.clone() for suffix, t in stored.items()}

@@ -62,6 +62,20 @@ def test_stock_peft_gives_the_trained_logits_on_the_exported_base(family, option
     assert all((out / each / "tokenizer.json").exists() for each in ("base", "adapter"))
 
 
+@pytest.mark.parametrize(("family", "experts"), [("qwen3_moe", "nvfp4"), ("mixtral", "mxfp4")])
+def test_stock_transformers_and_peft_give_the_trained_logits(family, experts, tmp_path):
+    """transformers decodes MXFP4 itself. For NVFP4, compressed-tensors first writes the base as floats."""
+    convert = pytest.importorskip("compressed_tensors.entrypoints.convert")
+    model = train(tmp_path, family, experts, **UNEVEN)
+    report = moe_gg.export(tmp_path / "tuned", tmp_path / "out")
+    base = report.model
+    if experts == "nvfp4":
+        converter = convert.CompressedTensorsDequantizer(base, dtype=torch.float32)
+        convert.convert_checkpoint(report.model, base := tmp_path / "floats", converter=converter)
+    tuned = peft.PeftModel.from_pretrained(stock(base), report.adapter)
+    assert_same_logits(tuned.float(), model)  # transformers decodes to bf16, which holds MXFP4 exactly
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_an_adapters_folder_loads_with_its_base_before_and_after_export(family, tmp_path):
     model = train(tmp_path, family, skip=0, **UNEVEN)

@@ -20,6 +20,10 @@ import moe_gg
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
+def settings_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
 def assert_same_response(got, want, tolerance=1e-4):
     for ours, theirs in zip(response(got), response(want), strict=True):
         assert relative_error(ours, theirs) < tolerance
@@ -49,7 +53,7 @@ def test_experts_stay_packed_and_give_the_input_its_gradient(layout, checkpoint,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [*LAYOUTS, "mxfp8", "tensors_inv"])
+@pytest.mark.parametrize("layout", [*LAYOUTS, "mxfp8", "tensors_inv", "short_blocks"])
 def test_the_kernels_read_packed_experts(layout, tmp_path, device):
     count = {"gpt_oss": "num_local_experts", "mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
     fewer = {count[family]: 3} if (family := (LAYOUTS | FURTHER)[layout][0]) in count else {}
@@ -99,13 +103,13 @@ def test_further_layouts_stay_packed_and_decode_exactly(layout, checkpoint):
 def test_a_saved_model_reloads_bit_for_bit(layout, checkpoint, tmp_path):
     model = moe_gg.from_pretrained(checkpoint(layout) / "packed", dtype=torch.bfloat16)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    assert not hasattr(model.config, "quantization_config")
+    assert model.config.quantization_config == settings_in(tmp_path)
     again = moe_gg.from_pretrained(tmp_path)
     assert_same_bits(again, model)
     assert torch.equal(again.float()(IDS).logits, model.float()(IDS).logits)
 
 
-@pytest.mark.parametrize("layout", [each for each in LAYOUTS | FURTHER if "tensors" not in each])
+@pytest.mark.parametrize("layout", LAYOUTS | FURTHER)
 def test_experts_are_saved_with_their_sources_keys_and_bits(layout, checkpoint, tmp_path):
     moe_gg.from_pretrained(folder := checkpoint(layout) / "packed").save_pretrained(tmp_path)
     files = (load_file(each / "model.safetensors") for each in (tmp_path, folder))
@@ -113,10 +117,11 @@ def test_experts_are_saved_with_their_sources_keys_and_bits(layout, checkpoint, 
     assert want and got.keys() == want.keys()
     for key, t in want.items():
         assert (got[key].dtype, got[key].shape) == (t.dtype, t.shape), key
-        if key.endswith("global_scale"):  # held as its reciprocal
-            torch.testing.assert_close(got[key], t, rtol=2**-23, atol=0)
-        else:
-            assert torch.equal(got[key].flatten().view(torch.uint8), t.flatten().view(torch.uint8)), key
+        assert torch.equal(got[key].flatten().view(torch.uint8), t.flatten().view(torch.uint8)), key
+    saved, source = settings_in(tmp_path), settings_in(folder)
+    assert all(saved[key] == source[key] for key in source.keys() - {"config_groups"})
+    for excluded in saved.get("modules_to_not_convert", saved.get("ignore")):  # servers match by prefix
+        assert not [key for key in want if key.startswith(f"{excluded}.")]
 
 
 @pytest.mark.slow_except("compressed_nvfp4")
@@ -156,8 +161,7 @@ def test_other_families(family, tmp_path):
 
 
 def test_scales_of_activations_and_of_the_cache_are_passed_over(checkpoint, copy_of):
-    names = "mlp.experts.0.up_proj.input_scale", "self_attn.q_proj.input_scale", "self_attn.k_proj.k_scale"
-    extra = {f"model.layers.0.{name}": torch.tensor(0.5) for name in names}
+    extra = {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(0.5)}
     edit_tensors(folder := copy_of("modelopt"), lambda tensors: tensors.update(extra))
     model, info = moe_gg.from_pretrained(folder, output_loading_info=True)
     assert_same_bits(model, moe_gg.from_pretrained(checkpoint("modelopt") / "packed"))
@@ -174,11 +178,11 @@ def test_modelopts_config_may_lie_in_a_file_of_its_own(checkpoint, copy_of):
     )
 
 
-def test_fp8_blocks_that_would_span_gate_and_up_can_only_be_decoded(tmp_path):
-    write(tmp_path, "fp8", moe_intermediate_size=96, num_hidden_layers=1)
-    with pytest.raises(ValueError, match='span gate and up. Pass experts="bf16"'):
-        moe_gg.from_pretrained(tmp_path / "packed")
-    assert_same_bits(moe_gg.from_pretrained(tmp_path / "packed", experts="bf16"), stock(tmp_path / "decoded"))
+def test_layers_that_have_moved_are_saved_under_their_new_keys(checkpoint, tmp_path):
+    model = moe_gg.from_pretrained(checkpoint("fp8") / "packed")
+    model.model.layers = torch.nn.ModuleList(reversed(model.model.layers))
+    model.save_pretrained(tmp_path)
+    assert_same_bits(moe_gg.from_pretrained(tmp_path), model)
 
 
 @pytest.mark.parametrize("layout", ["mxfp4", "fp8"])

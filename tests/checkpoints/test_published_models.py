@@ -45,6 +45,13 @@ def test_transposed_fp8_stacks_stay_packed(tmp_path):
     assert len(packed_modules(model)) == 2
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(moe_gg.from_pretrained(tmp_path / "saved", experts="bf16"), want)
+    saved, source = tensors_in(tmp_path / "saved"), tensors_in(tmp_path)
+    assert saved.keys() == source.keys() and all(saved[k].float().equal(t.float()) for k, t in source.items())
+
+
+def test_modelopts_stacks_are_decoded_in_a_family_that_cannot_be_packed(tmp_path):
+    write(tmp_path, "nvfp4_stacks", "llama4_text", intermediate_size=32)  # so that gate_up_proj is square
+    assert_same_bits(moe_gg.from_pretrained(tmp_path / "packed", experts="bf16"), stock(tmp_path / "decoded"))
 
 
 @pytest.mark.parametrize("auto_class", [None, transformers.AutoModelForCausalLM], ids=["whole", "text"])
@@ -139,15 +146,21 @@ def test_tied_experts_share_their_packed_weights(tmp_path, monkeypatch):
     assert_same_bits(moe_gg.from_pretrained(tmp_path / "packed"), model)
 
 
-def test_a_packed_model_loads_its_layers_for_drafting(tmp_path, monkeypatch):
+@pytest.mark.parametrize("layout", [None, "fp8", "modelopt"])
+def test_a_packed_model_drafts_with_its_own_layers(layout, tmp_path, monkeypatch):
     from transformers.modeling_layers import MtpModel
 
     kind = transformers.DeepseekV3ForCausalLM
     monkeypatch.setattr(kind, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\..*"])
-    (longer := tiny_models.build("deepseek_v3", num_hidden_layers=3)).save_pretrained(tmp_path)
-    own = {f"{name}.weight": torch.rand(64) for name in ("enorm", "hnorm", "shared_head.norm")}
-    own["eh_proj.weight"] = torch.randn(64, 128)
-    edit_tensors(tmp_path, lambda t: t.update({f"model.layers.2.{key}": w for key, w in own.items()}))
-    model = moe_gg.from_pretrained(tmp_path, experts="nvfp4", num_hidden_layers=2)
-    drafted = MtpModel.from_pretrained(model).layers[0].mtp_block.mlp.experts.down_proj
-    assert torch.equal(drafted, longer.model.layers[2].mlp.experts.down_proj)
+    write(tmp_path, layout or "modelopt", "deepseek_v3", num_hidden_layers=3)
+    width = 160 if layout == "fp8" else 64
+    own = {f"{name}.weight": torch.rand(width) for name in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = torch.randn(width, 2 * width)
+    folder = tmp_path / ("packed" if layout else "decoded")
+    edit_tensors(folder, lambda t: t.update({f"model.layers.2.{key}": w for key, w in own.items()}))
+    model = moe_gg.from_pretrained(folder, experts=None if layout else "nvfp4", num_hidden_layers=2)
+    assert_same_bits(
+        MtpModel.from_pretrained(model).layers[0].mtp_block, stock(tmp_path / "decoded").model.layers[2]
+    )
+    options = {"input_ids": IDS[:1], "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**options, use_mtp=True), model.generate(**options))

@@ -63,6 +63,21 @@ def test_saving_changes_nothing_and_looks_through_wrappers(tmp_path):
     assert_same_bits(moe_gg.from_pretrained(tmp_path), build("nvfp4"))
 
 
+def test_the_config_in_memory_follows_packing_and_decoding(tmp_path):
+    model = build("nvfp4", skip=0)
+    for change in lambda: None, lambda: moe_gg.swap(model, experts="nvfp4"):
+        change()
+        model.save_pretrained(tmp_path)
+        saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+        assert model.config.quantization_config == saved and saved["format"] == "nvfp4-pack-quantized"
+    AutoModelForCausalLM.from_config(model.config).save_pretrained(tmp_path)  # its experts are floats
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    moe_gg.swap(model, experts="bf16")
+    assert not hasattr(model.config, "quantization_config")
+    moe_gg.swap(model.model.layers[0], experts="mxfp4")
+    assert model.config.quantization_config["experts"] == ["mxfp4"]
+
+
 def test_offloaded_layers_are_saved(checkpoint, tmp_path):
     pytest.importorskip("accelerate")
     names = "model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"
@@ -119,9 +134,12 @@ def test_the_first_releases_nvfp4_is_saved_decoded(tmp_path):
     assert relative_error(stock(tmp_path)(IDS % 16).logits, model(IDS % 16).logits) < 1e-5
 
 
-@pytest.mark.parametrize(("experts", "family"), [("nvfp4", "qwen3_moe"), ("mxfp4", "granitemoe")])
-def test_transformers_own_loader_raises_where_it_would_give_wrong_logits(experts, family, tmp_path):
+@pytest.mark.parametrize(
+    ("experts", "family", "skip"),
+    [("nvfp4", "qwen3_moe", ()), ("mxfp4", "granitemoe", ()), ("mxfp4", "qwen3_moe", 0)],
+)
+def test_transformers_own_loader_raises_where_it_would_give_wrong_logits(experts, family, skip, tmp_path):
     pytest.importorskip("compressed_tensors")
-    build(experts, family).save_pretrained(tmp_path)
+    build(experts, family, skip=skip).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="use moe_gg.from_pretrained"):
         AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from moe_gg.integrations.checkpoints.damage import find_file, read_json
+from moe_gg.integrations.checkpoints.layouts import origin_of
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.interface import on_interface
@@ -54,7 +55,7 @@ def _save_with_record(
 
 def write_record(model: nn.Module, folder: Path) -> None:
     """Write the record if moe_gg rounded any experts. Those kept as stored need none."""
-    made = [module for module in storage.packed_modules(model).values() if not storage.origin_of(module)]
+    made = [module for module in storage.packed_modules(model).values() if not origin_of(module)]
     if not made or not (folder / CONFIG).exists():
         return (folder / RECORD).unlink(missing_ok=True)
     formats = {storage.name_of(storage.formats_of(module)["down_proj"]) for module in made}

@@ -1,7 +1,7 @@
 """Find and read the weights in a checkpoint's files. Each header is checked before any value is read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from moe_gg.formats import Format
 from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Part
-from moe_gg.integrations.checkpoints.settings import UnknownLayout
 from moe_gg.integrations.packed import storage
 
 UNQUANTISED = ("F64", "F32", "F16", "BF16")
+# These do not change a weight's values. Activations and the key-value cache stay unquantised.
+UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,6 @@ class Checkpoint:
                 return self._in_layout(name, layout)
             except ValueError as error:
                 errors.append(error)
-        if not name.endswith(".weight") and f"{name}_weight_scale" in self.files:
-            raise UnknownLayout(f"{name} is one of modelopt's stacks, which moe_gg does not read")
         raise errors[0]
 
     def _has(self, name: str, part: Part) -> bool:
@@ -87,17 +86,18 @@ class Checkpoint:
         """Check that a part of a weight is in the files, and return its dtype and shape."""
         if (key := (part := layout.parts[index]).key(name)) not in self.files:
             raise ValueError(f"the checkpoint lacks {key}, which {layout.name} needs. {DAMAGED}")
-        if (header := self.header(key))[0] not in part.dtypes:
+        dtype, shape = self.header(key)
+        if dtype not in part.dtypes:
             wanted = " or ".join(part.dtypes)
-            raise ValueError(f"{key} is stored as {header[0]}, and {layout.name} has {wanted}. {DAMAGED}")
-        return header
+            raise ValueError(f"{key} is stored as {dtype}, and {layout.name} has {wanted}. {DAMAGED}")
+        return dtype, (shape[0], shape[2], shape[1]) if layout.turned and len(shape) == 3 else shape
 
     def _in_layout(self, name: str, layout: Layout) -> Stored:
         (dtype, shape), (scales_dtype, _) = self._require(name, layout, 0), self._require(name, layout, 1)
         format, keys = layout.format_of(name, scales_dtype), [part.key(name) for part in layout.parts]
         if len(shape) == 4:  # GPT-OSS gives each block an axis
             shape = (*shape[:2], shape[2] * shape[3])
-        if len(shape) not in (2, 3) or 0 in shape:
+        if len(shape) not in (2 + layout.turned, 3) or 0 in shape:
             raise ValueError(
                 f"{keys[0]} has shape {[*shape]}, which is no matrix or stack of them. {DAMAGED}"
             )
@@ -136,3 +136,15 @@ class Checkpoint:
         parts = [(part[experts] if stacked else part[None]).to(device) for part in self.parts(weight)]
         values = storage.view(weight.format, *parts).dequantize(dtype)
         return values if stacked else values[0]
+
+    def decoded(
+        self, keys: Sequence[str], dtype: torch.dtype, device: torch.device
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield these tensors by name, with each quantised weight's parts decoded into one."""
+        left = dict.fromkeys(key for key in keys if not key.endswith(UNUSED))
+        for key in [*left] if self.layouts else ():
+            if self.name_of(key).endswith(".weight") and (weight := self.find(key)).format:
+                yield weight.name, self.floats(weight, dtype, device)
+                for each in weight.keys:
+                    left.pop(each, None)
+        yield from ((key, self.tensor(key)) for key in left)

@@ -1,11 +1,12 @@
 """The layouts in which checkpoints store quantised weights. Each is a row that serves reading and writing."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_gg.formats import FORMATS, Format
 from moe_gg.integrations.packed.storage import SUFFIXES
@@ -28,24 +29,36 @@ class Part(NamedTuple):
 
     suffix: str
     dtypes: tuple[str, ...]
+    shape: tuple[int, ...] | None = None  # known once the tensor has been found in a checkpoint
 
     def key(self, weight: str) -> str:
         """Append the suffix to a weight's name. A suffix that starts with a dot replaces ".weight"."""
         return (weight.removesuffix(".weight") if self.suffix.startswith(".") else weight) + self.suffix
 
 
-@dataclass(frozen=True)
+class Origin(NamedTuple):
+    """Where a checkpoint held one weight of an experts module."""
+
+    path: str  # the module's name in the model that was loaded
+    names: tuple[str, ...]  # of the stored weights, in the order of the rows
+    beside: Mapping[str, Tensor]  # what the module does not hold, such as the activations' scales, by key
+
+
+@dataclass(frozen=True, eq=False)
 class Layout:
     """A layout stores each quantised weight in `parts`: codes, scales and, for NVFP4, a global scale."""
 
     name: str
     format: Format | None  # None in moe_gg's own layout, whose parts are the bytes that a module holds
     parts: tuple[Part, ...]
-    settings: Mapping[str, object] | None = None  # for `quantization_config`; None if it is only read
+    settings: Mapping[str, object] | None = None  # for `quantization_config`; if None, a source gives them
     divides: bool = False  # whether values are divided by the global scale, and not multiplied
-    stacked: bool = False  # experts lie as [E, out, in], whichever way the model holds its floats
+    stacked: bool = False  # experts lie in one stack, whose axes do not follow the model's floats
     one_scale: bool = False  # a matrix has one scale, which a module repeats for each output channel
     formats: Mapping[str, Format] = field(default_factory=dict)  # by weight, where `format` is None
+    turned: bool = False  # a stack lies as [E, in, out]
+    rows_per_scale: int = 1  # a module repeats each stored scale for so many output channels
+    origin: Origin | None = None
 
     def format_of(self, name: str, scales_dtype: str) -> Format:
         if self.format is None:
@@ -56,12 +69,13 @@ class Layout:
             return Format("int4", self.format.block, _INT4_SCALES[scales_dtype])
         return self.format
 
-    def with_scales(self, dtype: str) -> "Layout":
-        codes, scales, *rest = self.parts
-        return replace(self, parts=(codes, scales._replace(dtypes=(dtype,)), *rest))
+    def by_rows(self) -> "Layout":
+        """Repeat each square block's scale for its rows, so that a matrix may end inside a block."""
+        return replace(self, format=_ROWS_OF_BLOCKS, rows_per_scale=_BLOCKS.block_rows)
 
     def held(self, index: int, stored: Tensor, format: Format, rows: Sequence[int]) -> Tensor:
         """Turn a stored part into the bytes that a module holds. `rows` is the weight's shape less K."""
+        stored = stored.mT if self.turned and stored.ndim == 3 else stored
         if self.format is None or index == 0:
             return stored.contiguous().view(torch.uint8).flatten(len(rows) - (index == 2))
         if index == 2:
@@ -69,18 +83,31 @@ class Layout:
         else:
             stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
             stored = (stored.expand(*rows, 1) if self.one_scale else stored).to(format.scale_dtype)
+            if self.rows_per_scale > 1:
+                stored = stored.repeat_interleave(self.rows_per_scale, -2)[..., : rows[-1], :]
         return stored.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     def stored(self, index: int, held: Tensor, format: Format) -> Tensor:
         """Undo `held`, into a tensor of its own."""
-        dtype = _DTYPES[self.parts[index].dtypes[0]]
-        if index == 0:
-            return (held.unflatten(-1, (-1, 16)) if self.stacked else held).clone().view(dtype)
+        dtype, shape = _DTYPES[self.parts[index].dtypes[0]], self.parts[index].shape
         if index == 2:
-            factor = held.view(torch.float32)[:1]
-            return 1 / factor if self.divides else factor[0].clone()
-        as_floats = torch.float8_e8m0fnu if dtype == torch.uint8 else dtype
-        return held.view(format.scale_dtype).to(as_floats, copy=True).view(dtype)
+            held = (1 / held.view(torch.float32) if self.divides else held.view(torch.float32)).to(dtype)
+        elif index == 1:
+            as_floats = torch.float8_e8m0fnu if dtype == torch.uint8 else dtype
+            held = held.view(format.scale_dtype)[..., :: self.rows_per_scale, :].to(as_floats)
+        elif self.parts[0].suffix == "_blocks":
+            held = held.unflatten(-1, (-1, 16))
+        if index == 2 or (index == 1 and self.one_scale):
+            shape = (1,) if shape is None else shape
+            held = held.flatten()[:: held.numel() // math.prod(shape)].reshape(shape)
+        elif self.turned:
+            held = held.mT
+        return held.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def origin_of(module: nn.Module) -> Mapping[str, Layout]:
+    """Return the layout that each of a module's weights was read from, if they stay packed as stored."""
+    return vars(module).get("moe_gg_origin", {})
 
 
 def _compressed(format: str, bits: int, strategy: str, inputs: object = None, **weights: object) -> dict:
@@ -95,17 +122,15 @@ def _int4(size: int) -> Layout:
 
 
 _NVFP4, _MXFP4, _BLOCKS = FORMATS["nvfp4"], FORMATS["mxfp4"], FORMATS["fp8_128x128"]
-_CHANNELS = Format("e4m3", "row", "exact")
+_CHANNELS, _ROWS_OF_BLOCKS = Format("e4m3", "row", "exact"), Format("e4m3", 128, "exact")
 _BYTES, _E8M0, _FLOATS = ("U8",), ("U8", "F8_E8M0"), (*_INT4_SCALES,)
 _FP8_CODES, _FP4_CODES = Part("", ("F8_E4M3",)), Part("_packed", _BYTES)
 _FLOAT_SCALES, _E4M3_SCALES = Part("_scale", _FLOATS), Part("_scale", ("F8_E4M3",))
 _MX_SCALES = Part("_scale", _E8M0)
 _DYNAMIC = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
 _BY_128, _BY_32 = ({**_DYNAMIC, "strategy": "group", "group_size": size} for size in (128, 32))
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-_V4 = {**_FP8, "scale_fmt": "ue8m0"}
 
-# Experts without a layout of their source's are written in the first row that holds them.
+# Experts without a layout of their source's are written in the first row that has settings and holds them.
 LAYOUTS = {
     "mxfp4": Layout(
         "MXFP4",
@@ -147,14 +172,26 @@ LAYOUTS = {
     ),
     "int4_32": _int4(32),
     "int4_128": _int4(128),
-    "fp8": Layout("block fp8", _BLOCKS, (_FP8_CODES, Part("_scale_inv", (*_FLOATS, *_E8M0))), _FP8),
-    "v4_fp8": Layout("DeepSeek-V4's fp8", _BLOCKS, (_FP8_CODES, Part(".scale", (*_FLOATS, *_E8M0))), _V4),
-    "v4_fp4": Layout("DeepSeek-V4's MXFP4", _MXFP4, (Part("", ("I8",)), Part(".scale", _E8M0)), _V4),
+    "fp8": Layout("block fp8", _BLOCKS, (_FP8_CODES, Part("_scale_inv", (*_FLOATS, *_E8M0)))),
+    "v4_fp8": Layout("DeepSeek-V4's fp8", _BLOCKS, (_FP8_CODES, Part(".scale", (*_FLOATS, *_E8M0)))),
+    "v4_fp4": Layout("DeepSeek-V4's MXFP4", _MXFP4, (Part("", ("I8",)), Part(".scale", _E8M0))),
     "modelopt_nvfp4": Layout(
-        "modelopt's NVFP4",
+        "modelopt's NVFP4", _NVFP4, (Part("", _BYTES), _E4M3_SCALES, Part("_scale_2", ("F32",)))
+    ),
+    "modelopt_nvfp4_stacks": Layout(
+        "modelopt's stacked NVFP4",
         _NVFP4,
-        (Part("", _BYTES), _E4M3_SCALES, Part("_scale_2", ("F32",))),
-        {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16},
+        (Part("", _BYTES), Part("_weight_scale", ("F8_E4M3",)), Part("_weight_scale_2", ("F32",))),
+        stacked=True,
+        turned=True,
+    ),
+    "modelopt_fp8_stacks": Layout(
+        "modelopt's stacked fp8",
+        _CHANNELS,
+        (_FP8_CODES, Part("_weight_scale", _FLOATS)),
+        stacked=True,
+        one_scale=True,
+        turned=True,
     ),
     "fp8_tensors": Layout("fp8 by tensor", _CHANNELS, (_FP8_CODES, _FLOAT_SCALES), one_scale=True),
     "fp8_tensors_inv": Layout(

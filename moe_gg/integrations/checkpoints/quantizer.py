@@ -111,16 +111,15 @@ class Quantizer(HfQuantizer):
     def _mark(self, module: InterfaceExperts, down: str) -> None:
         """Make a module a packed one, with the weights of the module whose down weight has that key."""
         reader, holder = self.reader, self.reader.experts[down]
-        formats = {
-            name: reader.formats[down.removesuffix("down_proj") + name]
-            for name in storage.projections(module)
-        }
+        targets = {name: down.removesuffix("down_proj") + name for name in storage.projections(module)}
+        formats = {name: reader.formats[target] for name, target in targets.items()}
         for name, parameter in holder.named_parameters(recurse=False) if holder is not module else ():
             if parameter.dtype == torch.uint8:
                 module.register_parameter(name, parameter)
         install(unchecked_site(module), Recipe.load("bf16"), "auto")
         storage.mark(module, formats, reader.like[down].dtype, self._device(down))
-        vars(module)["moe_gg_origin"] = reader.origin(down)
+        if all((layouts := {name: reader.origin(target) for name, target in targets.items()}).values()):
+            vars(module)["moe_gg_origin"] = layouts
 
     def _device(self, name: str) -> torch.device:
         return torch.device(get_device(self.device_map, name, valid_torch_device=True))

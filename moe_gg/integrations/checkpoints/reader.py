@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
-from moe_gg.integrations.checkpoints.layouts import DAMAGED, check_shape
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Origin, check_shape
 from moe_gg.integrations.checkpoints.sources import Keys, Source, check_experts, find_sources
 from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.packed.packing import Request
@@ -68,15 +69,18 @@ class Reader:
         targets = [f"{path}.{name}" for name in storage.projections(module)]
         if wanted.format and (reason := packing.odd_width(module, wanted.format)):
             raise ValueError(f"cannot pack {path}: {reason}")
+        sources = [self.sources[target] for target in targets if target in self.sources]
+        if wanted == Request() and any(each.ends_inside_a_block() for each in sources):
+            for source in sources:
+                source.by_rows()
         formats = {t: format for t in targets if (format := wanted.instead_of(self._stored_format(t)))}
-        quantised = any(self.sources[t].is_quantised for t in targets if t in self.sources)
-        if quantised and not wanted.floats and len(formats) < len(targets):
+        if any(each.is_quantised for each in sources) and not wanted.floats and len(formats) < len(targets):
             if missing := [target for target in targets if target not in self.sources]:
                 raise ValueError(f"the checkpoint has nothing for {missing[0]}. {DAMAGED}")
             raise ValueError(
-                f"{path} cannot stay as stored: only some of its weights are quantised, or their blocks do "
-                'not fit one stack, as when one would span gate and up. Pass experts="bf16" to decode them, '
-                'or "fp8_128x128", "nvfp4" or "mxfp4" to quantise them anew'
+                f"{path} cannot stay as stored: only some of its weights are quantised, or their formats do "
+                'not fit one stack. Pass experts="bf16" to decode them, or "fp8_128x128", "nvfp4" or "mxfp4" '
+                "to quantise them anew"
             )
         return formats
 
@@ -88,13 +92,21 @@ class Reader:
     def _stored_format(self, target: str) -> Format | None:
         return self.sources[target].joined_format(self._is_turned(target)) if target in self.sources else None
 
-    def origin(self, target: str) -> tuple[str, str] | None:
-        """Name the layout and the scales' dtype of a weight that stays packed as it was stored."""
+    def origin(self, target: str) -> Layout | None:
+        """Return the layout that writes a weight just as it was read, if it stays packed as stored."""
         if target not in self.formats or self._stored_format(target) != self.formats[target]:
             return None
-        first = self.sources[target].every[0]
-        assert first.layout is not None
-        return first.layout.name, self.checkpoint.header(first.keys[1])[0]
+        source, checkpoint = self.sources[target], self.checkpoint
+        first, layout = source.every[0], source.every[0].layout
+        assert layout is not None
+        headers = zip(layout.parts, map(checkpoint.header, first.keys), strict=False)
+        parts = tuple(part._replace(dtypes=(dtype,), shape=shape) for part, (dtype, shape) in headers)
+        beside = source.unused + [each.keys[-1] for each in source.every if layout.divides]
+        names = tuple(each.name for each in source.pieces())
+        origin = Origin(target.rpartition(".")[0], names, {key: checkpoint.tensor(key) for key in beside})
+        return replace(
+            layout, parts=parts, turned=layout.turned or bool(self._is_turned(target)), origin=origin
+        )
 
     @torch.no_grad()
     def read(self, target: str, device: torch.device) -> dict[str, Tensor]:
@@ -178,7 +190,12 @@ class Reader:
         """Read the source as floats, and put them together with the family's converter."""
         load = partial(self.checkpoint.floats, dtype=dtype, device=device)
         if source.converter is None:
-            return {target: load(source.every[0])}
+            weight = source.every[0]
+            return {
+                target: load(weight).mT.contiguous()
+                if weight.layout and weight.layout.turned
+                else load(weight)
+            }
         converter = deepcopy(source.converter)
         for pattern, weights in source.weights.items():
             for weight in weights:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from moe_gg.formats import Format
 from moe_gg.integrations.checkpoints import adapters
+from moe_gg.integrations.checkpoints.description import described, distinct_packed, undescribed
 from moe_gg.integrations.checkpoints.layouts import Layout
 from moe_gg.integrations.checkpoints.settings import settings_for
 from moe_gg.integrations.packed import storage
@@ -32,8 +33,8 @@ from moe_gg.runtime.releases import internals_of
 _Result = TypeVar("_Result")
 _PACKED_KEY = re.compile(r"\.experts\.(\d+\.\w+\.(weight_\w+|scale)|\w+_blocks)$")
 _DECODED = (
-    "these NVFP4 experts have a global scale for each row, which no published layout holds, so they are "
-    'saved decoded. Load the result with experts="nvfp4" to pack them anew'
+    "no published layout holds these experts, as for NVFP4 with a global scale for each row, so they are "
+    "saved decoded. Load the result with experts= to pack them anew"
 )
 
 listen(adapters.watch_peft)
@@ -43,6 +44,8 @@ adapters.watch_peft()
 def save_pretrained(stock: Callable[..., None], model: Any, *args: object, **kwargs: object) -> None:
     """Save packed experts in a published layout. The folder's files are replaced once all are written."""
     if not storage.packed_modules(model):
+        if described(model.config):  # it shares its config with a packed model, or was built from one's
+            model = stand_in(model, config=undescribed(model.config))
         return stock(model, *args, **kwargs)
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     options, folder = call.arguments, Path(call.arguments["save_directory"])
@@ -62,13 +65,16 @@ def save_pretrained(stock: Callable[..., None], model: Any, *args: object, **kwa
 
 def _published(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], object]:
     """Return the tensors to save, and a copy of the config that says how they are packed."""
+    from torch.distributed.tensor import DTensor
     from transformers.integrations.accelerate import load_offloaded_parameter
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     from moe_gg.integrations.checkpoints import writer
 
-    modules = _distinct_packed(model)
+    modules = distinct_packed(model)
     state = {key: load_offloaded_parameter(model, key) if t.is_meta else t for key, t in state.items()}
+    # FSDP2's shards are gathered, as on every rank that calls this.
+    state = {key: t.full_tensor().cpu() if isinstance(t, DTensor) else t for key, t in state.items()}
     state, packed = {storage.plain(key): t for key, t in state.items()}, {}
     for path, module in storage.packed_by_key(model).items():
         weights = {}
@@ -83,28 +89,19 @@ def _published(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tenso
     tensors = names.floats(remove_tied_weights_from_state_dict(state, model))
     floats = [key for key, t in tensors.items() if t.ndim > 1]
     for path, (module, weights) in packed.items():
-        if layout := layouts[path]:
-            tensors |= writer.published(names, path, module, weights, layout)
+        if path in layouts:
+            tensors |= writer.published(names, path, module, weights, layouts[path])
             continue
         warnings.warn(_DECODED, stacklevel=1)
         tensors |= (decoded := writer.decoded(names, path, module, weights, module.moe_gg_float.dtype))
         floats += decoded
-    config = copy.deepcopy(model.config)
-    if kept := {path: layout for path, layout in layouts.items() if layout}:
-        config.quantization_config = settings_for(kept, floats)
+    config = undescribed(model.config)
+    if layouts:
+        downs = {path: each["down_proj"] for path, each in layouts.items()}
+        config.quantization_config = settings_for(downs, floats, names.stored_apart)
         if config.quantization_config["quant_method"] != "fp8":
             vars(config).pop("expert_dtype", None)  # DeepSeek-V4's word for its own layouts
     return tensors, config
-
-
-def _distinct_packed(model: Any) -> dict[str, storage.InterfaceExperts]:
-    """Return the packed modules by key, less those whose weights transformers ties to another's."""
-    modules, tied = storage.packed_by_key(model), getattr(model, "all_tied_weights_keys", {})
-    for path, module in [*modules.items()]:
-        source = modules.get(tied.get(f"{path}.down_proj", "").removesuffix(".down_proj"))
-        if source is not None and source.down_proj is module.down_proj:
-            del modules[path]
-    return modules
 
 
 def _move_in(staged: Path, folder: Path, variant: str | None) -> None:
@@ -142,22 +139,22 @@ def _packed_as_held(model: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Join the packed experts that `save_pretrained` cut up. What a shard lacks keeps its present bits."""
     from moe_gg.integrations.checkpoints import writer
 
-    modules, own = _distinct_packed(model), {storage.plain(key): key for key in model.state_dict()}
+    modules, own = distinct_packed(model), {storage.plain(key): key for key in model.state_dict()}
     packed = {
         path: (module, {name: storage.weight(module, name) for name in storage.formats_of(module)})
         for path, module in modules.items()
         if not module.down_proj.is_meta
     }
     names = writer.Names(model)
-    for path, layout in writer.layouts_for(packed).items():
+    for path, layouts in writer.layouts_for(packed).items():
         for name, w in packed[path][1].items():
-            parts = [part.to("cpu", copy=True) for part in storage.parts_of(w)]
-            copied = storage.view(w.format, *parts)
-            if layout and _take(
-                given, writer.pieces(names, path, modules[path], name, copied, layout), layout, w.format
-            ):
+            parts, layout = [part.to("cpu", copy=True) for part in storage.parts_of(w)], layouts[name]
+            pieces = writer.pieces(names, path, modules[path], name, storage.view(w.format, *parts), layout)
+            if _take(given, pieces, layout, w.format):
                 keys = (own[f"{path}.{name}{suffix}"] for suffix in storage.SUFFIXES[: len(parts)])
                 given.update(zip(keys, parts, strict=True))
+            for key in layout.origin.beside if layout.origin else ():
+                given.pop(key, None)
     for key in given.keys() - own.values():
         if _PACKED_KEY.search(key) or (".experts." in key and given[key].element_size() == 1):
             raise ValueError(

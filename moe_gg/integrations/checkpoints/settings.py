@@ -1,7 +1,8 @@
 """Translate between a config's `quantization_config` and the layouts of the checkpoint's weights."""
 
+import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,14 @@ from moe_gg.integrations.checkpoints.layouts import COMPRESSED, DAMAGED, LAYOUTS
 
 Settings = Mapping[str, Any]
 _MODELOPT = {
-    "nvfp4": ["modelopt_nvfp4"],
-    "w4a16_nvfp4": ["modelopt_nvfp4"],
-    "fp8": ["fp8_tensors"],
+    "nvfp4": ["modelopt_nvfp4", "modelopt_nvfp4_stacks"],
+    "w4a16_nvfp4": ["modelopt_nvfp4", "modelopt_nvfp4_stacks"],
+    "fp8": ["fp8_tensors", "modelopt_fp8_stacks"],
     "mxfp8": ["mxfp8", "mxfp8_inv"],
 }
 _BY_STRATEGY = {"block": "compressed_blocks", "channel": "fp8_channels", "tensor": "fp8_tensors"}
+_TRANSFORMERS_DECODES = ("mxfp4-pack-quantized", "pack-quantized")
+_EXCLUDED = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 
 
 class UnknownLayout(ValueError):
@@ -35,39 +38,61 @@ def layouts_of(config: Settings) -> tuple[Layout, ...]:
             return (_own(config),)
         config = {**config, **(config.get("quantization") or {})}  # as in modelopt's hf_quant_config.json
         method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-        names = _READERS[_setting({"quant_method": method}, "quant_method", *_READERS)](config)
+        # The cache's scales are not loaded, so a saved config must not call for them.
+        config = {key: v for key, v in config.items() if key != "quantization" and "kv_cache" not in key}
+        config["quant_method"] = _setting({"quant_method": method}, "quant_method", *_READERS)
+        rows = _READERS[config["quant_method"]](config)
     except (TypeError, AttributeError) as error:
         raise ValueError(
             f"quantization_config has an entry of the wrong type ({error}). Mend config.json"
         ) from error
-    if not names:
+    if not rows:
         raise UnknownLayout("its quantization_config gives no format for any weight")
-    return tuple(LAYOUTS[name] for name in dict.fromkeys(names))
+    return tuple(replace(LAYOUTS[name], settings=settings) for name, settings in rows.items())
 
 
-def settings_for(packed: Mapping[str, Layout], floats: Collection[str]) -> dict[str, Any]:
-    """Return the `quantization_config` for experts' layouts, by module, and the keys of float matrices."""
-    settings = dict(next(iter(packed.values())).settings or {})
+def settings_for(packed: Mapping[str, Layout], floats: Iterable[str], apart: bool) -> dict[str, Any]:
+    """Return the `quantization_config` for experts' layouts, by module, and the keys of float matrices.
+
+    `apart` says whether transformers expects this family's experts to be stored apart.
+    """
+    settings: dict[str, Any] = dict(next(iter(packed.values())).settings or {})
     if settings["quant_method"] != COMPRESSED:
-        modules = {key.rpartition(".")[0] for key in floats if not key.endswith("bias")} | {"lm_head"}
-        modules |= {re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", each) for each in modules}
-        entry = "ignore" if settings["quant_method"] == "modelopt" else "modules_to_not_convert"
-        return settings | {entry: sorted(modules)}
+        return _excluding(settings, floats, packed.values())
     groups = {}
-    for index, (name, layout) in enumerate({each.name: each for each in packed.values()}.items()):
-        target = _pattern([path for path in packed if packed[path].name == name])
+    for index, layout in enumerate({repr(each.settings): each for each in packed.values()}.values()):
+        target = _pattern([path for path in packed if packed[path].settings == layout.settings])
         groups[f"group_{index}"] = {"targets": [rf"re:{target}\.\d+\.\w+$"], **(layout.settings or {})}
         del groups[f"group_{index}"]["quant_method"]
-    return {
+    written = {
         "quant_method": COMPRESSED,
         "quantization_status": "compressed",
         "format": settings["format"] if len(groups) == 1 else "mixed-precision",
         "config_groups": groups,
         "ignore": [rf"re:(?!{_pattern(packed)}(\.|$)).*"],  # SGLang refuses a layer that is in neither list
-        # transformers' own loader would drop NVFP4's global scales, and draw some families' experts anew.
-        # It prefers a nested config, which servers do not read, so this one stops it with an error.
-        "quantization_config": {"config_groups": "use moe_gg.from_pretrained"},
     }
+    known = settings["format"] in _TRANSFORMERS_DECODES or settings["weights"].get("strategy") == "channel"
+    if not (known and apart and len(groups) == 1) or any(".experts." in key for key in floats):
+        # transformers' own loader would drop NVFP4's global scales, or draw some experts anew.
+        # It prefers a nested config, which servers do not read, so this one stops it with an error.
+        written["quantization_config"] = {"config_groups": "use moe_gg.from_pretrained"}
+    return written
+
+
+def _excluding(settings: dict[str, Any], floats: Iterable[str], packed: Iterable[Layout]) -> dict[str, Any]:
+    """Add the modules of the float matrices to those that a source's settings exclude."""
+    modules = {key.rpartition(".")[0] for key in floats if not key.endswith("bias")} | {"lm_head"}
+    modules |= {re.sub(r"(?<=\.experts)\.\d+\.\w+$", "", each) for each in modules}
+    # To a server an entry covers the modules inside it too, so none may lie around packed experts.
+    paths = [each.origin.names[0].split(".") for each in packed if each.origin]
+    modules -= {".".join(path[:length]) for path in paths for length in range(len(path))}
+    for given in filter(lambda given: isinstance(given, list), [settings.pop(key, ()) for key in _EXCLUDED]):
+        modules |= {*map(str, given)}
+    if isinstance(layers := settings.get("quantized_layers"), Mapping):
+        settings["quantized_layers"] = {name: each for name, each in layers.items() if name not in modules}
+    entries = ["ignore"] * ("quant_algo" in settings)
+    entries += ["modules_to_not_convert"] * (not settings["quant_method"].startswith("modelopt"))
+    return copy.deepcopy(settings) | {entry: sorted(modules) for entry in entries}
 
 
 def _pattern(paths: Collection[str]) -> str:
@@ -86,36 +111,31 @@ def _setting(config: Settings, key: str, *known: object) -> Any:
 
 
 def _groups(config: Settings) -> list[Settings]:
-    """List the settings of each group of quantised weights."""
+    """List the settings of each group of quantised weights, with the group itself under "group"."""
     groups = (config.get("config_groups") or {}).values()
     return [
-        {"format": group.get("format") or config.get("format"), **group["weights"]}
+        {"format": group.get("format") or config.get("format"), **group["weights"], "group": group}
         for group in groups
         if isinstance(group, Mapping) and group.get("weights")
     ]
 
 
-def _fp8(config: Settings) -> list[str]:
+def _fp8(config: Settings) -> dict[str, Settings]:
     _setting(config, "weight_block_size", [128, 128], (128, 128), None)
     _setting(config, "fmt", "e4m3", "float8_e4m3fn", None)
     _setting(config, "expert_dtype", "fp8", "fp4", None)
-    return [
-        "fp8",
-        "v4_fp8",
-        "v4_fp4",
-        "fp8_tensors_inv",
-        *(_modelopt(config) if "quant_algo" in config else ()),
-    ]
+    rows = dict.fromkeys(["fp8", "v4_fp8", "v4_fp4", "fp8_tensors_inv"], config)
+    return rows | (_modelopt(config) if "quant_algo" in config else {})
 
 
-def _modelopt(config: Settings) -> list[str]:
+def _modelopt(config: Settings) -> dict[str, Settings]:
     mixed = _setting(config, "quant_algo", *_MODELOPT, "mixed_precision") == "mixed_precision"
     for group in _groups(config):
         _setting(group, "type", "float", None)
         _setting(group, "symmetric", True, None)
         _setting(group, "group_size", *((16, None) if group.get("num_bits") == 4 else (32, None)))
     layers = (config.get("quantized_layers") or {}).values() if mixed else [config]
-    return [name for layer in layers for name in _MODELOPT[_setting(layer, "quant_algo", *_MODELOPT)]]
+    return {name: config for layer in layers for name in _MODELOPT[_setting(layer, "quant_algo", *_MODELOPT)]}
 
 
 def _compressed_group(group: Settings) -> str:
@@ -135,10 +155,14 @@ def _compressed_group(group: Settings) -> str:
     return name
 
 
-def _compressed_tensors(config: Settings) -> list[str]:
+def _compressed_tensors(config: Settings) -> dict[str, Settings]:
     _setting(config, "transform_config", {}, None)  # rotations of the activations, which the model lacks
     _setting(config.get("sparsity_config") or {}, "format", "dense", None)
-    return [_compressed_group(group) for group in _groups(config)]
+    rows: dict[str, Settings] = {}
+    for each in sorted(_groups(config), key=lambda each: "experts" in str(each["group"].get("targets"))):
+        scheme = {key: each["group"].get(key) for key in ("weights", "input_activations")}
+        rows[_compressed_group(each)] = {"quant_method": COMPRESSED, "format": each["format"], **scheme}
+    return rows  # of two groups with one layout, the experts' has come last
 
 
 def _own(config: Settings) -> Layout:
@@ -151,8 +175,8 @@ def _own(config: Settings) -> Layout:
     return replace(LAYOUTS["own"], formats=formats)
 
 
-_READERS = {
-    "mxfp4": lambda config: ["mxfp4"],
+_READERS: dict[str, Callable[[Settings], dict[str, Settings]]] = {
+    "mxfp4": lambda config: {"mxfp4": config},
     "fp8": _fp8,
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -20,12 +20,10 @@ from transformers.core_model_loading import (
 )
 
 from moe_gg.formats import Format
-from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
+from moe_gg.integrations.checkpoints.checkpoint import UNUSED, Checkpoint, Stored
 from moe_gg.integrations.checkpoints.layouts import DAMAGED
 from moe_gg.integrations.checkpoints.settings import UnknownLayout
 
-# These do not change a weight's values. Activations and the key-value cache stay unquantised.
-UNUSED = ("weight_shape", "input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
 # Quantisers store each expert apart, as [out, in], even in a family whose own files stack them.
 _APART = [
     WeightConverter(
@@ -107,13 +105,26 @@ class Source:
             return (first.shape != shape or not self.converter.operations[0].check_dims) != transposed
         return transposed if not steps or (steps == [(Concatenate, 1)] and not transposed) else None
 
+    def ends_inside_a_block(self) -> bool:
+        """Say whether gate and up are stored apart, in square blocks that do not divide their rows."""
+        first = self.every[0]
+        return len(self.weights) > 1 and bool(first.format and first.shape[-2] % first.format.block_rows)
+
+    def by_rows(self) -> None:
+        """Have the weights' square blocks read with a scale for each output channel."""
+        for weights in self.weights.values():
+            for index, weight in enumerate(weights):
+                if weight.layout and weight.format and weight.format.block_rows > 1:
+                    layout = weight.layout.by_rows()
+                    weights[index] = replace(weight, format=layout.format, layout=layout)
+
     def joined_format(self, turned: bool | None) -> Format | None:
         """Return the weights' format, if their bytes can be joined into [E, out, in] without decoding."""
         formats, first = {weight.format for weight in self.every}, self.every[0]
         if len(formats) > 1 or first.format is None or turned is None:
             return None
-        whole_blocks = len(self.weights) == 1 or first.shape[-2] % first.format.block_rows == 0
-        return first.format if whole_blocks and (not turned or first.format.block_rows > 1) else None
+        fits = not self.ends_inside_a_block() and (not turned or first.format.block_rows > 1)
+        return first.format if fits else None
 
 
 class Keys:
@@ -161,7 +172,8 @@ def find_sources(checkpoint: Checkpoint, keys: Keys) -> dict[str, Source]:
 
 def _place(others: list[str], sources: dict[str, Source]) -> None:
     """Refuse a tensor that the model has no use for, if it may be part of a weight's encoding."""
-    beside = {w.name.rpartition(".")[0]: (w, source) for source in sources.values() for w in source.every}
+    quantised_last = sorted(sources.values(), key=lambda source: source.is_quantised)
+    beside = {w.name.rpartition(".")[0]: (w, source) for source in quantised_last for w in source.every}
     known = {key for source in sources.values() for key in source.keys}
     for key in others:
         module, _, name = key.rpartition(".")

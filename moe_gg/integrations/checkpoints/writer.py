@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
 from moe_gg.formats import Quantized
-from moe_gg.integrations.checkpoints.layouts import COMPRESSED, LAYOUTS, Layout
+from moe_gg.integrations.checkpoints.layouts import COMPRESSED, LAYOUTS, Layout, origin_of
 from moe_gg.integrations.checkpoints.sources import only_stacks, usual_conversions
 from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.packed.storage import InterfaceExperts
 from moe_gg.integrations.swap.probing import stand_in
 
 Weights = Mapping[str, Quantized]  # one module's, by name
+Layouts = Mapping[str, Layout]  # likewise
 
 
 class Names:
@@ -24,6 +25,7 @@ class Names:
 
     def __init__(self, model: Any) -> None:
         usual, used = usual_conversions(model), getattr(model, "_weight_conversions", None)
+        self.stored_apart = any(map(only_stacks, usual))  # in the family's own checkpoints
         used = usual if used is None else used
         apart = [*(each for each in used if isinstance(each, WeightRenaming)), *filter(only_stacks, usual)]
         self._as_loaded, self._apart = (stand_in(model, _weight_conversions=each) for each in (used, apart))
@@ -55,55 +57,96 @@ def is_fused(module: InterfaceExperts, name: str, w: Quantized) -> bool:
 
 
 def layout_for(module: InterfaceExperts, weights: Weights, mixed: bool = False) -> Layout | None:
-    """Return a layout that holds the weights' bits, if there is one: their source's, or else the first.
+    """Return the first layout that holds the weights' bits, if there is one.
 
     Only compressed-tensors can describe a checkpoint whose experts have `mixed` layouts.
     """
-    rows = [row for row in LAYOUTS.values() if row.settings]
-    name, dtype = storage.origin_of(module) or ("", "")
-    for row in [*(row.with_scales(dtype) for row in rows if row.name == name), *rows]:
-        allowed = not mixed or (row.settings or {})["quant_method"] == COMPRESSED
+    for row in LAYOUTS.values():
+        allowed = row.settings and (not mixed or row.settings["quant_method"] == COMPRESSED)
         if allowed and all(_holds(row, module, *each) for each in weights.items()):
             return row
     return None
 
 
 def _holds(layout: Layout, module: InterfaceExperts, name: str, w: Quantized) -> bool:
-    if layout.format is None or (layout.format.element, layout.format.block) != (
+    """Say whether a layout can store the weight's bits. On the meta device, only the format counts."""
+    if not layout.format or (layout.format.element, layout.format.block) != (
         w.format.element,
         w.format.block,
     ):
         return False
-    if layout.stacked and (module.is_concatenated or w.shape[2] % 32):  # servers know only GPT-OSS's stacks
-        return False
-    if w.global_scale is not None:
-        halves = name == "gate_up_proj" and not is_fused(module, name, w)
-        factors = w.global_scale.view(torch.int32).view(w.shape[0] * (1 + halves), -1)
-        return bool((factors == factors[:, :1]).all())
-    scales = storage.parts_of(w)[1]
-    return torch.equal(layout.held(1, layout.stored(1, scales, w.format), w.format, w.shape[:2]), scales)
+    if layout.stacked and not layout.origin and (module.is_concatenated or w.shape[2] % 32):
+        return False  # servers know only GPT-OSS's stacks
+    if w.data.is_meta:
+        return True
+    # The scales go to the CPU at once, or each piece would wait for the device.
+    parts = [part.cpu() if index else part for index, part in enumerate(storage.parts_of(w))]
+    for codes, scales, *factors in _cut(module, name, w, layout, parts):
+        if factors and factors[0].view(torch.int32).unique().numel() > 1:
+            return False
+        again = layout.held(1, layout.stored(1, scales, w.format), w.format, codes.shape[:-1])
+        if not torch.equal(again, scales):
+            return False
+    return True
 
 
-def layouts_for(packed: Mapping[str, tuple[InterfaceExperts, Weights]]) -> dict[str, Layout | None]:
-    """Choose each module's layout, so that one `quantization_config` describes them all."""
-    layouts = {path: layout_for(*each) for path, each in packed.items()}
-    if len({each.name for each in layouts.values() if each}) > 1:
-        return {path: layout_for(*each, mixed=True) for path, each in packed.items()}
-    return layouts
+def _as_read(path: str, module: InterfaceExperts, weights: Weights) -> Layouts | None:
+    """Return the layouts that the weights were read from, unless their places or scales have changed."""
+    found = origin_of(module)
+    fits = all(
+        each.origin and each.origin.path == path and each.settings == found["down_proj"].settings
+        for each in found.values()
+    )
+    holds = found and fits and all(_holds(found[name], module, name, w) for name, w in weights.items())
+    return found if holds else None
+
+
+def layouts_for(packed: Mapping[str, tuple[InterfaceExperts, Weights]]) -> dict[str, Layouts]:
+    """Choose the layouts of each module that has any: its source's, if one config can describe them all."""
+    for mixed in False, True:
+        chosen: dict[str, Layouts] = {}
+        for path, (module, weights) in packed.items():
+            found = _as_read(path, module, weights)
+            if found and (not mixed or _method(found) == COMPRESSED):
+                chosen[path] = found
+            elif row := layout_for(module, weights, mixed):
+                chosen[path] = dict.fromkeys(weights, row)
+        settings = [each["down_proj"].settings for each in chosen.values()]
+        if all(each == settings[0] for each in settings):
+            break
+    return chosen
+
+
+def _method(layouts: Layouts) -> object:
+    return (layouts["down_proj"].settings or {})["quant_method"]
+
+
+def _cut(
+    module: InterfaceExperts, name: str, w: Quantized, layout: Layout, parts: Sequence[Tensor]
+) -> Iterator[Sequence[Tensor]]:
+    """Yield views of `parts`, the bytes of `w`, for each stored weight that `w` is cut into."""
+    if layout.stacked or len(layout.parts[0].shape or ()) > 2:
+        count = len(layout.origin.names) if layout.origin else 1
+        yield from zip(*(part.chunk(count, 1) for part in parts), strict=True)
+        return
+    halves = name == "gate_up_proj" and not is_fused(module, name, w)
+    count = len(layout.origin.names) // w.shape[0] if layout.origin else 1 + halves
+    for expert in range(w.shape[0]):
+        yield from zip(*(part[expert].chunk(count) for part in parts), strict=True)
 
 
 def pieces(
     names: Names, path: str, module: InterfaceExperts, name: str, w: Quantized, layout: Layout
 ) -> Iterator[tuple[str, Sequence[Tensor]]]:
     """Yield the name of each stored weight that `w` is cut into, with views of that weight's bytes."""
-    parts = storage.parts_of(w)
-    if layout.stacked:
-        yield names.renamed(f"{path}.{name}"), parts
-        return
-    keys = names.matrices(path, name, is_fused(module, name, w))
-    for expert in range(w.shape[0]):
-        for key, *views in zip(keys, *(part[expert].chunk(len(keys)) for part in parts), strict=True):
-            yield key.format(expert), views
+    if layout.origin:
+        keys = [*layout.origin.names]
+    elif layout.stacked:
+        keys = [names.renamed(f"{path}.{name}")]
+    else:
+        matrices = names.matrices(path, name, is_fused(module, name, w))
+        keys = [key.format(expert) for expert in range(w.shape[0]) for key in matrices]
+    return zip(keys, _cut(module, name, w, layout, storage.parts_of(w)), strict=True)
 
 
 def decoded(
@@ -115,14 +158,22 @@ def decoded(
 
 
 def published(
-    names: Names, path: str, module: InterfaceExperts, weights: Weights, layout: Layout
+    names: Names, path: str, module: InterfaceExperts, weights: Weights, layouts: Layouts
 ) -> dict[str, Tensor]:
     """Return the module's weights as a checkpoint's tensors, on the CPU."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, w in weights.items():
-        for key, views in pieces(names, path, module, name, w.to("cpu"), layout):
+        layout = layouts[name]
+        beside = layout.origin.beside if layout.origin else {}
+        tensors |= beside
+        for stem, views in pieces(names, path, module, name, w.to("cpu"), layout):
             for index, view in enumerate(views):
-                tensors[layout.parts[index].key(key)] = layout.stored(index, view, w.format)
+                # A divisor is held as its reciprocal, which does not always give its last bit back.
+                key = layout.parts[index].key(stem)
+                if key not in beside or not layout.held(
+                    index, beside[key], w.format, views[0].shape[:-1]
+                ).equal(view):
+                    tensors[key] = layout.stored(index, view, w.format)
             if w.format.element == "int4":
-                tensors[f"{key}_shape"] = torch.tensor([len(views[0]), w.shape[2]])
+                tensors.setdefault(f"{stem}_shape", torch.tensor([len(views[0]), w.shape[2]]))
     return tensors

@@ -19,7 +19,7 @@ from moe_gg.integrations.checkpoints.layouts import DAMAGED, check_shape
 from moe_gg.integrations.checkpoints.loading import class_for, read_config, take_settings
 from moe_gg.integrations.checkpoints.reader import Reader
 from moe_gg.integrations.checkpoints.settings import layouts_of
-from moe_gg.integrations.checkpoints.sources import UNUSED, Keys, conversions_to_save
+from moe_gg.integrations.checkpoints.sources import Keys, conversions_to_save
 from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.layers.checks import Weight
@@ -91,9 +91,5 @@ class Base:
         """Yield, decoded, what the model does not load but a server may, such as the layers for drafting."""
         checkpoint = self.checkpoint
         done = {key for source in self.reader.found.values() for key in source.keys}
-        left = [key for key in checkpoint.files if key not in done and not key.endswith(UNUSED)]
-        for key in left if checkpoint.layouts else ():
-            if checkpoint.name_of(key).endswith(".weight") and (weight := checkpoint.find(key)).format:
-                done |= {*weight.keys}
-                yield {weight.name: checkpoint.floats(weight, self.dtype, self.device)}
-        yield from ({key: checkpoint.tensor(key)} for key in left if key not in done)
+        left = [key for key in checkpoint.files if key not in done]
+        return ({name: t} for name, t in checkpoint.decoded(left, self.dtype, self.device))

@@ -50,7 +50,9 @@ class Output:
             entries.pop("quantization_config", None)
             entries.pop("expert_dtype", None)
         if self.layouts:
-            config["quantization_config"] = settings_for(self.layouts, self.floats)
+            config["quantization_config"] = settings_for(
+                self.layouts, self.floats, self.base.names.stored_apart
+            )
         index = {"metadata": {"total_size": total}, "weight_map": files}
         for name, content in ("config.json", config), ("model.safetensors.index.json", index):
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
@@ -99,7 +101,7 @@ class Output:
         layout = writer.layout_for(module, weights)
         if layout and (layout.stacked or not any(writer.is_fused(module, *each) for each in weights.items())):
             self.layouts[path] = layout
-            return writer.published(self.base.names, path, module, weights, layout)
+            return writer.published(self.base.names, path, module, weights, dict.fromkeys(weights, layout))
         if self.format:
             raise ValueError(
                 f"no server reads these experts in {storage.name_of(self.format)}. Leave experts out"

@@ -17,6 +17,7 @@ from moe_gg.layers.modules import WRAPPERS
 from moe_gg.runtime.launch import cdiv
 
 SUFFIXES = ("", "_scales", "_factors")
+watchers: list[Callable[[nn.Module, bool], None]] = []  # told of each swapped model, and if it was repacked
 
 
 class _State(Protocol):
@@ -60,11 +61,6 @@ def plain(name: str) -> str:
 
 def packed_by_key(model: nn.Module) -> dict[str, InterfaceExperts]:
     return {plain(name): module for name, module in packed_modules(model).items()}
-
-
-def origin_of(module: nn.Module) -> tuple[str, str] | None:
-    """Return the name of the layout that the module's bytes were read from, and its scales' dtype."""
-    return vars(module).get("moe_gg_origin")
 
 
 def format_of(module: nn.Module) -> Format | None:

@@ -110,9 +110,14 @@ def swap(
     report = _redirect(model, Recipe.load(recipe), request, skip, backend)
     adapted = any(hasattr(module, "peft_config") for module in model.modules())
     trainable = not adapted and any(each.requires_grad for each in model.parameters())
-    for layer in report.layers:  # only now, when no site keeps the old weights alive
-        if on_interface(module := model.get_submodule(layer.name)):
-            weights.repack(module, request, trainable)
+    before = [*map(storage.format_of, model.modules())]
+    try:
+        for layer in report.layers:  # only now, when no site keeps the old weights alive
+            if on_interface(module := model.get_submodule(layer.name)):
+                weights.repack(module, request, trainable)
+    finally:
+        for watcher in storage.watchers:
+            watcher(model, before != [*map(storage.format_of, model.modules())])
     return report
 
 
