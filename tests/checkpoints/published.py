@@ -71,6 +71,9 @@ def stacks(draw, shape, size):
     stored, values = draw((shape[0] * shape[1], shape[2]), size)
     names = {key: f"_weight{key}".replace("weight.", "") if key else "" for key in stored}
     turned = {key: t.unflatten(0, shape[:2]).mT.contiguous() for key, t in stored.items() if t.ndim}
+    if "_scale_2" in stored:  # a global scale for each expert
+        turned["_scale_2"] = stored["_scale_2"] * (factors := 2.0 ** -(torch.arange(shape[0]) % 2))
+        values = values.view(shape) * factors[:, None, None]
     return {names[key]: turned.get(key, t) for key, t in stored.items()}, values.view(shape)
 
 

@@ -107,8 +107,8 @@ class Checkpoint:
             allowed = [size]
             if layout.format:
                 scales = (*size[:-1], size[-1] // format.scale_dtype.itemsize)
-                allowed = [(), (1,)] if index == 2 or layout.one_scale else [scales]
-                allowed += [(*shape[:-2], 1, 1)] * layout.one_scale
+                for_each_matrix = [(), (1,), shape[:-2], (*shape[:-2], 1, 1)]
+                allowed = for_each_matrix if index == 2 or layout.one_scale else [scales]
             if (found := self._require(name, layout, index)[1]) not in allowed:
                 raise ValueError(
                     f"{keys[index]} has shape {list(found)}, but a weight {list(shape)} in {layout.name} "

@@ -79,10 +79,13 @@ class Layout:
         if self.format is None or index == 0:
             return stored.contiguous().view(torch.uint8).flatten(len(rows) - (index == 2))
         if index == 2:
-            stored = (1 / stored.float() if self.divides else stored.float()).expand(*rows)
+            stored = (1 / stored.float() if self.divides else stored.float()).reshape(-1, 1)
+            stored = stored.expand(math.prod(rows[:-1]), rows[-1]).reshape(*rows)
         else:
             stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
-            stored = (stored.expand(*rows, 1) if self.one_scale else stored).to(format.scale_dtype)
+            if self.one_scale:
+                stored = stored.reshape(-1, *[1] * len(rows)).expand(*rows, 1)
+            stored = stored.to(format.scale_dtype)
             if self.rows_per_scale > 1:
                 stored = stored.repeat_interleave(self.rows_per_scale, -2)[..., : rows[-1], :]
         return stored.clone(memory_format=torch.contiguous_format).view(torch.uint8)

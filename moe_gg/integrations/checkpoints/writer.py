@@ -1,6 +1,7 @@
 """Turn a model's packed experts into the tensors of a published layout, under the family's keys."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -82,8 +83,10 @@ def _holds(layout: Layout, module: InterfaceExperts, name: str, w: Quantized) ->
     # The scales go to the CPU at once, or each piece would wait for the device.
     parts = [part.cpu() if index else part for index, part in enumerate(storage.parts_of(w))]
     for codes, scales, *factors in _cut(module, name, w, layout, parts):
-        if factors and factors[0].view(torch.int32).unique().numel() > 1:
-            return False
+        for each in factors:
+            by_scale = each.view(torch.int32).reshape(math.prod(layout.parts[2].shape or ()), -1)
+            if (by_scale != by_scale[:, :1]).any():
+                return False
         again = layout.held(1, layout.stored(1, scales, w.format), w.format, codes.shape[:-1])
         if not torch.equal(again, scales):
             return False
