@@ -33,8 +33,9 @@ def train_and_save(folder):
         if wrapper == "ddp":
             wrapped = torch.nn.parallel.DistributedDataParallel(model)
         else:
+            whole = {p for p in model.parameters() if p.dtype == torch.uint8 and torch.__version__ < "2.13"}
             for module in *model.model.layers, model:
-                fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+                fully_shard(module, mesh=init_device_mesh("cpu", (2,)), ignored_params=whole)
         wrapped(**batch("right", seed=rank)).loss.backward()
         moe_gg.update_balance(wrapped, bias_rate=0.01)
         model.save_pretrained(folder / wrapper, is_main_process=rank == 0)

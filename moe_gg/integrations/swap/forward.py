@@ -68,6 +68,8 @@ def run_experts(
     with their ids. `choices` is how many ids the router has, if that is more than there are experts.
     """
     tally, choices = state.tally if module.training else None, choices or down.weight.shape[0]
+    if tally is not None and tally.has_dummies:
+        ids_TK = ids_TK.where(weights_TK != 0, -1)
     if tally is not None and torch.compiler.is_compiling():  # a graph drops an op whose result is unused
         ids_TK, tally = tally.count(ids_TK, choices), None
     if (fused := state.fused) is not None and after is None and fused.read(module) == fused.values:

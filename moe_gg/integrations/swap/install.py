@@ -38,7 +38,8 @@ def install(site: Site, recipe: Recipe, backend: str, by_name: bool = False) -> 
     own["moe_gg"] = Swapped(site.family, recipe, backend, fused, site.lora_stacks, formats, by_name)
     if site.family not in ("aria", "jetmoe"):  # their rows arrive sorted, with padding among them
         shape = whole_shape(site.weight) or [own.get("num_experts", 0)]  # or else the first count tells
-        own["moe_gg"].tally = SwappedTally(own.get("moe_num_experts", shape[0]))
+        has_dummies = site.family == "interface" and bool(getattr(own["config"], "zero_expert_num", 0))
+        own["moe_gg"].tally = SwappedTally(own.get("moe_num_experts", shape[0]), has_dummies)
     if site.family == "interface" and not by_name:
         own["config"] = ConfigView(own["config"])
     patch(site.owner, extra_repr=_shown, _load_from_state_dict=load_checked)

@@ -60,7 +60,7 @@ def swapped_biases(model: nn.Module) -> dict[str, tuple[SwappedTally, Tensor]]:
         if bias.numel() != tallies[name].num_experts:
             raise ValueError(
                 f"{name} counts {tallies[name].num_experts} experts, but its selection bias has "
-                f"{bias.numel()} values on this rank, as under expert parallelism or FSDP1"
+                f"{bias.numel()} values here, as with expert parallelism, FSDP1 or identity experts"
             )
     return {name: (tallies[name], bias) for name, bias in biases.items()}
 

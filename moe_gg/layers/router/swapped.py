@@ -35,8 +35,9 @@ current = _Call()
 class SwappedTally:
     """One rank's counts for one swapped experts module. The first pass in training mode allocates them."""
 
-    def __init__(self, num_experts: int) -> None:
+    def __init__(self, num_experts: int, has_dummies: bool = False) -> None:
         self.num_experts = num_experts
+        self.has_dummies = has_dummies  # whether slots of weight 0 stand in for identity experts
         self.bins: Tensor | None = None  # slots by expert, between two bins for ids that are out of range
         self.seen: dict[str, Tensor] = {}  # the load when each reader last started afresh
         self.bias: Tensor | None = None  # the selection bias in fp32, which the model may hold rounded
