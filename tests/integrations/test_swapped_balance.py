@@ -75,6 +75,18 @@ def test_a_model_that_is_compiled_whole_counts_without_its_padding():
     assert loads(model) == want
 
 
+@pytest.mark.parametrize("layout", ["left", "packed"])
+def test_a_compiled_step_counts_no_padding_filler_or_rehearsal(layout, device):
+    """On a GPU, the later steps replay a CUDA graph."""
+    model, given = swapped().to(device), batch(layout, device)
+    want, on_gpu = true_loads(model, given), model.device.type == "cuda"
+    report = moe_gg.compile(model, checkpointing=1, **{} if on_gpu else {"disable": True})
+    for _ in range(5):
+        model(**given).loss.backward()
+        assert loads(model, reset=True) == want
+    assert report.cuda_graphs.startswith("captured") == on_gpu
+
+
 def biases(model):
     return [t for name, t in model.state_dict().items() if name.endswith(("correction_bias", "expert_bias"))]
 

@@ -20,7 +20,7 @@ def _before(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object
         real = mask[:, -tokens.shape[1] :].flatten() != 0  # the mask also covers a cache
         if torch.compiler.is_compiling():
             current.traced_real = real
-        elif "moe_gg_step" not in vars(model):  # `compile` lays the tokens out anew
+        else:
             current.real = real
 
 
