@@ -393,7 +393,9 @@ def test_only_as_many_layers_are_checkpointed_as_memory_needs(monkeypatch):
 )
 def test_a_plan_recomputes_no_more_than_it_must(room, want):
     costs, used, found = {("kind", level): (10, 6, 1, 0)[level] for level in memory.Recompute}, 0, ""
-    plan = memory.Plan(costs, ["kind"] * 6, 1, [*memory.Recompute], lambda needed: used + needed <= room)
+    plan = memory.Plan(
+        costs, ["kind"] * 6, 1, [*memory.Recompute], lambda *needed: used + sum(needed) <= room
+    )
     for index in range(6):
         level = plan.level(index)
         used, found = used + costs["kind", level], f"{found}{level:d}"

@@ -50,9 +50,12 @@ class Plan:
         kinds: Sequence[Hashable],
         tokens: int,
         levels: Sequence[Recompute],
-        room: Callable[[float], bool],
+        room: Callable[[float, float], bool],
     ) -> None:
-        """The plan updates `costs`, the bytes a token by kind and level. `room` says whether bytes fit."""
+        """The plan updates `costs`, the bytes a token by kind and level.
+
+        `room` says whether so many kept bytes fit, with so many for one layer's backward.
+        """
         self.costs, self.kinds, self.tokens, self.room = costs, kinds, tokens, room
         self.measured: set[Hashable] = set()
         self.levels = levels
@@ -69,7 +72,7 @@ class Plan:
     def _fits(self, index: int, level: Recompute) -> bool:
         largest = max(self.costs.get((kind, Recompute.NOTHING), 0) for kind in set(self.kinds))
         kept = sum(self.costs.get((kind, level), _SHARES[level] * largest) for kind in self.kinds[index:])
-        return self.room((kept + _WORKING * largest) * self.tokens)
+        return self.room(kept * self.tokens, _WORKING * largest * self.tokens)
 
     @contextlib.contextmanager
     def measuring(self, index: int, level: Recompute, device: torch.device) -> Iterator[None]:

@@ -179,15 +179,16 @@ class _Call:
 
     def _launch(self, length: int, parameters: list[Tensor], inputs: Inputs) -> object:
         """Run the layers from the host, with the checkpoints that were asked for or that memory needs."""
-        step, plan = self.step, None
+        step, plan, before = self.step, None, memory.allocated_bytes(self.device)
         users = any(layers.users_checkpoint(layer.module) for layer in step.layers)
         if step.settings.checkpointing == "auto" and not users:
-            besides = self.head_bytes + sum(p.nbytes for p in parameters if p.grad is None)
-            free = memory.free_bytes(self.device) + memory.allocated_bytes(self.device)
+            gradients = sum(p.nbytes for p in parameters if p.grad is None)
+            free = memory.free_bytes(self.device) + before
             kinds = [(layer.kind, self.steered, self.batch.our_attention) for layer in step.layers]
             levels = [*Recompute] if self.compiler else [Recompute.NOTHING, Recompute.EVERYTHING]
-            plan = memory.Plan(step.costs, kinds, length, levels, partial(self._make_room, free - besides))
-        before = memory.allocated_bytes(self.device)
+            # Gradients grow as activations are freed, so the peak comes at one end of the backward pass.
+            room = partial(self._make_room, free - self.head_bytes, before + gradients)
+            plan = memory.Plan(step.costs, kinds, length, levels, room)
         output = self.decoder(inputs, plan)
         kept = memory.allocated_bytes(self.device) - before
         step.kept = torch.inf if plan and self.checkpointed else kept / length
@@ -197,12 +198,15 @@ class _Call:
             step.report.checkpointing += f"; {cheaply} of them repeat no GEMM"
         return output
 
-    def _make_room(self, limit: float, needed: float) -> bool:
-        """Say whether so many more bytes stay within the limit, if need be once the graphs are dropped."""
-        graphs, free = self.step.graphs, limit - memory.allocated_bytes(self.device)
-        if graphs.reserved and needed > free - graphs.reserved and not graphs.busy:
+    def _make_room(self, limit: float, at_end: float, kept: float, working: float) -> bool:
+        """Say whether the pass stays within the limit, if need be once the graphs are dropped.
+
+        at_end: the bytes in use when backward ends. kept: those that the remaining layers will keep.
+        """
+        graphs, peak = self.step.graphs, max(memory.allocated_bytes(self.device) + kept, at_end) + working
+        if graphs.reserved and peak > limit - graphs.reserved and not graphs.busy:
             graphs.clear()
-        return needed <= free - graphs.reserved
+        return peak <= limit - graphs.reserved
 
     def _wants_graphs(self) -> bool:
         step, tokens, reason = self.step, self.batch.length, self.snapshot.obstacle
