@@ -379,7 +379,7 @@ def test_only_as_many_layers_are_checkpointed_as_memory_needs(monkeypatch):
     ours.model.embed_tokens.register_forward_hook(lambda *_: used.__setitem__(0, 0))
     for layer in ours.model.layers:
         layer.mlp.register_forward_hook(keep)
-    besides = 4 * loss.CHUNK + sum(p.nbytes for p in ours.model.parameters())
+    besides = 4 * loss.CHUNK
     monkeypatch.setattr(memory, "allocated_bytes", lambda _: used[0])
     monkeypatch.setattr(memory, "free_bytes", lambda _: besides + limit[0] * 1000 * tokens - used[0])
     # Three layers' worth is working room. In the first step, the first layer is measured.

@@ -147,6 +147,8 @@ def is_differentiated() -> bool:
 
 
 def apply(call: Call) -> Tensor:
+    if torch.compiler.is_compiling():  # outside the ops, autocast's cast of x can be fused
+        call = call._replace(x=call.x.to(call.settings.dtype))
     leaves = Leaves(call.x, call.p, *_leaves(call.up), *_leaves(call.down))
     training = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in leaves])
     if not (training or in_forward_mode()):
