@@ -26,7 +26,7 @@ from moe_gg.recipe import Recipe
 
 from moe_gg import stored  # noqa: F401  isort: skip
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Activation",

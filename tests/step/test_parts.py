@@ -371,19 +371,19 @@ def test_flex_attention_equals_its_fallback(sinks):
 
 def test_only_as_many_layers_are_checkpointed_as_memory_needs(monkeypatch):
     eager, ours, report = pair(sizes={"num_hidden_layers": 6}, **UNTRACED)
-    used, tokens, limit = [0], 3 * 128, [0]  # a layer keeps 1,000 bytes a token, and a checkpoint nothing
+    used, tokens, limit = [0], 3 * 128, [0]  # a layer keeps 1 MB a token, and a checkpoint nothing
 
     def keep(*_):
-        used[0] += 1000 * tokens * (not torch._C._autograd._top_saved_tensors_default_hooks(True))
+        used[0] += 10**6 * tokens * (not torch._C._autograd._top_saved_tensors_default_hooks(True))
 
-    ours.model.embed_tokens.register_forward_hook(lambda *_: used.__setitem__(0, 0))
     for layer in ours.model.layers:
         layer.mlp.register_forward_hook(keep)
     besides = 4 * loss.CHUNK
     monkeypatch.setattr(memory, "allocated_bytes", lambda _: used[0])
-    monkeypatch.setattr(memory, "free_bytes", lambda _: besides + limit[0] * 1000 * tokens - used[0])
+    monkeypatch.setattr(memory, "free_bytes", lambda _: besides + limit[0] * 10**6 * tokens - used[0])
     # Three layers' worth is working room. In the first step, the first layer is measured.
     for limit[0], checkpointed in (6, 3), (6, 3), (9, 0), (8, 1), (1, 5):
+        used[0] = 0
         assert_same(ours, eager, batch("rows"))
         assert report.checkpointing == f"{checkpointed} of 6 layers in the last step, as memory needs"
 

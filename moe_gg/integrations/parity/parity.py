@@ -18,6 +18,7 @@ from moe_gg.integrations.replay.steering import attached
 from moe_gg.layers.checks import autocast_dtype, kind_of
 from moe_gg.layers.modules import attributes, options_of
 from moe_gg.layers.router.module import Router
+from moe_gg.layers.router.swapped import current
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.torch_private import in_backward, is_under_fsdp
 
@@ -33,6 +34,7 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng({each.device for each in gradients if each.is_cuda}))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))  # a trace would miss the reference
+        undo.enter_context(attributes(current, counted=False))
         for module in model.modules():
             if isinstance(module, Router):
                 undo.enter_context(attributes(module, tally=module.tally.scratch()))
