@@ -1,13 +1,18 @@
 """Text as a pretrained model's tokens. Only a call imports transformers."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.checkpoints.loading import read_config
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def tokenize(text: str, model: str) -> Tensor:
-    """Returns the ids that the tokenizer of `model`, a name or a folder, gives the text."""
+
+def load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
+    """Loads the tokenizer of `model`, a name or a folder. A damaged or missing file is named."""
     from transformers import AutoTokenizer
 
     from moe_gg.integrations.checkpoints.damage import naming_damaged_files
@@ -21,7 +26,11 @@ def tokenize(text: str, model: str) -> Tensor:
     # With no files, transformers makes a tokenizer that knows little but the special tokens.
     if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) < 2:
         raise ValueError(f"{model} has no tokenizer.json. Save the model's tokenizer there too")
-    return torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
+    return tokenizer
+
+
+def tokenize(text: str, model: str) -> Tensor:
+    return torch.tensor(load_tokenizer(model)(text, verbose=False)["input_ids"], dtype=torch.int64)
 
 
 def check_vocabulary(tokens: Tensor, embedding: nn.Embedding, model: str) -> None:

@@ -14,7 +14,7 @@ from moe_gg.cli.finetune.config import Config
 from moe_gg.cli.finetune.documents import Encoder, as_dataset, hold_out
 from moe_gg.cli.finetune.examples import Example, read_examples
 from moe_gg.cli.finetune.memory import choose_experts
-from moe_gg.cli.finetune.model import Outline, load_model, load_tokenizer, outline_of
+from moe_gg.cli.finetune.model import Outline, load_model, outline_of, padding_tokenizer
 from moe_gg.cli.finetune.run_folder import RunFolder, default_path
 from moe_gg.cli.finetune.trainer import make_trainer
 from moe_gg.cli.tokens import check_vocabulary
@@ -76,7 +76,7 @@ def finetune(config: Config, device: torch.device) -> None:
             ranks.say("this run has already finished; choose another --out to start afresh")
         else:
             with ranks.together():
-                tokenizer = load_tokenizer(config.model)
+                tokenizer = padding_tokenizer(config.model)
                 encoder = Encoder(tokenizer, config.length, folder.started)
                 documents = _documents(config, outline, encoder, examples, others)
                 del examples, others

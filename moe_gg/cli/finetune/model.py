@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
 from moe_gg.cli.finetune.config import Config
-from moe_gg.cli.tokens import tokenize
+from moe_gg.cli.tokens import load_tokenizer
 from moe_gg.integrations.checkpoints.loading import class_for, from_pretrained, read_config, take_settings
 from moe_gg.integrations.checkpoints.settings import Settings
 from moe_gg.integrations.packed import storage
@@ -78,9 +78,8 @@ def outline_of(name: str) -> Outline:
     )
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    tokenize("", name)  # This names a damaged or missing file.
-    tokenizer = AutoTokenizer.from_pretrained(name, config=read_config(name, {})[0])
+def padding_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    tokenizer = load_tokenizer(name)
     if tokenizer.pad_token is None and tokenizer.eos_token is None:  # Padding has no label, so any will do.
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
     return tokenizer
