@@ -15,6 +15,7 @@ from torch import Tensor
 from moe_gg.activation import Activation
 from moe_gg.formats import Format, Quantized
 from moe_gg.recipe import Cast, Recipe
+from moe_gg.runtime.tensors import Handover
 
 Integers = Sequence[int | torch.SymInt] | None
 Floats = Sequence[float] | None
@@ -44,6 +45,7 @@ class Flat(NamedTuple):
 
 def flatten(value: Any, flat: Flat) -> None:
     parts: Sequence[object] = ()
+    value = value.pop() if isinstance(value, Handover) else value
     if isinstance(value, Tensor):
         # Inductor cannot handle every narrow float. Not as uint8, which packed weights are views of: Inductor
         # would fold the two views, and under a checkpoint try to recompute the weight itself.

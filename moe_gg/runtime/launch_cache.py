@@ -20,6 +20,7 @@ from moe_gg.formats import Quantized
 from moe_gg.runtime import TritonKernel
 from moe_gg.runtime.launch import cdiv, listener
 from moe_gg.runtime.target import target_of
+from moe_gg.runtime.tensors import Handover
 from moe_gg.runtime.torch_private import DispatchMode, raw_stream
 from moe_gg.runtime.triton_private import Arguments, Grid, binder, changed_descriptor
 
@@ -147,6 +148,8 @@ class Entry(DispatchMode):
                 self._arena_bytes += cdiv(size, 512) * 512
             elif last < len(self._launches):
                 self._launches[last].release.append(buffer)
+        for buffer in self._last_use.keys() - self._layouts.keys() if self.complete else ():
+            self._launches[self._last_use[buffer]].release.append(buffer)
         for launch in self._launches:
             launch.allocate = [each for each in launch.allocate if each[0] not in self._arena]
         self.recorded, entries[self._key] = True, self
@@ -156,8 +159,11 @@ class Entry(DispatchMode):
         self.complete &= buffer in self._layouts and self._layouts[buffer][2].itemsize == t.itemsize
         return buffer, None if self._layouts.get(buffer) == layout else (*layout, t.storage_offset())
 
-    def launch(self, addresses: list[int], device: torch.device) -> Tensors | Tensor | None:
-        stream, buffers = raw_stream(device), {}
+    def launch(self, inputs: list[Tensor], addresses: list[int]) -> Tensors | Tensor | None:
+        """Empties `inputs`, so that one which nothing else holds is freed after its last use."""
+        device = inputs[0].device
+        stream, buffers = raw_stream(device), dict(enumerate(inputs))
+        inputs.clear()
         addresses += [0] * len(self._layouts)
         if self._arena:
             arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
@@ -209,7 +215,7 @@ def collect(values: Iterable[object], kind: list[object], inputs: list[Tensor]) 
     for value in values:
         if type(value) in _CONSTANTS:
             kind.append(value)
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple) or type(value) is Handover:
             collect(value, kind, inputs)
         elif isinstance(value, Tensor):
             inputs.append(value)

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 from moe_gg.runtime import launch_cache
 from moe_gg.runtime.crossing import Flat, Floats, Integers, flatten, unflatten
 from moe_gg.runtime.launch import listener
-from moe_gg.runtime.tensors import PLAIN, is_tracing
+from moe_gg.runtime.tensors import PLAIN, Handover, is_tracing
 from moe_gg.runtime.torch_private import with_dynamo_config
 
 Function = Callable[..., Any]
@@ -72,10 +72,15 @@ class Op:
             with torch.cuda.device(device):
                 return self(backend, *args, dispatched=True)
         addresses = [t.data_ptr() for t in inputs]
-        if (found := launch_cache.find(kind, inputs, addresses, device)) is None:
+        found = launch_cache.find(kind, inputs, addresses, device)
+        if found is not None and found.recorded:
+            for each in args:
+                if type(each) is Handover:
+                    each.clear()
+            return found.launch(inputs, addresses)
+        del inputs
+        if found is None:
             return self.kernel(*args)
-        if found.recorded:
-            return found.launch(addresses, device)
         with found:
             results = self.kernel(*args)
         found.finish(results)

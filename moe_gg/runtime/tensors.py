@@ -85,3 +85,7 @@ def _materialised(name: str, t: torch.Tensor) -> torch.Tensor:
 def is_readable(t: torch.Tensor) -> bool:
     """Whether the host can read the values without waiting. If not, they are asserted on the device."""
     return not is_compiling() and type(t) is torch.Tensor and t.is_cpu
+
+
+class Handover(list[torch.Tensor]):
+    """Passes one tensor to an `Op`, which takes it out, and so can free it before the call returns."""

@@ -15,7 +15,7 @@ from moe_gg.layers.experts import functions
 from moe_gg.runtime import launch_cache, triton_private
 from moe_gg.runtime.launch import launch, launch_if
 from moe_gg.runtime.op import Op
-from moe_gg.runtime.tensors import is_traced
+from moe_gg.runtime.tensors import Handover, is_traced
 
 CPU = torch.device("cpu")
 
@@ -102,6 +102,21 @@ def test_temporaries_that_a_launch_uses_together_are_aligned_and_do_not_overlap(
     (_, first, second, _), (_, again, last, _) = kernel.cached
     assert (again, last) == (first, out.data_ptr()) and first % 16 == second % 16 == 0
     assert abs(first - second) >= 4 * size and abs(first - last) >= 4 * size
+
+
+def test_a_tensor_that_is_handed_over_is_freed_after_its_last_launch():
+    def two_launches(kernel, x, handed):
+        launch(kernel, (1,), CPU, x, handed.pop(), CONSTANT="a")
+        launch(kernel, (1,), CPU, x, out := x.new_empty(4), CONSTANT="b")
+        return out
+
+    kernel, alive = Kernel(), []
+    kernel.direct = SimpleNamespace(append=lambda _: alive.append(("direct", watched() is not None)))
+    kernel.cached = SimpleNamespace(append=lambda _: alive.append(("cached", watched() is not None)))
+    for _ in range(3):
+        watched = weakref.ref((handed := Handover([torch.zeros(4)]))[0])
+        Op(two_launches)("triton", kernel, torch.zeros(4), handed)
+    assert alive == [(how, held) for how in ("direct", "direct", "cached") for held in (True, False)]
 
 
 def test_an_idle_kernel_is_compiled_once_for_each_dtype_and_not_launched(monkeypatch):

@@ -24,6 +24,7 @@ from moe_gg.runtime.crossing import crosses
 from moe_gg.runtime.launch import label
 from moe_gg.runtime.launch_cache import holds_no_tensor
 from moe_gg.runtime.target import target_of
+from moe_gg.runtime.tensors import Handover
 
 T = TypeVar("T")
 
@@ -140,15 +141,22 @@ def experts_down(
     return _by_token(y_RD, p_TK, run, weighted=True)
 
 
+def _up_wgrad(dh: Operand, x_TD: Tensor, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
+    label("up wgrad")
+    x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
+    return projection.weight_gradient(dh, x, wanted, into, run)
+
+
 def experts_backward(
     settings: Settings, x_TD: Tensor, p_TK: Tensor | None, up: Projection, down: Projection | None,
     dout: Tensor, needs: Needs, up_sum: Tensor | None, down_sum: Tensor | None, seeds: Tensor | None,
-    h_RH: Tensor | None, u_up: Tensor | None, pu_down: Tensor | None, *plan: Tensor | None,
+    h: Tensor | Handover | None, u_up: Tensor | None, pu_down: Tensor | None, *plan: Tensor | None,
 ) -> Leaves[Tensor | None]:  # fmt: skip
     """Return the gradients. A weight's gradient is added to its sum instead, if one is given.
 
-    Large intermediates are dropped as soon as they have served, which sets the peak memory.
+    The peak memory is set by dropping h and the large intermediates as soon as they have served.
     """
+    h_RH = h.pop() if isinstance(h, Handover) else h
     (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
     run = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds)
     dgrad = run.recipe.dgrad
@@ -165,7 +173,13 @@ def experts_backward(
         epilogue = Epilogue(run.dtype, None, settings.activation, keep_dh, casts, h_RH, p_TK, update)
         dh_RH, pa_RF, dp_parts, dh_casts, pa_cast = gemm(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
-        del dy_rows, w, dh_RH
+        del dy_rows, w, dh_RH, h, h_RH, epilogue
+
+        label("biases and p")
+        dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
+        if needs.p and p_TK is not None:
+            dp_TK = projection.router_gradient(dp_parts, dy, down.bias, needs.p, run).view(p_TK.shape)
+        del dp_parts
 
         label("down wgrad")
         da_down = lora.a_gradient(Operand(pa_RF), update, down.lora, run) if needs.down.a else None
@@ -173,10 +187,6 @@ def experts_backward(
             pa_RF = projection.cast_input(Operand(pa_cast or pa_RF), run)
             dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, down_sum, run)
         del pa_RF, pa_cast, dy_columns
-        label("biases and p")
-        dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
-        if needs.p and p_TK is not None:
-            dp_TK = projection.router_gradient(dp_parts, dy, down.bias, needs.p, run).view(p_TK.shape)
     del dy
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
 
@@ -185,19 +195,23 @@ def experts_backward(
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made
+    if early := projection.wgrad_first(up, needs.up, run):
+        dw_up = _up_wgrad(dh_columns, x_TD, needs.up, up_sum, run)
+        del dh_columns
+        label("up dgrad")
     if needs.x:
         epilogue = Epilogue(run.dtype, update=update)
         dx_RD = gemm(dh_rows, weight_for(up, dgrad, run), run.plan, epilogue, run.target).y
+    del dh_rows
+    if needs.x:
         dx_TD = _by_token(dx_RD, p_TK, run, weighted=False).to(needs.x)
         del dx_RD
-    del dh_rows
 
     label("up wgrad")
     x = Operand(x_TD.to(run.dtype), run.plan.tokens) if needs.up.a else None
     da_up = x and lora.a_gradient(x, update, up.lora, run)
-    if needs.up.weight:
-        x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
-        dw_up = projection.weight_gradient(dh_columns, x, needs.up, up_sum, run)
+    if needs.up.weight and not early:
+        dw_up = _up_wgrad(dh_columns, x_TD, needs.up, up_sum, run)
     return Leaves(
         x=dx_TD, p=dp_TK, up_weight=dw_up, up_bias=dbias_up, up_a=da_up, up_b=db_up,
         down_weight=dw_down, down_bias=dbias_down, down_a=da_down, down_b=db_down,

@@ -131,6 +131,16 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
     return Casts(columns[0], dgrad.left, columns[1], keeps_a=bool(down.a))
 
 
+def wgrad_first(up: Projection, wanted: Wanted, run: Run) -> bool:
+    """Whether the peak memory is lower with wgrad before dgrad: if wgrad copies x, and dgrad no weight.
+
+    The copy is then as large as dx by row, and gone before dx by token is made.
+    """
+    if not wanted.weight or run.recipe.dgrad or up.weight.dtype != run.dtype:
+        return False
+    return run.plan.tokens is not None and copies_first(run.recipe.wgrad, run.h_width)
+
+
 def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
     left, right = (x, dy) if wanted.transposed else (dy, x)
     assert wanted.weight is not None
