@@ -1,6 +1,7 @@
 """What PyTorch is told of the layer's work, and what a backward pass that is split in two repeats."""
 
 import re
+import weakref
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
 from moe_gg import RoutingConfig, reference
+from moe_gg.layers.experts import projection
 
 EXPERTS_FLOPS, ROUTER_FLOPS = 6 * TOKENS * TOP_K * DIM * HIDDEN, 2 * TOKENS * DIM * EXPERTS  # of forward
 
@@ -85,6 +87,22 @@ def test_a_retained_graph_gives_each_gradient_that_is_asked_for(device):
     alone = [torch.autograd.grad(loss, leaf, retain_graph=True)[0] for leaf in leaves]
     loss.backward()
     assert all(got.any() and torch.equal(got, leaf.grad) for got, leaf in zip(alone, leaves, strict=True))
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_h_is_freed_before_the_weights_gradients_unless_the_graph_is_retained(retained, device, monkeypatch):
+    inputs, saved, alive = experts_inputs(device, torch.float32, T=8, F=24), {}, []
+    weights, wgrad = [inputs[name].requires_grad_() for name in ("w_up", "w_down")], projection.wgrad
+
+    def watch(t):
+        saved[t.shape] = weakref.ref(t)
+        return t
+
+    with torch.autograd.graph.saved_tensors_hooks(watch, lambda t: t):
+        out = moe_gg.moe_experts(**inputs, backend="triton")
+    monkeypatch.setattr(projection, "wgrad", lambda *args: alive.append(saved[16, 48]()) or wgrad(*args))
+    torch.autograd.grad(out.sum(), weights, retain_graph=retained)
+    assert [h is not None for h in alive] == [retained] * 2
 
 
 def test_a_recomputation_leaves_out_the_down_projection(backend, device):

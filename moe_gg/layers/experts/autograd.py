@@ -15,7 +15,7 @@ from moe_gg.layers.experts.run import Settings
 from moe_gg.layers.experts.weight_cache import running_sum
 from moe_gg.lora import LoRA
 from moe_gg.runtime import split
-from moe_gg.runtime.tensors import all_plain, plain
+from moe_gg.runtime.tensors import Handover, all_plain, plain
 from moe_gg.runtime.torch_private import in_forward_mode
 
 _SEEDS = 3, 1, 8  # for the up, down and backward ops: at least as many as each has casts
@@ -98,7 +98,12 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         saved = all_plain("a tensor saved for backward", ctx.saved_tensors)
-        t, kept = Leaves(*islice(saved, len(Leaves._fields))), saved[len(Leaves._fields) :]
+        t, (seeds, h, *kept) = Leaves(*islice(saved, len(Leaves._fields))), saved[len(Leaves._fields) :]
+        h_RH: Tensor | Handover | None = h
+        if h is not None and ctx.settings.backend == "triton" and not torch.compiler.is_compiling():
+            h_RH = Handover([h])
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that the op can free h early
+        del saved, h
         _call, _later, *asked = split.wanted(ctx)
         dtype = Leaves(*[each.dtype if need else None for each, need in zip(t, asked, strict=True)])
         up_sum = down_sum = None
@@ -116,7 +121,7 @@ class _Experts(torch.autograd.Function):
             _wanted(ctx.down, t.down_weight, dtype.down_weight, dtype.down_bias, dtype.down_a, dtype.down_b),
         )
         inputs = ctx.settings, t.x, t.p, up, down, plain("the result's gradient", dout), needs
-        return None, None, *ops.BACKWARD(ctx.settings.backend, *inputs, up_sum, down_sum, *kept)
+        return None, None, *ops.BACKWARD(ctx.settings.backend, *inputs, up_sum, down_sum, seeds, h_RH, *kept)
 
 
 def _wanted(frozen: _Frozen | None, w: Tensor | None, *dtypes: torch.dtype | None) -> Wanted:
