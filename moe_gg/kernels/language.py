@@ -85,21 +85,61 @@ def tile_coordinates(tile, row_tiles, column_tiles):
 
 
 @triton.jit
+def _first_step(source, BLOCK_K: tl.constexpr, RIGHT: tl.constexpr):
+    """Returns where a source's first step lies, as pointers or a coordinate, and the distance to the next."""
+    if isinstance(source[0], tl.tensor):
+        k = tl.arange(0, BLOCK_K)[:, None] if RIGHT else tl.arange(0, BLOCK_K)[None, :]
+        return source[0] + k.to(tl.int64) * source[2], tl.cast(source[2], tl.int64) * BLOCK_K
+    else:
+        return source[2], BLOCK_K
+
+
+@triton.jit
+def read_step(source, at, remaining, BLOCK_K: tl.constexpr, RIGHT: tl.constexpr):
+    """Loads one step of a source of `contract_sources`: [M, BLOCK_K] or, if RIGHT, [BLOCK_K, N]."""
+    if isinstance(source[0], tl.tensor):
+        k = tl.arange(0, BLOCK_K)[:, None] if RIGHT else tl.arange(0, BLOCK_K)[None, :]
+        return tl.load(at, source[1] & (k < remaining), 0.0)
+    else:
+        descriptor, before, _, after = source
+        box = descriptor.load(before + (at,) + after)
+        OUTER: tl.constexpr = box.numel // BLOCK_K
+        box = box.reshape(BLOCK_K, OUTER) if len(after) else box.reshape(OUTER, BLOCK_K)
+        return box if len(after) == RIGHT else box.T
+
+
+@triton.jit
+def contract_sources(
+    a, b, length, M: tl.constexpr, N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr = 0,
+    NONEMPTY: tl.constexpr = False,
+):  # fmt: skip
+    """Multiplies M rows of a by N columns of b, `length` elements each. A source is one of two tuples:
+
+    - pointers to the first elements, [M, 1] or [1, N], their mask, and the stride of the contraction;
+    - a descriptor that gives zeros past `length`, and its first box's coordinates before the contracted axis
+      (a tuple), on it, and after it (a tuple of at most one).
+    """
+    acc = tl.zeros([M, N], tl.float32)
+    if NONEMPTY:  # only then can Triton flatten a loop around this one whatever the length
+        tl.assume(length > 0)
+    a_at, a_step = _first_step(a, BLOCK_K, False)
+    b_at, b_step = _first_step(b, BLOCK_K, True)
+    for done in range(0, length, BLOCK_K):
+        left = read_step(a, a_at, length - done, BLOCK_K, False)
+        right = read_step(b, b_at, length - done, BLOCK_K, True)
+        acc = split_dot(left, right, acc) if SPLIT else dot(converted(left, right.dtype), right, acc)
+        a_at += a_step
+        b_at += b_step
+    return acc
+
+
+@triton.jit
 def contract(
     a_ptrs, b_ptrs, a_mask, b_mask, a_stride, b_stride, length, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr = 0
 ):
     """Multiplies the rows at `a_ptrs` [m, 1] by the columns at `b_ptrs` [1, n], `length` elements each."""
-    k = tl.arange(0, BLOCK_K)
-    a_ptrs += k[None, :].to(tl.int64) * a_stride
-    b_ptrs += k[:, None].to(tl.int64) * b_stride
-    acc = tl.zeros([a_ptrs.shape[0], b_ptrs.shape[1]], tl.float32)
-    for done in range(0, length, BLOCK_K):
-        a = tl.load(a_ptrs, a_mask & (k[None, :] < length - done), 0.0)
-        b = tl.load(b_ptrs, b_mask & (k[:, None] < length - done), 0.0)
-        acc = split_dot(a, b, acc) if SPLIT else dot(converted(a, b.dtype), b, acc)
-        a_ptrs += tl.cast(a_stride, tl.int64) * BLOCK_K
-        b_ptrs += tl.cast(b_stride, tl.int64) * BLOCK_K
-    return acc
+    a, b = (a_ptrs, a_mask, a_stride), (b_ptrs, b_mask, b_stride)
+    return contract_sources(a, b, length, a_ptrs.shape[0], b_ptrs.shape[1], BLOCK_K, SPLIT)
 
 
 @triton.jit

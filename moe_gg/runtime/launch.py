@@ -42,7 +42,8 @@ def _add_kinds(values: Iterable[Any], kinds: list[object]) -> None:
             kinds.append(len(value))
             _add_kinds(value, kinds)
         elif hasattr(value, "block_shape"):  # a TMA descriptor, whose box decides its layout
-            kinds += value.base.dtype, value.layout.swizzle_byte_width, *value.block_shape
+            kinds += value.base.dtype, *value.block_shape
+            kinds.append(hasattr(value, "layout") and value.layout.swizzle_byte_width)  # Gluon's alone
         else:
             kinds.append(float if kind is float else value)
 

@@ -28,6 +28,11 @@ class Target(NamedTuple):
         """Whether the tensor cores take both operands from registers, as on Ampere, Ada and sm_120."""
         return 0 < self.capability < 90 or self.capability >= 120
 
+    @property
+    def descriptors(self) -> bool:
+        """Whether portable kernels may load by TMA: from Hopper on, and in the interpreter."""
+        return not 0 < self.capability < 90 and triton_private.KNOWN_INTERNALS
+
     def pick(self, kernel: _Step, fallback: _Step) -> _Step:
         return kernel if self.kernels else fallback
 

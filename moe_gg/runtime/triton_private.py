@@ -1,10 +1,11 @@
 """Everything that depends on Triton's release, or reaches into it.
 
-A release that `RELEASES` lacks gets none of this: no Gluon, and so no descriptors or pairs, and only Triton's
+A release that `RELEASES` lacks gets none of this: no Gluon, descriptors or pairs, and only Triton's
 own launches. To add one, give it a row, run `tests/offline` under it, and then the kernels' tests on Hopper.
 """
 
 import functools
+import importlib
 import inspect
 import re
 import subprocess
@@ -41,6 +42,8 @@ RELEASES = {
 VERSION: str | None = triton.__version__ if HAS_TRITON else None
 _RELEASE = ".".join(str(VERSION).split(".")[:2])
 KNOWN_INTERNALS = _RELEASE in RELEASES
+# `TensorDescriptor`, and descriptors whose rows can end anywhere.
+ragged_tma: Any = importlib.import_module("triton.tools.ragged_tma") if KNOWN_INTERNALS else None
 
 
 def _mend_interpreter() -> None:
@@ -115,7 +118,7 @@ def gluon_names() -> SimpleNamespace:
 
 
 def changed_descriptor(descriptor: Descriptor, **fields: object) -> Descriptor:
-    """Copies a Gluon kernel's TMA descriptor with other fields, without Triton's slow checks."""
+    """Copies a TMA descriptor with other fields, without Triton's slow checks."""
     copy = object.__new__(type(descriptor))
     vars(copy).update(vars(descriptor), **fields)
     return copy

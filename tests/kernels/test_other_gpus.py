@@ -161,6 +161,53 @@ def test_cast_operands_on_99_kib(small_card, plan, draw, device, monkeypatch, le
 
 
 @pytest.fixture
+def three_sms(device, monkeypatch):
+    """Hopper's portable tiles, so few blocks that each takes several, and the descriptors of each launch."""
+    if target_of(torch.device(device)).warp_mma:
+        pytest.skip("this GPU has too little shared memory")
+    described, launch = [], portable.launch
+
+    def noting(kernel, grid, device, *args, **options):
+        described.append(sum(hasattr(arg, "block_shape") for arg in args))
+        launch(kernel, grid, device, *args, **options)
+
+    monkeypatch.setattr(portable, "launch", noting)
+    return Target(90, 3, 227 * 1024), described
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation", "turned", "gathered", "descriptors"),
+    [
+        ("plain", None, True, False, 2),
+        ("activation", SWIGLU, False, True, 1),
+        ("activation", SWIGLU, True, False, 0),
+        ("activation", GPT_OSS, True, False, 2),
+        ("derivative", SWIGLU, False, False, 2),
+    ],
+    ids=lambda value: getattr(value, "function", value),
+)
+def test_rows_by_descriptors(three_sms, plan, draw, kind, activation, turned, gathered, descriptors):
+    w = draw(E, 72, 272).mT if turned else draw(E, 272, 72)
+    a = Operand(draw(T, 72), plan.tokens) if gathered else Operand(draw(R, 72))
+    check_rows(a, w, plan, epilogue_of(kind, 272, draw, activation)._replace(update=None), three_sms[0])
+    assert three_sms[1] == [descriptors]
+
+
+def test_descriptors_keep_groups_and_other_rows_apart(three_sms, plan, draw):
+    """Group 2 and the rows of no group are NaN. The results' fresh memory is NaN too, but with other bits."""
+    (machine, described), w = three_sms, draw(E, 136, 264)
+    dy, x = draw(R + 9, 136), draw(R + 9, 264)
+    for t in dy, x:
+        t[150:200] = t[R:] = torch.nan
+    y = grouped.gemm(Operand(x), Operand(w), plan, Epilogue(BF16), machine).y
+    dw = grouped.wgrad(Operand(dy), Operand(x), plan, machine, BF16)
+    for group, rows in (0, slice(150)), (3, slice(200, R)):
+        assert relative_error(y[rows], exact(x[rows]) @ exact(w[group]).T) < BOUND
+        assert relative_error(dw[group], exact(dy[rows]).T @ exact(x[rows])) < BOUND
+    assert described == [2, 3] and not dw[1].any() and (y[R:].view(torch.int16) == -1).all()
+
+
+@pytest.fixture
 def as_sm100(monkeypatch, device):
     """`select` chooses as for sm_100, and the fused kernel, which here decodes, has its launches noted."""
     machine = target_of(torch.device(device))._replace(gluon=False)

@@ -47,6 +47,9 @@ def layer_gemms(gluon):
 def case_gemms(capability):
     for _ in layer_gemms(gluon=False):
         yield TENSOR_CORES[capability]
+    rows = torch.empty(T * K, D, dtype=torch.bfloat16)
+    weight_gradient(rows, rows, gluon=False, dtype=torch.float32)  # the most shared memory
+    yield "cp.async.bulk.tensor" if capability >= 90 else "cp.async.cg"
     for width in 32, 64, 128:  # the narrower tiles
         multiply(torch.empty(T, D).half(), torch.empty(E, width, D).half(), gluon=False)
         yield TENSOR_CORES[capability]

@@ -3,8 +3,8 @@
 A `cases_*.py` file holds generators named `case_*(capability)`. Each calls real launchers on CPU tensors,
 whose kernels are compiled and not run, and after each call yields a string that the last kernel's PTX must
 contain, or None. Every kernel must fit shared memory and keep its innermost tensor-core loop free of spills,
-and the grouped GEMMs must keep two stages in flight. Gluon kernels are also launched on a stand-in driver,
-both by Triton and directly.
+and the grouped GEMMs must keep two stages in flight. Kernels with descriptors are also launched on a stand-in
+driver, both by Triton and directly.
 """
 
 import importlib
@@ -33,7 +33,8 @@ def compile_only(kernel, *args, grid, warmup, **options):
     result = _run(kernel, *args, grid=grid, warmup=True, **options)
     if warmup:
         return result
-    if kernel.is_gluon() or kernel.__name__ == "_gather":  # which has no descriptor
+    described = any(hasattr(arg, "block_shape") for arg in args)
+    if kernel.is_gluon() or described or kernel.__name__ == "_gather":  # which has no descriptor
         arguments = *args, *map(options.get, kernel.arg_names[len(args) :])
         compare_launches(
             result, grid, arguments, lambda: _run(kernel, *args, grid=grid, warmup=False, **options)
@@ -59,7 +60,9 @@ def main_loop_spills(kernel):
     loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
     loops = [(a, b) for a, b in loops if any(a <= at <= b and "MMA" in text for at, text in code)]
     inner = [(a, b) for a, b in loops if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in loops)]
-    return sum(any(a <= at <= b for a, b in inner) for at, text in code if re.search(r"\b(LDL|STL)", text))
+    # On sm_120 each TMA load has a branch, for other blocks' memory, that passes a zero on the stack.
+    local = [at for at, text in code if re.search(r"\b(LDL|STL)", text) and "STL.64 [R1], RZ" not in text]
+    return sum(any(a <= at <= b for a, b in inner) for at in local)
 
 
 def uneven_reductions(kernel):
@@ -77,8 +80,11 @@ def uneven_reductions(kernel):
 
 def stalls(kernel):
     """Where a GEMM's loop waits for all its copies, or for a tile that it has just asked for."""
-    loops = re.findall(r"^( +)\S[^\n]*scf\.for (.*?)^\1\}", kernel.asm["ttgir"], re.M | re.S)
-    code = "".join(body for _, body in loops if re.search(r"tt\.dot|tc_gen5_mma", body))
+    blocks = re.findall(r"^(?=( +)(?=\S)[^\n]*?scf\.(for|if) (.*?)^\1\})", kernel.asm["ttgir"], re.M | re.S)
+    loops = [body for _, kind, body in blocks if kind == "for" and re.search(r"tt\.dot|tc_gen5_mma", body)]
+    code = "".join(body for body in loops if not any(other in body for other in loops if other != body))
+    for _, kind, body in blocks:  # a flattened loop holds its epilogue
+        code = code.replace(body, "") if kind == "if" and "tt.store" in body else code
     carried = re.findall(r"%\w+", "".join(re.findall(r"scf\.yield.*", code)))
     loads = re.findall(r"(%\w+) = tt\.load .*: tensor<(\d+)x(\d+)x", code)
     waits = [name for name, rows, columns in loads if int(rows) * int(columns) > 1024 and name not in carried]

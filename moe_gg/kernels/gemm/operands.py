@@ -63,7 +63,7 @@ class Problem(NamedTuple):
     casts_derivative: bool = False  # whether one step could make the activation's gradients and their casts
 
 
-def _fits_tma(t: Tensor) -> bool:
+def fits_tma(t: Tensor) -> bool:
     """Whether t is contiguous along its last axis, and its start and other strides are 16-byte aligned."""
     *outer, inner = t.stride()
     return inner == 1 and (t.data_ptr() | math.gcd(*outer) * t.itemsize) % 16 == 0 and all((*outer, *t.shape))
@@ -79,13 +79,13 @@ def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
     if not isinstance(q, Quantized) or q.scale is None:
         stored = t.mT if is_transposed(t) else t
         widths = stored.shape[-1], stored.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
-        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and _fits_tma(stored))
+        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and fits_tma(stored))
     stored = t if q.axis == -1 else t.mT
     if q.format.packing == 2:
-        aligned = q.ndim == 3 and math.gcd(*q.shape[1:]) % 32 == 0 and _fits_tma(stored)
+        aligned = q.ndim == 3 and math.gcd(*q.shape[1:]) % 32 == 0 and fits_tma(stored)
     else:
         parts = [stored, *[q.scale] * (wgrad and q.format.span > q.format.block_rows)]
-        aligned = all(map(_fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
+        aligned = all(map(fits_tma, parts)) and not (right and (q.shape[1] % 8 or q.ndim != 3 - wgrad))
         aligned = aligned and q.global_scale is None and fits_int32(q.scale)
     return Kind(t.dtype, q.format, not wgrad and q.axis != -1, aligned)
 

@@ -163,7 +163,7 @@ def experts_backward(
     dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
 
     label("down dgrad")
-    dh = dy = by_expert(dout, dgrad, run)
+    dh = dy = by_expert(dout, dgrad, run, for_wgrad=bool(needs.down.weight))
     if down is not None:
         update, db_down = lora.backward(dy, pu_down if needs.down.b else None, down.lora, run)
         w = weight_for(down, dgrad, run)

@@ -43,12 +43,14 @@ class Wanted(NamedTuple):
     b: torch.dtype | None
 
 
-def by_expert(t: Tensor, casts: Product | None, run: Run) -> Operand:
-    """Put the rows of t in the plan's order, for a GEMM with these casts."""
+def by_expert(t: Tensor, casts: Product | None, run: Run, for_wgrad: bool = False) -> Operand:
+    """Put the rows of t in the plan's order, for a GEMM with these casts, and perhaps for wgrad as well."""
     t, tokens = t.to(run.dtype), run.plan.tokens
     if t.stride(1) != 1 or t.stride(0) == 0:
         t = t.clone(memory_format=torch.contiguous_format)
-    if tokens is not None and copies_first(casts, run.h_width):
+    # The portable wgrad needs a copy in any case.
+    shared = for_wgrad and not (casts or run.recipe.wgrad or run.target.gluon) and run.target.kernels
+    if tokens is not None and (shared or copies_first(casts, run.h_width)):
         return Operand(run.target.pick(permute.gather_rows, permute.gather_rows_torch)(t, tokens, run.plan))
     return Operand(t, tokens)
 
