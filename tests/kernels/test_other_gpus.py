@@ -13,7 +13,7 @@ from moe_gg import Activation, Quantized, quantize
 from moe_gg.kernels.cast.fallback import cast_rows_torch
 from moe_gg.kernels.epilogue.request import Epilogue, Update
 from moe_gg.kernels.gemm import grouped, portable, portable_quantized, select, thin
-from moe_gg.kernels.gemm.operands import Operand, Route, route
+from moe_gg.kernels.gemm.operands import Operand, route
 from moe_gg.kernels.plan import plan_routes_torch
 from moe_gg.recipe import Cast
 from moe_gg.runtime import target, triton
@@ -147,11 +147,8 @@ def test_packed_weights_on_99_kib(small_card, plan, draw, format, crosswise):
     ],
     indirect=["small_card"],
 )
-def test_cast_operands_on_99_kib(small_card, plan, draw, device, monkeypatch, left, right):
+def test_cast_operands_on_99_kib(small_card, plan, draw, device, left, right):
     """MXFP4 stands for sm_120's NVFP4, whose block-scaled GEMM Triton cannot emulate."""
-    if small_card.capability == 120:
-        monkeypatch.setattr(portable_quantized, "route", lambda *_: Route.BLOCK_SCALED)
-        monkeypatch.setattr(portable_quantized, "_specialise", portable_quantized._specialise.__wrapped__)
     sizes, x = torch.tensor(SIZES, device=device), draw(R, 528)
     w = quantize(draw(E, 272, 528), right, backend="torch")
     check_rows(Operand(quantize(x, left)), w, plan, epilogue_of("plain", 272, draw), small_card)
@@ -250,6 +247,46 @@ def test_sm100_gathers_and_fuses(as_sm100, plan, draw, format, kind, activation)
         a = Operand(quantize(draw(T, 160), format, backend="torch"), plan.tokens)
     check_rows(a, w, plan, epilogue_of(kind, 160, draw, activation), machine)
     assert [(each["tokens_ptr"] is a.tokens, each["ACT"]) for each in fused] == [(True, activation)]
+
+
+@pytest.fixture
+def sm100(device):
+    """The interpreter reads as sm_100 does, and decodes where that multiplies."""
+    if target_of(torch.device(device)).capability // 10 not in (0, 10):
+        pytest.skip("needs sm_100's block-scaled tensor cores")
+    return Target(100, 3, 227 * 1024)
+
+
+def blocks_apart(t):
+    """Neighbouring blocks of 16 get other scales, so that one which is out of place shows."""
+    return t * 2 ** torch.randint(3, (*t.shape[:-1], t.shape[-1] // 16)).repeat_interleave(16, -1).to(t) / 4
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "kind", "activation", "gathered"),
+    [
+        ("mxfp8", "mxfp8", "activation", SWIGLU, True),
+        ("mxfp4", "mxfp4", "activation", GPT_OSS, False),
+        ("mxfp8", "mxfp4", "derivative", SWIGLU, False),
+        ("nvfp4", "nvfp4_16x16", "plain", None, False),
+    ],
+    ids=lambda value: getattr(value, "function", value),
+)
+def test_sm100_reads_packed_scales(sm100, plan, draw, left, right, kind, activation, gathered):
+    w = quantize(blocks_apart(draw(E, 288, 288)), right, backend="torch")
+    if gathered:
+        a = Operand(quantize(blocks_apart(draw(T, 288)), left, backend="torch"), plan.tokens)
+    else:
+        a = Operand(cast_rows_torch(blocks_apart(draw(R, 288)), plan, Cast(left), None)[0])
+    check_rows(a, w, plan, epilogue_of(kind, 288, draw, activation), sm100)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_sm100_reads_packed_scales_in_wgrad(sm100, plan, draw, format):
+    dy, x = (blocks_apart(draw(width, R + 8))[:, :R].T for width in (144, 272))
+    dy, x = (Operand(cast_rows_torch(t, plan, None, Cast(format))[1]) for t in (dy, x))
+    got, want = (grouped.wgrad(dy, x, plan, each, torch.float32) for each in (sm100, FALLBACKS))
+    assert relative_error(got, want) < 1e-5 and not got[1].any()
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from moe_gg.recipe import PRESETS, Cast
 X, W = torch.ones(32, 1024, dtype=torch.bfloat16), torch.ones(2, 320, 1024, dtype=torch.bfloat16)
 PLAN = plan_groups_torch(torch.tensor([16, 32]), 32)
 BF16 = dict.fromkeys(GPUS, "f32.bf16.bf16.f32") | {90: "k16.f32.bf16.bf16", 100: "kind::f16"}
-FP8 = {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4", 120: "f32.e4m3.e4m3.f32"}
+FP8 = {89: "f32.e4m3.e4m3.f32", 90: "k32.f32.e4m3.e4m3", 100: "kind::f8f6f4", 120: "mxf8f6f4.block_scale"}
 BLOCK_SCALED = ("mxfp8", "mxf8f6f4"), ("mxfp4", "mxf4"), ("nvfp4", "mxf4nvf4")
 
 
@@ -51,11 +51,15 @@ def case_fp8(capability):
     if capability == 90:
         gemm(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
         yield "k32.f32.e5m2.e4m3"
+    if capability == 120:
+        gemm(PRESETS["fp8_tensorwise"].dgrad.left.format, "fp8_tensorwise")
+        yield "f32.e5m2.e4m3.f32.ue8m0"
 
 
 def case_block_scaled(capability):
     for format, kind in BLOCK_SCALED:
         if is_native(format):
+            kind = "mxf4nvf4" if (kind, capability) == ("mxf4", 120) else kind  # one instruction serves both
             gemm(format, format)
             yield f"kind::{kind}.block_scale"
             wgrad(format)

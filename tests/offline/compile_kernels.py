@@ -132,6 +132,8 @@ def check(kernel, capability):
     if kernel.name == "_packed_gemm_kernel":  # short of registers, ptxas silently waits after every MMA
         sass = dump(kernel, "-sass")
         assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("GMMA"), f"{kernel.name} is serialised"
+    if "tc_gen5_mma_scaled" in kernel.asm["ttgir"]:
+        assert "tcgen05.cp" in kernel.asm["ptx"], f"{kernel.name} passes its scales through registers"
     if "multicast::cluster" in kernel.asm["ptx"]:
         check_conventions(kernel)
     assert stack == "0" or not main_loop_spills(kernel), f"{kernel.name} spills in its main loop"

@@ -94,7 +94,7 @@ def test_only_mx_without_e5m2_is_rewritten_and_only_where_fp8_is_the_best_there_
     assert [name for name, recipe in PRESETS.items() if as_fp8(recipe) != recipe] == ["mxfp8", "mxfp4"]
     wide = Product(Cast(Format("e5m2", 32)), Cast("mxfp8"))
     assert wide.as_fp8("dgrad") == wide and not select.rewrites_mx(FALLBACKS)
-    assert [n for n in (80, 86, 89, 90, 100, 103, 120) if select.rewrites_mx(Target(n))] == [89, 90, 120]
+    assert [n for n in (80, 86, 89, 90, 100, 103, 120) if select.rewrites_mx(Target(n))] == [89, 90]
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4"])

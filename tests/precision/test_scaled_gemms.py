@@ -355,5 +355,6 @@ def test_routes():
     gpus = 80, 89, 90, 100
     assert [route(fp8, fp8, c) for c in gpus] == [Route.DECODED, Route.FP8, Route.FP8, Route.FP8]
     assert [route(nvfp4, nvfp4, c) for c in gpus] == [*[Route.DECODED] * 3, Route.BLOCK_SCALED]
-    assert route(FORMATS["mxfp8"], mxfp4, 100) is Route.BLOCK_SCALED
+    assert route(FORMATS["mxfp8"], mxfp4, 100) is route(mxfp4, mxfp4, 120) is Route.BLOCK_SCALED
+    assert route(FORMATS["mxfp8"], mxfp4, 120) is Route.DECODED
     assert route(mxfp4, nvfp4, 100) is route(None, mxfp4, 100) is route(fp8, None, 90) is Route.DECODED

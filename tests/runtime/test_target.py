@@ -83,7 +83,7 @@ def test_sm_110_needs_triton_3_7(pretend):
         (90, FP8),
         (100, [*PRESETS][1:]),
         (103, [*PRESETS][1:]),
-        (120, [*FP8, "nvfp4"]),
+        (120, [*PRESETS][1:]),
     ],
 )
 def test_a_gpu_with_kernels_gets_them_and_a_graph(pretend, capability, native):

@@ -321,6 +321,20 @@ def split_factors(op, group, first, end, ROWS: tl.constexpr):
 
 
 @triton.jit
+def scaled_elements(raw, blocks, C: tl.constexpr, DTYPE: tl.constexpr):
+    """Decodes stored elements, each times the widened scale of its block."""
+    blocks = blocks[:, :, None]
+    scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
+    scales = scales.reshape(raw.shape)
+    if C.element == "e2m1":
+        return _scale_e2m1(raw, scales, DTYPE)
+    elif C.element == "int4":
+        return _scale_int4(raw, scales).to(DTYPE)
+    else:
+        return (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+
+
+@triton.jit
 def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr):
     """Loads a tile's values, [OUTER, K]. Scales that multiply sums are left out."""
     raw = stored_tile(op, w, k, C, OUTER, K)
@@ -337,15 +351,7 @@ def decoded_tile(op, w, k, C: tl.constexpr, OUTER: tl.constexpr, K: tl.constexpr
         blocks = widen_scales(stored_scales(op, w, k, C, OUTER, K), C, DTYPE)
         if FACTORS and C.element == "e2m1":
             blocks = blocks.to(tl.float32) * factors
-        blocks = blocks[:, :, None]
-        scales = blocks.broadcast_to(raw.shape[0], blocks.shape[1], raw.shape[1] // blocks.shape[1])
-        scales = scales.reshape(raw.shape)
-        if C.element == "e2m1":
-            values = _scale_e2m1(raw, scales, DTYPE)
-        elif C.element == "int4":
-            values = _scale_int4(raw, scales).to(DTYPE)
-        else:
-            values = (_widen_fp8(raw, C.element == "e5m2", scales.dtype) * scales).to(DTYPE)
+        values = scaled_elements(raw, blocks, C, DTYPE)
     if FACTORS and C.element != "e2m1":
         values = (values.to(tl.float32) * factors).to(DTYPE)
     return values.T if C.crosswise else values

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Format, Quantized, is_transposed
+from moe_gg.runtime.triton_private import widens_fp8
 
 
 class Operand(NamedTuple):
@@ -109,5 +110,10 @@ def route(left: Format | None, right: Format | None, capability: int) -> Route:
         return Route.DECODED
     if left.scale_dtype == torch.float32:
         return Route.FP8 if capability >= 89 else Route.DECODED
-    nvfp4 = capability == 120 and left.scale_dtype == torch.float8_e4m3fn  # there MXFP8 would spill
-    return Route.BLOCK_SCALED if capability // 10 == 10 or nvfp4 else Route.DECODED
+    native = capability // 10 == 10 or (scales_in_warps(capability) and left.packing == right.packing)
+    return Route.BLOCK_SCALED if native else Route.DECODED
+
+
+def scales_in_warps(capability: int) -> bool:
+    """Whether Triton uses this GPU's block-scaled `mma.sync`, whose operands must be equally wide."""
+    return capability // 10 == 12 and not widens_fp8(capability)

@@ -27,8 +27,8 @@ from moe_gg.runtime.launch import cdiv, launch, power_of_two
 from moe_gg.runtime.target import Target
 from moe_gg.runtime.triton_private import ragged_tma
 
-_DERIVATIVE_COLUMNS = 64  # the most whose gate, up and gradients fit in registers
-_COLUMNS = tl.constexpr(_DERIVATIVE_COLUMNS)
+DERIVATIVE_COLUMNS = 64  # the most whose gate, up and gradients fit in registers
+_COLUMNS = tl.constexpr(DERIVATIVE_COLUMNS)
 
 
 @functools.cache
@@ -50,10 +50,10 @@ def flattens(epilogue: Epilogue, target: Target) -> bool:
 
 
 def _by_tma(t: Tensor, target: Target) -> bool:
-    return target.descriptors and t.itemsize == 2 and fits_tma(t)
+    return target.descriptors and t.itemsize <= 2 and fits_tma(t)
 
 
-def _described(t: Tensor, *box: int) -> Descriptor:
+def described(t: Tensor, *box: int) -> Descriptor:
     return ragged_tma.TensorDescriptor.from_tensor(t, [*box])
 
 
@@ -112,7 +112,7 @@ def _rows_source(a, strides, tokens_ptr, first, end, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def _weight_source(w, strides, group, n, channels, real, TURNED: tl.constexpr):
+def weight_source(w, strides, group, n, channels, real, TURNED: tl.constexpr):
     BLOCK_N: tl.constexpr = channels.shape[1]
     if isinstance(w, tl.tensor):
         return w + group.to(tl.int64) * strides[0] + channels.to(tl.int64) * strides[1], real, strides[2]
@@ -138,7 +138,7 @@ def _gemm_kernel(
         group, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
         channels, real = weight_channels(n, tl.arange(0, BLOCK_N)[None, :], io.width, ACT, PAIRED, BLOCK_N)
         left = _rows_source(a, a_strides, tokens_ptr, first, end, BLOCK_M)
-        right = _weight_source(w, w_strides, group, n, channels, real, TURNED)
+        right = weight_source(w, w_strides, group, n, channels, real, TURNED)
         acc = contract_sources(left, right, K, BLOCK_M, BLOCK_N, BLOCK_K, NONEMPTY=FLAT)
         rows = first + tl.arange(0, BLOCK_M)
         if scale_ptr is not None:
@@ -149,21 +149,21 @@ def _gemm_kernel(
         finish_tile(acc, group, rows, end, n, io, EPILOGUE, ACT, PAIRED)
 
 
-def _weight_boxes(w: Tensor, apart: bool, tiles: Tiling, target: Target) -> Descriptor | None:
+def weight_boxes(w: Tensor, apart: bool, tiles: Tiling, target: Target) -> Descriptor | None:
     """Describes w, if TMA can read it. With gate and up channels `apart`, a box holds half a tile of each."""
     if is_transposed(w):
-        return _described(w.mT, 1, tiles.k, tiles.n) if _by_tma(w.mT, target) and not apart else None
+        return described(w.mT, 1, tiles.k, tiles.n) if _by_tma(w.mT, target) and not apart else None
     w, box = (w.unflatten(1, (2, -1)), (2, tiles.n // 2)) if apart else (w, (tiles.n,))
-    return _described(w, 1, *box, tiles.k) if _by_tma(w, target) else None
+    return described(w, 1, *box, tiles.k) if _by_tma(w, target) else None
 
 
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, weight, (_, N, K) = a.data, w.data, w.data.shape
     tiles = choose_tiles(N, x.itemsize, epilogue.dtype.itemsize, target)
-    work = tile_work(x, a.height, N, plan, epilogue, min(tiles.n // 2, _DERIVATIVE_COLUMNS))
+    work = tile_work(x, a.height, N, plan, epilogue, min(tiles.n // 2, DERIVATIVE_COLUMNS))
     apart = work.paired and work.activation is not None and not work.activation.interleaved
-    boxes = _weight_boxes(weight, apart, tiles, target)
-    rows = _described(x, tiles.m, tiles.k) if boxes and a.tokens is None and _by_tma(x, target) else x
+    boxes = weight_boxes(weight, apart, tiles, target)
+    rows = described(x, tiles.m, tiles.k) if boxes and a.tokens is None and _by_tma(x, target) else x
     operands = rows, x.stride(), a.tokens, boxes or weight, weight.stride(), factor_of(a, w), epilogue.update
     finishing = work.io, epilogue.rank, work.function, work.activation, work.paired
     arguments = *operands, plan.tiles, plan.end_tiles[-1], K, *finishing, is_transposed(weight)
@@ -219,10 +219,10 @@ def _wgrad_kernel(
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
     left, right, (G, N, K) = dy.data, x.data, dw.shape
     tiles, strides = choose_tiles(K, right.itemsize, dw.itemsize, target), (left.stride(), right.stride())
-    if described := _by_tma(left, target) and _by_tma(right, target):
+    if by_tma := _by_tma(left, target) and _by_tma(right, target):
         left = ragged_tma.create_ragged_descriptor(left, [tiles.k, tiles.m])
         right = ragged_tma.create_ragged_descriptor(right, [tiles.k, tiles.n])
-    out = _described(dw, 1, tiles.m, tiles.n // 2) if described and not adds and _by_tma(dw, target) else dw
+    out = described(dw, 1, tiles.m, tiles.n // 2) if by_tma and not adds and _by_tma(dw, target) else dw
     arguments = left, strides[0], right, strides[1], factor_of(dy, x), plan.groups, out, G, N, K, adds
     count = G * cdiv(N, tiles.m) * cdiv(K, tiles.n)
-    _launch(_wgrad_kernel, count, described, tiles, dw.device, target, *arguments, described)
+    _launch(_wgrad_kernel, count, by_tma, tiles, dw.device, target, *arguments, by_tma)
