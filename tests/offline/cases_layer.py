@@ -50,6 +50,8 @@ def case_gemms(capability):
     rows = torch.empty(T * K, D, dtype=torch.bfloat16)
     weight_gradient(rows, rows, gluon=False, dtype=torch.float32)  # the most shared memory
     yield "cp.async.bulk.tensor" if capability >= 90 else "cp.async.cg"
+    multiply(rows, rows.new_empty(E, 2 * F, D), gluon=False, activation=Activation(interleaved=True))
+    yield TENSOR_CORES[capability]
     for width in 32, 64, 128:  # the narrower tiles
         multiply(torch.empty(T, D).half(), torch.empty(E, width, D).half(), gluon=False)
         yield TENSOR_CORES[capability]

@@ -28,7 +28,10 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
         kinds = describe(a, False, False), describe(w, False, True)
         forward, cast = epilogue.h is None, epilogue.casts.a
         by_tile = epilogue.casts_by_tile(w.values.shape[-2] if epilogue.h is None else epilogue.h.shape[1])
-        casts = cast.format if cast and by_tile and forward else None, by_tile and not forward
+        casts = (
+            cast.format if cast and not cast.via and by_tile and forward else None,
+            by_tile and not forward,
+        )
         choice = select(Problem(False, *kinds, epilogue.dtype, *casts), target)
     a = _readable(a, choice, plan, target)
     fused = epilogue if choice.fuses else Epilogue(epilogue.dtype, epilogue.bias, update=epilogue.update)

@@ -45,8 +45,13 @@ def choose_tiles(width: int, itemsize: int, result_itemsize: int, target: Target
 
 
 def flattens(epilogue: Epilogue, target: Target) -> bool:
-    """The derivative would spill, unless the sums are in tensor memory. A LoRA's update is a second loop."""
-    return epilogue.update is None and (epilogue.h is None or target.capability // 10 == 10)
+    """A LoRA's update is a second loop. An interleaved h would overflow shared memory.
+
+    The derivative would spill, unless the sums are in tensor memory.
+    """
+    if epilogue.update is not None or (epilogue.activation and epilogue.activation.interleaved):
+        return False
+    return epilogue.h is None or target.capability // 10 == 10
 
 
 def _by_tma(t: Tensor, target: Target) -> bool:

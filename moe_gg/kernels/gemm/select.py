@@ -26,7 +26,7 @@ GATHER_CASTS_BELOW = 2048
 # Rewriting a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
 # run. Doing so in the loop costs a share of the GEMM. On an H100 they meet near these rows an expert:
 UNPACK_FROM_ROWS = 384  # decoding in the portable loop
-SM90_UNPACK_FROM_ROWS = 1792  # decoding in Hopper's own
+SM90_UNPACK_FROM_ROWS = 2048  # decoding in Hopper's own
 TRANSPOSE_FROM_ROWS = 640  # transposing fp8 for dgrad
 _MOST_SCRATCH = 2**32  # bytes
 

@@ -161,12 +161,15 @@ def _sum_parts(parts_ptr, v_ptr, scale, M, count, WIDTH: tl.constexpr, BLOCK: tl
     tl.store(v_ptr + at, narrow(total * scale, v_ptr.dtype.element_ty), at < size)
 
 
-def backward(dy: Operand, u: Tensor, b: Tensor, scale: float, plan: Plan, target: Target) -> list[Tensor]:
-    """Returns `v = scale * dy @ b` and b's gradient `dy.T @ u`, from one read of dy if the rank is low."""
-    # With `warp_mma`, the tile would be needed both ways round in registers.
-    if not target.kernels or target.warp_mma or u.shape[1] > _MOST_SHARING_RANK:
-        first, second = target.pick((shrink, gradient), (shrink_torch, gradient_torch))
-        return [first(dy, b.mT, scale, None, plan, target)[0], second(dy, u, b, plan, target)]
+def shares_read(u: Tensor, target: Target) -> bool:
+    """Whether `backward` serves. With `warp_mma`, it would need each tile both ways round in registers."""
+    return target.kernels and not target.warp_mma and u.shape[1] <= _MOST_SHARING_RANK
+
+
+def backward(
+    dy: Operand, u: Tensor, b: Tensor, scale: float, plan: Plan, target: Target
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns `v = scale * dy @ b` and b's gradient `dy.T @ u`, from one read of dy."""
     parts, v = u.new_empty(cdiv(b.shape[1], _COLUMNS), *u.shape), torch.empty_like(u)
     db = gradient(dy, u, b, plan, target, parts)
     launch(
@@ -181,4 +184,4 @@ def backward(dy: Operand, u: Tensor, b: Tensor, scale: float, plan: Plan, target
         v.shape[1],
         _SUMMED,
     )
-    return [v, db]
+    return v, db

@@ -32,16 +32,21 @@ def update(u: Tensor | None, lora: LoRA | None, run: Run) -> Update | None:
 
 
 def backward(
-    dy: Operand, u: Tensor | None, lora: LoRA | None, run: Run
+    dy: Operand, u: Tensor | None, lora: LoRA | None, trains_b: bool, run: Run
 ) -> tuple[Update | None, Tensor | None]:
-    """Return the update of the input's gradient and, given the forward's u, the gradient of b."""
-    if lora is None:
+    """Return the update of the input's gradient, and the gradient of b if that trains."""
+    if u is None or lora is None:
         return None, None
     transposed = LoRA(lora.b.mT, lora.a.mT, lora.scale)
-    if u is None:
-        return update(shrink(dy, transposed, None, run)[0], transposed, run), None
-    v, db = thin.backward(dy, u, lora.b, lora.scale, run.plan, run.target)
-    return update(v, transposed, run), db
+    if thin.shares_read(u, run.target):  # even if b is frozen, which then changes no bit of the others
+        v, db = thin.backward(dy, u, lora.b, lora.scale, run.plan, run.target)
+    else:
+        v, gradient = (
+            shrink(dy, transposed, None, run)[0],
+            run.target.pick(thin.gradient, thin.gradient_torch),
+        )
+        db = gradient(dy, u, lora.b, run.plan, run.target) if trains_b else None
+    return update(v, transposed, run), db if trains_b else None
 
 
 def a_gradient(x: Operand, v: Update | None, lora: LoRA | None, run: Run) -> Tensor:

@@ -165,11 +165,11 @@ def experts_backward(
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run, for_wgrad=bool(needs.down.weight))
     if down is not None:
-        update, db_down = lora.backward(dy, pu_down if needs.down.b else None, down.lora, run)
+        update, db_down = lora.backward(dy, pu_down, down.lora, needs.down.b is not None, run)
         w = weight_for(down, dgrad, run)
         dy_rows, dy_columns = projection.cast_gradient(dy, dgrad, needs.down, run, meets=w)
         casts = projection.derivative_casts(needs.up, needs.down, run)
-        keep_dh = bool(needs.up.bias or up.lora)
+        keep_dh = needs.up.bias is not None or up.lora is not None
         epilogue = Epilogue(run.dtype, None, settings.activation, keep_dh, casts, h_RH, p_TK, update)
         dh_RH, pa_RF, dp_parts, dh_casts, pa_cast = gemm(dy_rows, w, run.plan, epilogue, run.target)
         dh = Operand(dh_RH)
@@ -191,7 +191,7 @@ def experts_backward(
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
 
     label("up dgrad")
-    update, db_up = lora.backward(dh, u_up if needs.up.b else None, up.lora, run)
+    update, db_up = lora.backward(dh, u_up, up.lora, needs.up.b is not None, run)
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made

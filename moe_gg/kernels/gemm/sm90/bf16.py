@@ -196,7 +196,7 @@ def _gemm_kernel(
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _wgrad_kernel(b, a, source, schedule, scale, dw, sums, HOW: gl.constexpr, pair):
+def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
     SEND: gl.constexpr = outbox.send_gradient
     ring, spare = _new_ring(b, pair, _K, 64 if GATHERED else 0)
@@ -206,8 +206,8 @@ def _wgrad_kernel(b, a, source, schedule, scale, dw, sums, HOW: gl.constexpr, pa
             (_multiply, (ring, upper, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None, HOW)),
             (_multiply, (ring, lower, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None, HOW)),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
-            (run_scheduler, (schedule, mail, pair, False, SEND, (upper, (dw, sums), FIRST, HOW))),
-            (follow, (mail, pair, SEND, (lower, (dw, sums), SECOND, HOW))),
+            (run_scheduler, (schedule, mail, pair, False, SEND, (upper, dw, FIRST, HOW))),
+            (follow, (mail, pair, SEND, (lower, dw, SECOND, HOW))),
         ],
         [4, 2, 1, 1],
         [168, 168, 168, 168],
@@ -235,7 +235,6 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     schedule, tiles = wgrad_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
     boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
-    how = outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
-    results = outbox.describe_gradient(dw, swapped), dw if adds and outbox.PREFETCH else None, how
+    results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
     arguments = *operands, schedule, factor_of(dy, x), *results
     multicast.launch_persistent(_wgrad_kernel, tiles, target, arguments, maxnreg=168)

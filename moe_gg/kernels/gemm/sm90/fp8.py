@@ -96,7 +96,7 @@ def _run(
     SEND_TILE: gl.constexpr = fp8_crosswise.send_channels if B_SCALES == "crosswise" else send_rows
     SEND: gl.constexpr = SEND_TILE if GRADIENT is None else outbox.send_gradient
     HOW: gl.constexpr = PAIRED if GRADIENT is None else GRADIENT
-    results = (y, plain, out, width) if GRADIENT is None else (y, plain)
+    results = (y, plain, out, width) if GRADIENT is None else y
     gl.warp_specialize(
         [
             (_multiply, (ring, scale_stages, upper, mail, pair, b_scales, u, out_scales, bias, width,
@@ -130,9 +130,9 @@ def _fp8_gemm_kernel(
 
 @gluon.jit(do_not_specialize=["pair"])
 def _fp8_wgrad_kernel(
-    b, a, dw, sums, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, HOW: gl.constexpr, pair
+    b, a, dw, schedule, a_scales, b_scales, width, B_SCALES: gl.constexpr, HOW: gl.constexpr, pair
 ):
-    operands = a, None, b, dw, sums, None, schedule, a_scales, b_scales
+    operands = a, None, b, dw, None, None, schedule, a_scales, b_scales
     _run(*operands, None, None, None, None, width, pair, 0, B_SCALES, gl.bfloat16, None, None, HOW)
 
 
@@ -183,14 +183,5 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
         kind, scales = "column", [pipeline.describe(*box, swizzled=False) for box in boxes]
     operands = [pipeline.describe(t.data.mT, 128, 128) for t in (b, a)]
     how = outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds, stacked=kind == "column")
-    arguments = (
-        *operands,
-        outbox.describe_gradient(dw, swapped),
-        dw if adds and outbox.PREFETCH else None,
-        schedule,
-        *scales,
-        b.shape[1],
-        kind,
-        how,
-    )
+    arguments = *operands, outbox.describe_gradient(dw, swapped), schedule, *scales, b.shape[1], kind, how
     multicast.launch_persistent(_fp8_wgrad_kernel, tiles, target, arguments, maxnreg=168)

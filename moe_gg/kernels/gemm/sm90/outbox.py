@@ -17,7 +17,6 @@ from moe_gg.kernels.gemm.sm90.pipeline import HALF, SMEM_16BIT
 from moe_gg.runtime import Descriptor
 
 _BUFFERS = gl.constexpr(4)  # of 8 KiB
-PREFETCH = True
 DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 
 
@@ -82,36 +81,13 @@ def hand_over_gradient(outbox, count, quarters, HOW: gl.constexpr):
 
 
 @gluon.jit
-def _prefetch(sums, dw, at):
-    """Brings a piece of the gradient into L2, 64 bytes at a time."""
-    RUN: gl.constexpr = 512 // dw.dtype.primitive_bitwidth
-    ACROSS: gl.constexpr = dw.block_type.shape[2] // RUN
-    i = gl.arange(0, 128, pipeline.by_thread(gl.num_warps()))
-    rows = gl.minimum(at[1] + i // ACROSS, dw.shape[1] - 1)
-    columns = gl.minimum(at[2] + i % ACROSS * RUN, dw.shape[2] - 1)
-    addresses = (sums + (at[0].to(gl.int64) * dw.shape[1] + rows) * dw.shape[2] + columns).to(gl.int64)
-    gl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", (addresses,), gl.int32, False, 1
-    )
-
-
-@gluon.jit
-def _piece(job, i, WIDTH: gl.constexpr, GROUP: gl.constexpr, HOW: gl.constexpr):
-    quarter, within = i * WIDTH // HALF, i * WIDTH % HALF
-    row = job.row + 64 * (quarter if HOW.stacked else GROUP)
-    column = (2 * job.n + (GROUP if HOW.stacked else quarter)) * HALF + within
-    return (job.group, column, row) if HOW.transposed else (job.group, row, column)
-
-
-@gluon.jit
-def send_gradient(job, count, outbox, results, GROUP: gl.constexpr, HOW: gl.constexpr):
-    """`results` holds the gradient's descriptor and, if tiles are added to it, its address."""
-    dw, sums = results
+def send_gradient(job, count, outbox, dw, GROUP: gl.constexpr, HOW: gl.constexpr):
     WIDTH: gl.constexpr = 1024 // dw.dtype.primitive_bitwidth
     if job.row + (0 if HOW.stacked else 64 * GROUP) < job.end:
-        if sums is not None:  # while the tile is being multiplied, so that no addition waits for memory
-            for i in range(2 * HALF // WIDTH):
-                _prefetch(sums, dw, _piece(job, i, WIDTH, GROUP, HOW))
         for i in range(2 * HALF // WIDTH):
-            count = send(outbox, count, dw, _piece(job, i, WIDTH, GROUP, HOW), HOW.adds)
+            quarter, within = i * WIDTH // HALF, i * WIDTH % HALF
+            row = job.row + 64 * (quarter if HOW.stacked else GROUP)
+            column = (2 * job.n + (GROUP if HOW.stacked else quarter)) * HALF + within
+            at = (job.group, column, row) if HOW.transposed else (job.group, row, column)
+            count = send(outbox, count, dw, at, HOW.adds)
     return count
