@@ -1,4 +1,4 @@
-"""Draw the README's chart from the results of `moe-gg bench --recipe bf16 fp8 --json PATH`."""
+"""Draw the chart of the layer's speed from the results of `moe-gg bench --recipe bf16 fp8 --json PATH`."""
 
 import argparse
 import json
