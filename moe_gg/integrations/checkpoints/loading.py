@@ -126,7 +126,10 @@ def _with_adapter(adapter: Adapter, auto_class: Any, options: dict[str, Any]) ->
     model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(base, config)
     loaded = model.load_adapter(folder, "default", is_trainable=trainable)
     if lost := [key for key in loaded.unexpected_keys if "lora_" in key]:  # peft would pass over them
-        raise ValueError(f"{type(base).__name__} has no place for the adapter's {lost[0]}. Check auto_class=")
+        raise ValueError(
+            f"{type(base).__name__} has no place for the adapter's {lost[0]}. Check auto_class=. "
+            "If export wrote this adapter, it is for servers: load the one that was trained"
+        )
     return model
 
 

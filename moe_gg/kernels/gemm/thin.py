@@ -172,16 +172,6 @@ def backward(
     """Returns `v = scale * dy @ b` and b's gradient `dy.T @ u`, from one read of dy."""
     parts, v = u.new_empty(cdiv(b.shape[1], _COLUMNS), *u.shape), torch.empty_like(u)
     db = gradient(dy, u, b, plan, target, parts)
-    launch(
-        _sum_parts,
-        (cdiv(v.numel(), _SUMMED),),
-        v.device,
-        parts,
-        v,
-        scale,
-        len(v),
-        len(parts),
-        v.shape[1],
-        _SUMMED,
-    )
+    grid, sizes = (cdiv(v.numel(), _SUMMED),), (len(v), len(parts), v.shape[1], _SUMMED)
+    launch(_sum_parts, grid, v.device, parts, v, scale, *sizes)
     return v, db
