@@ -81,11 +81,13 @@ def test_nothing_grows_with_the_square_of_the_groups(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
-def test_the_fallbacks_trace_with_weights_of_symbolic_size(format, device):
+@pytest.mark.parametrize(
+    "format, recipe", [("nvfp4", "bf16"), ("fp8_128x128", "bf16"), ("fp8_128x128", "fp8")]
+)
+def test_the_fallbacks_trace_with_weights_of_symbolic_size(format, recipe, device):
     torch.compiler.reset()
     compiled = torch.compile(grouped_gemm, backend="aot_eager", fullgraph=True, dynamic=True)
     inputs = {"x": uneven(9, 128, device=device, dtype=BF16), "sizes": torch.tensor([4, 5], device=device)}
     w = quantize(uneven(2, 160, 128, device=device, dtype=BF16), format, backend="torch")
-    got, want = (run(function, inputs, w=w, backend="torch") for function in (compiled, grouped_gemm))
+    got, want = (run(each, inputs, w=w, recipe=recipe, backend="torch") for each in (compiled, grouped_gemm))
     assert all(want[name].any() and torch.equal(got[name], want[name]) for name in want)

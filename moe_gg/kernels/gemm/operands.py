@@ -76,6 +76,7 @@ def fits_int32(t: Tensor) -> bool:
 
 
 def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
+    """Reads the operand's address, so the fallbacks, which a compiler traces, must not call it."""
     q, t = operand.values, operand.data
     if not isinstance(q, Quantized) or q.scale is None:
         stored = t.mT if is_transposed(t) else t

@@ -164,9 +164,10 @@ def unpacks_first(w: Quantized, num_rows: int, dtype: torch.dtype, target: Targe
 
 def transposes_first(w: Quantized, gemm: Product, num_rows: int, dtype: torch.dtype, target: Target) -> bool:
     """Whether to transpose a weight in square fp8 blocks that lies across the contraction."""
+    if not target.kernels or num_rows >= TRANSPOSE_FROM_ROWS * w.shape[0]:
+        return True
     left = Kind(gemm.left.format.dtype, gemm.left.format)
-    in_loop = _sm90_fp8_crosswise(Problem(False, left, describe(Operand(w), False, True), dtype), target)
-    return not in_loop or num_rows >= TRANSPOSE_FROM_ROWS * w.shape[0]
+    return not _sm90_fp8_crosswise(Problem(False, left, describe(Operand(w), False, True), dtype), target)
 
 
 def casts_tokens(
@@ -177,7 +178,7 @@ def casts_tokens(
     # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
     fp8 = format.span == 128 and format.dtype == gemm.right.format.dtype
     fits = (fp8 or format.span == 32) and gemm.left == Cast(format) and not decodes(gemm, target)
-    if not fits or h_width >= GATHER_CASTS_BELOW:
+    if not (target.kernels and fits) or h_width >= GATHER_CASTS_BELOW:
         return False
     cast = Kind(format.dtype, format, aligned=D % 16 == 0)
     return x.height > T and select(Problem(False, cast, describe(w, False, True), dtype), target).gathers
