@@ -30,6 +30,7 @@ SHAPES = {
     "olmoe": Shape(16384, 2048, 1024, 64, 8),
     "dsv3": Shape(16384, 7168, 2048, 32, 4),
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
+    "gpt-oss": Shape(16384, 2880, 2880, 32, 4),
     "small": Shape(512, 2048, 768, 128, 8),
 }
 SHAPE_HELP = f"{', '.join(SHAPES)}, or tokens,dim,hidden_dim,experts,top_k"

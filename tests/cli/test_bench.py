@@ -175,18 +175,27 @@ def test_a_cpu_has_no_sms_to_hold():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")  # in transformers
 def test_a_pretraining_step_beside_stock_transformers(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(pretraining, "STEPS", 2)
-    options = "--pretrain --tokens 16 --layers 1"
+    options, operands = "--pretrain --tokens 16 --layers 1", []
+
+    def record(graph, inputs):
+        calls = [node for node in graph.graph.nodes if "grouped_mm" in str(node.target)]
+        operands.append({arg.meta["example_value"].dtype for node in calls for arg in node.args[:2]})
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=record))
     with mock.patch("moe_gg.reuse_weight_casts", wraps=moe_gg.reuse_weight_casts) as scopes:
         stock, ours = bench(tmp_path, options, shapes=[])
+    assert len(operands) == 2 and operands[0] == {torch.bfloat16}
     assert scopes.call_count == 2 + 2 and scopes.call_args.kwargs == {"accumulate": True}
     assert ours["ratio"] == pytest.approx(stock["ms"] / ours["ms"])
     assert ours["tokens_s"] == pytest.approx(4 * 16e3 / ours["ms"])
 
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)
-    (row,) = bench(tmp_path, f"{options} --against", status=1, shapes=[])
+    (row,) = bench(tmp_path, f"{options} --no-compile --against", status=1, shapes=[])
     assert "has reached the optimizer" in row["failed"] and "ms" not in row
 
 
@@ -244,7 +253,7 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
         ("qwen3 --operators static", "a shape does not apply to static"),
         ("--lora 0", "--lora must be"),
         ("--experts nvfp4", "need --lora"),
-        ("--lora 4 --no-head", "need --model"),
+        ("--lora 4 --no-head", "needs --model"),
         ("qwen3 --lora 4 --model gpt-oss-20b", "do not apply to --model"),
         ("--lora 4 --model gpt-oss-20b --tokens 3000", "--tokens must be"),
         ("--tokens 64", "need --model or --pretrain"),

@@ -5,7 +5,7 @@ import pytest
 
 from moe_gg.cli import main
 from moe_gg.cli.cost_model import GPUS, Dense, Setup, break_even, predict, remote_ranks, speed_up
-from moe_gg.cli.shapes import SHAPES
+from moe_gg.cli.shapes import SHAPES, parse_shape
 from moe_gg.formats import Format
 from moe_gg.recipe import Cast, Product, Recipe
 
@@ -45,9 +45,26 @@ def test_mx_runs_at_the_fp8_rate_on_hopper():
     assert mxfp8 == fp8 and mxfp4.gemms == pytest.approx((bf16.gemms + 2 * fp8.gemms) / 3)
 
 
-def test_the_arithmetic_of_mxfp4s_casts_outweighs_its_gain_on_narrow_experts():
-    qwen3, dsv3 = (speed_up(Setup(H100), Recipe.load("mxfp4"), SHAPES[name]) for name in ("qwen3", "dsv3"))
-    assert qwen3 < 1 < dsv3
+# The recipes that an H100 runs faster than bf16, and those that it runs slower.
+MEASURED = {
+    "qwen3": ("fp8 mxfp8", "mxfp4 nvfp4"),
+    "olmoe": ("fp8", ""),
+    "dsv3": ("fp8 fp8_rowwise fp8_tensorwise mxfp8 mxfp4", "nvfp4"),
+    "mixtral": ("fp8 fp8_rowwise fp8_tensorwise", ""),
+    "gpt-oss": ("fp8", ""),
+    "small": ("", "fp8"),
+    "4096,2048,768,128,8": ("", "fp8"),
+    "4096,2880,2880,32,4": ("", "fp8"),
+    "16384,2048,512,256,8": ("", "fp8"),
+    "16384,2816,704,128,8": ("fp8", ""),
+}
+
+
+@pytest.mark.parametrize("shape", MEASURED)
+def test_predicts_the_measured_side_of_bf16(shape):
+    faster, slower = (names.split() for names in MEASURED[shape])
+    gains = {name: speed_up(Setup(H100), Recipe.load(name), parse_shape(shape)) for name in faster + slower}
+    assert [name for name, gain in gains.items() if gain > 1] == faster
 
 
 @pytest.mark.parametrize(("name", "fp8"), [("mxfp8", 0), ("mxfp4", 0), ("nvfp4", H100.fp8)])

@@ -59,7 +59,7 @@ _DO_NOT_APPLY = {  # the flags that choose a benchmark other than the layer's, a
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     some, any_of = (partial(add, nargs=nargs, action=Gather) for nargs in "+*")
-    usual = "all six, or with --under qwen3; a tiny one on a CPU"
+    usual = "all of them, or with --under qwen3; a tiny one on a CPU"
     add("shapes", nargs="*", type=parse_shape, default=[], help=f"{SHAPE_HELP} (default: {usual})")
     some("--recipe", default=["bf16"], help="preset names or TOML files")
     some("--backend", type=str.lower, default=["auto"], choices=BACKENDS)
@@ -87,8 +87,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     switch = argparse.BooleanOptionalAction
     add("--head", action=switch, default=True, help="include the output head and the loss (the default)")
-    add("--compile", action=switch, default=True, help="call moe_gg.compile on our model (the default)")
     add = parser.add_argument_group("--model and --pretrain").add_argument
+    add("--compile", action=switch, default=True, help="compile our model; to pretrain, both (the default)")
     add("--tokens", nargs="+", action=Gather, type=int, help="in a batch (default: 2048; to pretrain, 16384)")
     add("--layers", type=int, metavar="N", help="give the model this many layers")
     parser.set_defaults(default_of=parser.get_default)
@@ -100,12 +100,12 @@ def _chosen_benchmark(args: argparse.Namespace) -> str:
     flags = [f"--{name}" for name in ("operators", "lora", "under", "pretrain") if name in given]
     if len(flags) > 1:
         raise ValueError(f"{' and '.join(flags)} are separate benchmarks: run one at a time")
-    if given & {"head", "compile"} and "model" not in given:
-        raise ValueError("--no-head and --no-compile need --model")
+    if "head" in given and "model" not in given:
+        raise ValueError("--no-head needs --model")
     if given & {"model", "experts"} and "lora" not in given:
         raise ValueError("--model and --experts need --lora RANK")
-    if given & {"tokens", "layers"} and not given & {"model", "pretrain"}:
-        raise ValueError("--tokens and --layers need --model or --pretrain")
+    if given & {"tokens", "layers", "compile"} and not given & {"model", "pretrain"}:
+        raise ValueError("--tokens, --layers and --no-compile need --model or --pretrain")
     for benchmark, refused in _DO_NOT_APPLY.items():
         if benchmark in given:
             if given.intersection(refused):

@@ -41,10 +41,8 @@ def backward(
     if thin.shares_read(u, run.target):  # even if b is frozen, which then changes no bit of the others
         v, db = thin.backward(dy, u, lora.b, lora.scale, run.plan, run.target)
     else:
-        v, gradient = (
-            shrink(dy, transposed, None, run)[0],
-            run.target.pick(thin.gradient, thin.gradient_torch),
-        )
+        v, _ = shrink(dy, transposed, None, run)
+        gradient = run.target.pick(thin.gradient, thin.gradient_torch)
         db = gradient(dy, u, lora.b, run.plan, run.target) if trains_b else None
     return update(v, transposed, run), db if trains_b else None
 

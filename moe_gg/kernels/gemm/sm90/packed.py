@@ -138,19 +138,9 @@ def _multiply(
         for i in gl.static_range(3):
             if level == i:
                 value, stage, phase = _contract(
-                    ring,
-                    scale_stages,
-                    stage,
-                    phase,
-                    job,
-                    factor,
-                    u,
-                    MORE,
-                    GROUP,
-                    ELEMENT,
-                    CROSSWISE,
+                    ring, scale_stages, stage, phase, job, factor, u, MORE, GROUP, ELEMENT, CROSSWISE,
                     _CHUNK << i,
-                )
+                )  # fmt: skip
                 phases = _stage(staging, phases, value, bias, job, width, GROUP, PAIRED, ACT)
         turn += 1
         job = receive(mail, turn)
