@@ -4,26 +4,15 @@ A value is `element * scale * global_scale`. Scales cover blocks along one axis,
 contracts, and the elements are contiguous along it. Below, a *row* is one vector along that axis: a token's
 row, a weight's output channel or, for a cast along axis 0, a column.
 
-With B = `format.span`, the three layouts are:
+docs/recipes.md has the shapes of the data and the scales. The kernels also rely on the following.
 
-=====================================  =========  ============  =======================  ================
-tensor                                 data       blocks of B   "row" and "tensor"       square blocks
-=====================================  =========  ============  =======================  ================
-rows [M, K], axis -1                   [M, K]     [M, K/B]      [M, 1]                   [M/B, K/B]
-columns of grouped rows [M, N], axis 0 [Mp, N]    [Mp/B, N]     [G, N]                   [Mp/B, N/B]
-weights [G, N, K], axis -1             [G, N, K]  [G, N, K/B]   [G, N, 1]                [G, N/B, K/B]
-=====================================  =========  ============  =======================  ================
-
-- Divisions round up. "tensor" repeats its group's one scale for each row, so that it reads like "row".
-- E2M1 and int4 data is uint8 and half as long along the axis: the even element is in the low four bits.
-  An int4 element is those bits less 8.
+- E2M1 and int4 (stored plus 8) are packed in uint8 along the axis, with the even element in the low bits.
 - Rows start a multiple of 16 bytes apart. Scales are contiguous, except that the fp32 scales of rows are
   block-major, with strides (1, M rounded up to 16).
-- In columns each group starts at a multiple of 128 and is padded with zeros to the next. What follows the
-  last group, there and in rows, is undefined. Without `ends` nothing is padded: it is the `.mT` of rows.
+- In a cast along axis 0, each group is padded with zeros to a multiple of 128. Without `ends` nothing is
+  padded, and the cast is the `.mT` of one along axis -1. What follows the last group is always undefined.
 - A Hadamard transform pads the axis to a multiple of its size; GEMMs must contract all of `Quantized.length`.
-- `global_scale` is None, or fp32 [G] ([1] without groups). A stack of weights may instead have one for
-  each output channel, [G, N], which `.mT` leaves as it is.
+- `global_scale` is None, fp32 [G] ([1] without groups), or [G, N] by output channel, which `.mT` keeps as is.
 """
 
 import functools
@@ -209,7 +198,7 @@ def sign_offset(seed: int) -> int:
 
 
 def hadamard_matrix(size: int, seed: int, device: torch.device) -> Tensor:
-    """`diag(signs) @ H` in fp32, with entries of 1 and -1: divide by `sqrt(size)` for a rotation."""
+    """Returns `diag(signs) @ H` in fp32, with entries of 1 and -1: divide by `sqrt(size)` for a rotation."""
     i = torch.arange(size, device=device)
     bits = i[:, None] & i
     bits = bits ^ (bits >> 4)
@@ -326,8 +315,29 @@ class Quantized:
         axis = -1 if self.axis != -1 else 0 if self.ndim == 2 else -2
         return replace(self, data=self.data.mT, scale=scale, shape=shape, axis=axis)
 
+    def check_parts(self, name: str, scale_dtype: torch.dtype) -> None:
+        """Refuses data or scales whose shape, dtype or device disagrees with `shape` and `format`."""
+        format, stack, length = self.format, self.shape[:-2], self.length
+        rows, blocks = self.shape[-2 if self.axis == -1 else -1], 1
+        if self.axis != -1 and self.ends is not None:
+            blocks = self.ends.shape[0]
+            length = GROUP_ALIGNMENT * (self.shape[0] // GROUP_ALIGNMENT + blocks)
+        blocks = -(-length // format.span) if format.span else blocks
+        for part, t, dtype, across, along in (
+            ("data", self.data, format.dtype, rows, -(-length // format.packing)),
+            ("scale", self.scale, scale_dtype, -(-rows // format.block_rows), blocks),
+        ):
+            shape = (*stack, across, along) if self.axis == -1 else (*stack, along, across)
+            if t is None or t.dtype != dtype or tuple(t.shape) != shape or t.device != self.device:
+                found = None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"
+                wanted = f"{dtype} {shape} on {self.device} for {format}"
+                raise ValueError(f"{name}.{part} must be {wanted}; got {found}")
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the values in their original shape, with any transform undone. Rows of no group are 0."""
+        if self.scale is not None:  # unlike the kernels, this reads scales of any float dtype
+            is_float = self.scale.is_floating_point()
+            self.check_parts("Quantized", self.scale.dtype if is_float else self.format.scale_dtype)
         if self.ends is not None or self.hadamard or torch.compiler.is_compiling():  # a compiler fuses
             return self._rearranged(stored_values(self)).to(dtype)
         out = self.data.new_empty(self.shape if self.axis == -1 else self.mT.shape, dtype=dtype)
@@ -349,7 +359,7 @@ class Quantized:
             values = values[..., : self.shape[-2], : self.shape[-1]]
             if (factor := self.global_scale) is None:
                 return values
-            if factor.ndim == 1:
+            if factor.ndim <= 1:
                 return values * factor.view(-1, *[1] * (self.ndim - 1))
             if self.axis != -1:
                 return values * factor[:, None]

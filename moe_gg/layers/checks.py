@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Quantized
-from moe_gg.kernels.plan import TILE_ROWS, max_tiles
-from moe_gg.runtime.launch import cdiv
 from moe_gg.runtime.target import FLOATS, KERNEL_FLOATS
 from moe_gg.runtime.tensors import is_readable, plain
 
@@ -97,22 +95,12 @@ def group_ends(sizes: Tensor | None, ends: Tensor | None, num_rows: int, device:
 
 
 def check_storage(name: str, q: Quantized) -> None:
-    """Refuse a tensor whose parts disagree with its shape and format: kernels would read out of bounds."""
+    """Refuses a tensor whose parts disagree with its shape and format: kernels would read out of bounds."""
     if q.ndim not in (2, 3):
         raise ValueError(f"{name} must have 2 or 3 axes; got shape {tuple(q.shape)}")
-    format, G = q.format, q.ends.shape[0] if q.ends is not None else q.shape[0] if q.ndim == 3 else 1
-    rows, columns = q.shape[-2 if q.axis == -1 else -1], q.axis != -1 and q.ends is not None
-    length = TILE_ROWS * max_tiles(q.shape[0], G) if columns else q.length
-    blocks = cdiv(length, format.span) if format.span else G if columns else 1
-    parts = {
-        "data": (q.data, format.dtype, rows, cdiv(length, format.packing)),
-        "scale": (q.scale, format.scale_dtype, cdiv(rows, format.block_rows), blocks),
-    }
-    for part, (t, dtype, across, along) in parts.items():
-        shape = (*q.shape[:-2], across, along) if q.axis == -1 else (*q.shape[:-2], along, across)
-        if t is None or t.dtype != dtype or tuple(t.shape) != shape or t.device != q.device:
-            found = None if t is None else f"{t.dtype} {tuple(t.shape)} on {t.device}"
-            raise ValueError(f"{name}.{part} must be {dtype} {shape} on {q.device} for {format}; got {found}")
+    q.check_parts(name, q.format.scale_dtype)
+    G = q.ends.shape[0] if q.ends is not None else q.shape[0] if q.ndim == 3 else 1
+    rows = q.shape[-2 if q.axis == -1 else -1]
     factor, shapes = q.global_scale, [(G,), (G, rows)] if q.ndim == 3 else [(G,)]
     if factor is not None and (factor.dtype != torch.float32 or tuple(factor.shape) not in ((1,), *shapes)):
         raise ValueError(

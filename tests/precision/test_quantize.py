@@ -99,6 +99,21 @@ def test_a_global_scale_for_each_channel_follows_its_channel():
     assert torch.equal(q.dequantize(), want) and torch.equal(q.mT.dequantize(), want.mT)
 
 
+def test_parts_that_do_not_fit_the_format_are_not_decoded():
+    x = torch.randn(8, 64)
+    q, nvfp4 = quantize(x, "mxfp8"), quantize(x, "nvfp4")
+    for wrong, part in [
+        (replace(q, scale=q.scale.view(torch.uint8)), "scale"),  # as checkpoints hold it
+        (replace(q, data=q.data.view(torch.uint8)), "data"),
+        (replace(q, format="fp8"), "scale"),
+        (replace(nvfp4, format="mxfp4"), "scale"),
+    ]:
+        with pytest.raises(ValueError, match=f"Quantized.{part} must be"):
+            wrong.dequantize()
+    assert relative_error(replace(q, scale=q.scale.float()).dequantize(), x) < 0.04
+    assert relative_error(replace(nvfp4, global_scale=nvfp4.global_scale[0]).dequantize(), x) < 0.12
+
+
 def test_a_format_is_given_by_name():
     q = quantize(torch.randn(2, 32, 64), "mxfp4")
     assert torch.equal(replace(q, format="MXFP4").dequantize(), q.dequantize())
