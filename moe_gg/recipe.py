@@ -16,8 +16,9 @@ ROUNDINGS = ("nearest", "stochastic")
 OPERANDS = {"forward": ("x", "w"), "dgrad": ("dy", "w"), "wgrad": ("dy", "x")}
 _OPERAND_KEYS = ("format", "element", "scale_rule", "rounding")
 _RECIPE_KEYS = {"precision", "recipe", "preset", "hadamard", "x", "w", "dy", *OPERANDS, *_OPERAND_KEYS}
-# A real config has some hundreds. Parsing a long dotted key takes time and memory that grow with its square.
+# Parsing a dotted key takes time and memory that grow with the square of its length.
 _MOST_CHARACTERS = 2**14
+_MODIFIED = " (modified)"  # follows the name of a preset that a file has changed
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,9 @@ class Recipe:
     def __post_init__(self) -> None:
         if type(self.seed) is not int or not 0 <= self.seed < 2**22:
             raise ValueError(f"seed must be an integer from 0 to {2**22 - 1}, got {self.seed!r}")
-        if self.name.lower() in FORMATS and not (self.forward or self.dgrad or self.wgrad):
-            raise ValueError(
-                f"Recipe({self.name!r}) would cast nothing; the preset is Recipe.load({self.name!r})"
-            )
+        is_ours = self.name == "bf16" or str(self.name).endswith(_MODIFIED)
+        if not (is_ours or self.forward or self.dgrad or self.wgrad):
+            raise ValueError(f"Recipe({self.name!r}) would cast nothing; call Recipe.load({self.name!r})")
         described: dict[str, object] = {"name": self.name, "seed": self.seed}
         stochastic = False
         for index, (name, operands) in enumerate(OPERANDS.items()):
@@ -226,7 +226,7 @@ def toml_tables(path: "str | os.PathLike[str]") -> Iterator[Table]:
 
 
 def _refuse_precision_in(name: str, table: object) -> None:
-    """The tables of `moe-gg train` are not read here, so they must say nothing about precision."""
+    """Refuses precision settings in the tables of `moe-gg train`, which `Recipe.load` does not read."""
     if not isinstance(table, dict):
         raise ValueError(f"{name} must be a table, got {table!r}")
     for key, value in table.items():
@@ -234,7 +234,7 @@ def _refuse_precision_in(name: str, table: object) -> None:
             raise ValueError(f"{key} has no effect under [{name}]; it belongs in [precision]")
         if key.lower() == "bf16_layers" and value != []:
             raise ValueError(
-                f"only moe-gg train and parity apply {key}; "
+                f"{key} applies only to the model of moe-gg train; "
                 'empty it, and give those layers recipe="bf16" or name them in swap\'s skip'
             )
         if isinstance(value, dict):
@@ -252,9 +252,9 @@ def recipe_from_table(given: object) -> Recipe:
                 changes[name] = _gemm_casts(name, table[name], preset)
             except ValueError as error:
                 raise ValueError(f"in [precision.{name}], {error}") from None
-    recipe = replace(preset, **changes)
-    name = preset.name if recipe == preset else f"{preset.name} (modified)"
-    return replace(recipe, name=name, seed=table.get("seed", 0))
+    recipe = replace(preset, name=preset.name + _MODIFIED, **changes)
+    unchanged = all(getattr(recipe, name) == getattr(preset, name) for name in OPERANDS)
+    return replace(preset if unchanged else recipe, seed=table.get("seed", 0))
 
 
 def _table(what: str, table: object, keys: Collection[str]) -> Table:

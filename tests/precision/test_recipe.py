@@ -54,6 +54,15 @@ def test_a_gemm_from_another_preset_or_from_nothing(load):
     assert (recipe.dgrad, recipe.wgrad) == (PRESETS["nvfp4"].dgrad, PRESETS["mxfp4"].wgrad)
 
 
+def test_a_file_may_turn_off_every_cast_but_the_constructor_takes_no_name(load):
+    recipe = load('[precision]\npreset = "mxfp4"\ndgrad = "bf16"\nwgrad = "bf16"')
+    assert (recipe.forward, recipe.dgrad, recipe.wgrad) == (None, None, None)
+    assert recipe.name == "mxfp4 (modified)" and Recipe.from_spec(recipe.spec) == recipe
+    for name in "fp8", "recipes/fp8.toml":
+        with pytest.raises(ValueError, match=rf"would cast nothing; call Recipe.load\('{name}'\)"):
+            Recipe(name)
+
+
 def test_hadamard_signs_differ_by_gemm_and_by_seed():
     recipes = PRESETS["mxfp4"], replace(PRESETS["mxfp4"], seed=1)
     gemms = [gemm for recipe in recipes for gemm in (recipe.dgrad, recipe.wgrad)]
@@ -84,7 +93,10 @@ def test_hadamard_signs_differ_by_gemm_and_by_seed():
         ('preset = "fp8"\n[train]\nWgrad = "bf16"', r"Wgrad has no effect under \[train\]"),
         ('preset = "fp8"\n[model.routing]\nhadamard = 16', r"no effect under \[model.routing\]"),
         ('preset = "fp8"\n[[train]]\nwgrad = "bf16"', "train must be a table"),
-        ('preset = "fp8"\n[model]\nbf16_layers = [0]', "only moe-gg train and parity apply bf16_layers"),
+        (
+            'preset = "fp8"\n[model]\nbf16_layers = [0]',
+            "bf16_layers applies only to the model of moe-gg train",
+        ),
         pytest.param(f"seed = {'[' * 2000}{']' * 2000}", "nested too deeply", id="deep"),
         pytest.param("a." * 10**5 + "a = 1", "16384 characters at most", id="long"),
         ("preset = fp8", "not valid TOML.*line 2"),
