@@ -1,6 +1,6 @@
 """What each operator means, as Python loops with autograd.
 
-Slow, and independent: this file imports nothing else of the package. It computes in its inputs' dtype.
+This file is slow, and imports nothing else of the package. It computes in its inputs' dtype.
 """
 
 import functools
@@ -54,12 +54,12 @@ def _function(activation: str | _Function) -> _Function:
 
 
 def _each(stack: Tensor | None, count: int, rank: int) -> Sequence[Tensor | None]:
-    """One tensor per group, from a stack of them or from one that all groups share."""
+    """Returns a tensor for each group, from a stack of them or from one that all groups share."""
     return [stack] * count if stack is None or stack.ndim == rank else stack.unbind()
 
 
 def _linears(w: Tensor, bias: Tensor | None, lora: _LoRA | None, count: int) -> list[_Function]:
-    """Each group's projection."""
+    """Returns each group's projection as a function."""
 
     def linear(w: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, x: Tensor) -> Tensor:
         y = F.linear(x, w, bias)
@@ -79,7 +79,7 @@ def grouped_gemm(
     bias: Tensor | None = None,
     lora: _LoRA | None = None,
 ) -> Tensor:
-    """Each group of the rows of x [M, K] times its w [G, N, K], or one shared w [N, K]. Later rows give 0."""
+    """Multiplies each group of x [M, K] by its w [G, N, K], or by one shared w [N, K]. Later rows give 0."""
     if sizes is not None and ends is None:
         ends = sizes.cumsum(0)
     elif ends is None or sizes is not None:
@@ -148,12 +148,15 @@ def moe(
     activation: str | _Function = "swiglu",
     expert_ids: Tensor | None = None,
 ) -> Tensor:
-    """The layer with its default routing: a softmax over the top k logits, or over those of `expert_ids`."""
+    """Runs the layer with its default routing: a softmax over the logits of the top k, or of `expert_ids`."""
     wide = torch.promote_types(x.dtype, torch.float32)
-    logits = F.linear(x.to(wide), w_router.to(wide))
+    with torch.autocast(x.device.type, enabled=False):
+        logits = F.linear(x.to(wide), w_router.to(wide))
     if expert_ids is None:
         expert_ids = logits.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
-    weights = logits.gather(-1, expert_ids.long().reshape(*x.shape[:-1], top_k)).softmax(-1)
+    ids = expert_ids.long().reshape(*x.shape[:-1], top_k)
+    skipped = (ids < 0) | (ids >= len(w_router))
+    weights = logits.gather(-1, ids.masked_fill(skipped, 0)).masked_fill(skipped, -torch.inf).softmax(-1)
     return moe_experts(
         x, expert_ids, weights, w_up, w_down,
         b_up=b_up, b_down=b_down, lora_up=lora_up, lora_down=lora_down, activation=activation,
@@ -161,19 +164,19 @@ def moe(
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> list[Tensor]:
-    """Each x [M, K] times its w [N, K]."""
+    """Multiplies each x [M, K] by its w [N, K]."""
     return [F.linear(x, w) for x, w in zip(xs, ws, strict=True)]
 
 
 def grouped_gemm_dynamic(x: Tensor, w: Tensor, valid_rows: Tensor) -> Tensor:
-    """The first valid_rows[g] rows of x[g] [M, K] times w[g] [N, K]. Later rows give 0."""
+    """Multiplies the first valid_rows[g] rows of x[g] [M, K] by w[g] [N, K]. Later rows give 0."""
     groups = zip(x, w, valid_rows.tolist(), strict=True)
     ys = [F.linear(rows[:count], weight) for rows, weight, count in groups]
     return torch.stack([F.pad(y, (0, 0, 0, x.shape[1] - len(y))) for y in ys])
 
 
 def batched_dense_vec_jagged_2d_mul(v: Tensor, a: Tensor, offsets: Tensor) -> Tensor:
-    """Per segment of a [total_L, H * D] and head: v [B * H, max_L] times the segment's first max_L rows."""
+    """Multiplies each row of v [B * H, max_L] by its head's part of its segment of a [total_L, H * D]."""
     bounds = offsets.tolist()
     heads = len(v) // (len(bounds) - 1)
     outs = []

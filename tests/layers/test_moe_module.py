@@ -75,6 +75,17 @@ def test_padding_gives_zeros_and_no_gradient(backend, device):
         assert relative_error(ours.grad, theirs.grad) < 1e-5
 
 
+def test_the_reference_routes_in_fp32_under_autocast_and_skips_slots():
+    layer, x = MoE(64, 8, 64, 4), torch.randn(500, 64)
+    weights = layer.router.weight, *layer.experts.weights()[:2]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(layer(x), reference.moe(x, *weights, 4)) < 0.01
+    ids = torch.randint(-20, 84, (500, 4))
+    ours, looped = layer(x, expert_ids=ids), reference.moe(x, *weights, 4, expert_ids=ids)
+    assert relative_error(ours, looped) < 1e-5
+    assert relative_error(*(torch.autograd.grad(y.sum(), weights[0])[0] for y in (ours, looped))) < 1e-5
+
+
 def test_replay_holds_the_routing_fixed(device):
     layer, x = random_layer(device=device), torch.randn(2, 5, 24, device=device)
     ids, before = layer.router(x)[0], layer(x)
