@@ -22,7 +22,7 @@ SIGNATURES = {
     "MoE.forward": "x, *, mask=None, expert_ids=None, position_ids=None",
     "RoutingConfig": "score='softmax', renormalize=True, scale=1.0, groups=1, top_groups=1, "
     "capacity_factor=None, balance_loss=0.0, sequence_loss=0.0, z_loss=0.0, bias_rate=0.0, group_top=2",
-    "update_balance": "model, group=None, *, bias_rate=0.001",
+    "update_balance": "model, group=None, *, bias_rate=None",
     "set_aux_loss_scale": "model, scale",
     "routing_stats": "model, *, reset=False",
     "record_routing": "model",

@@ -202,6 +202,8 @@ def test_bad_calls_are_named():
             call([logits_layer(2, 1, "cpu")])
     with pytest.raises(ValueError, match="Linear has no moe_gg.MoE"):
         moe_gg.update_balance(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match=r"RoutingConfig\(bias_rate=0.1\)"):
+        moe_gg.update_balance(logits_layer(2, 1, "cpu"), bias_rate=0.1)
     for scale in torch.ones(2), float("nan"):
         with pytest.raises(ValueError, match="scale must be"):
             moe_gg.set_aux_loss_scale(logits_layer(2, 1, "cpu"), scale)

@@ -77,19 +77,22 @@ def _check_same_layers(layers: dict[str, int], group: "dist.ProcessGroup | None"
 
 @torch.no_grad()
 def update_balance(
-    model: nn.Module, group: "dist.ProcessGroup | None" = None, *, bias_rate: float = 1e-3
+    model: nn.Module, group: "dist.ProcessGroup | None" = None, *, bias_rate: float | None = None
 ) -> None:
     """Move each selection bias one step toward even load. Call it once per optimizer step.
 
-    A swapped model's biases move by `bias_rate`. An `MoE` layer's moves by the `bias_rate` of its routing,
-    unless its router is frozen.
+    An `MoE` layer's bias moves by the `bias_rate` of its routing, unless its router is frozen. The argument
+    `bias_rate` is for a swapped model's biases, and defaults to 0.001.
     Counts are summed over `group`, by default all ranks, so every rank in it must make the call.
     """
-    if not 0 <= bias_rate < math.inf:
+    rate = 1e-3 if bias_rate is None else bias_rate
+    if not 0 <= rate < math.inf:
         raise ValueError(f"bias_rate must be finite and not negative, got {bias_rate}")
     found, tallies = _layers(model)
     routers = {name: router for name, router in found.items() if router.config.bias_rate}
-    swapped = swapped_biases(model) if tallies and bias_rate else {}
+    swapped = swapped_biases(model) if tallies and rate else {}
+    if bias_rate and not swapped:
+        raise ValueError(f"bias_rate= is for swapped models; give MoE a RoutingConfig(bias_rate={bias_rate})")
     loads = {name: router.tally.pending for name, router in routers.items()}
     loads |= {name: tally.load("balance", reset=True) for name, (tally, _) in swapped.items()}
     first = any(tally.bias is None for tally, _ in swapped.values())
@@ -108,7 +111,7 @@ def update_balance(
         step = (load.sum() - load * len(load)).sign()
         if name in swapped:
             tally, bias = swapped[name]
-            tally.move_bias(bias, step.float() * bias_rate)
+            tally.move_bias(bias, step.float() * rate)
         else:
             router = routers[name]
             bias = router.exact_bias()
