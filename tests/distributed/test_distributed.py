@@ -228,10 +228,12 @@ def test_a_layer_built_on_meta_loads_reuses_its_casts_and_compiles():
 
 
 def averaged_twice():
-    """The ranks start from different weights, and the loop averages the router's gradient itself too."""
+    """Only the first rank has the right router, and the loop averages its gradient itself too."""
     layer, x = moe_gg.MoE(DIM, 16, EXPERTS, TOP_K, shared_hidden_dim=8), torch.randn(2, 9, DIM)
+    layer.router.selection_bias.normal_()
     plain = copy.deepcopy(layer)
-    layer.router.weight.data[0] += dist.get_rank()
+    if dist.get_rank() > 0:
+        layer.router.reset_parameters()
     moe_gg.expert_parallel(layer, init_device_mesh("cpu", (2,)))
     layer(x[dist.get_rank()]).square().mean().backward()
     dist.all_reduce(layer.router.weight.grad.div_(2))

@@ -1,9 +1,10 @@
 """Expert parallelism: each rank keeps some of the experts, and tokens travel to them and back.
 
-P ranks, L = E / P experts on each. This rank dispatches a token once to each rank that it needs, and gets S.
+There are P ranks, with L = E / P experts on each. A rank sends each of its T tokens once to every rank that
+holds one of the token's experts, and receives S rows.
 
-The host must read the row counts, and the GPU then idles until the experts' kernels are launched. So
-all that can be is launched before that wait, and between it and `moe_experts` there is a single collective.
+The host must read the row counts, and the GPU then idles until the experts' kernels are launched. So as much
+as possible is launched before that wait, and only one collective lies between it and `moe_experts`.
 """
 
 import weakref
@@ -22,6 +23,7 @@ from moe_gg.layers import checks
 from moe_gg.layers.experts.functions import moe_experts
 from moe_gg.layers.moe import Experts
 from moe_gg.layers.peft import Factors
+from moe_gg.layers.router.module import Router
 from moe_gg.runtime.target import Target, resolve_backend, target_of
 from moe_gg.runtime.tensors import plain
 from moe_gg.runtime.torch_private import gradient_hooks, is_under_fsdp
@@ -102,14 +104,16 @@ class Replicas:
         return [p for module in own for p in module.parameters(recurse=False) if type(p) is nn.Parameter]
 
     def broadcast(self) -> None:
-        for parameter in self._whole():
-            if not parameter.is_meta:
-                values = parameter.detach().to(self.mesh.device_type).contiguous()
+        """Copies the first rank's parameters and selection biases to the others."""
+        biases = [module.exact_bias() for module in self.modules if isinstance(module, Router)]
+        for tensor in (*self._whole(), *biases):
+            if not tensor.is_meta:
+                values = tensor.detach().to(self.mesh.device_type).contiguous()
                 dist.broadcast(values, group=self.mesh.get_group(), group_src=0)
-                parameter.detach().copy_(values)
+                tensor.detach().copy_(values)
 
     def average_gradients(self) -> None:
-        """Each forward pass calls this, since parameters can be replaced, unfrozen or handed to FSDP."""
+        """Hooks the parameters. Each forward does so, as they can be replaced, unfrozen or handed to FSDP."""
         if torch.is_grad_enabled():
             for parameter in self._whole():
                 hooks = gradient_hooks(parameter)
@@ -129,7 +133,7 @@ class _Mean:
 
 
 def _replicas_by_layer(model: nn.Module, experts_names: list[str], mesh: "DeviceMesh") -> list[Replicas]:
-    """Each layer gets its own router and shared expert, and the first the rest of the model too."""
+    """Gives each layer its router and shared expert to keep equal, and the first layer all other modules."""
     layers = [name.rpartition(".")[0] for name in experts_names]
     shares = [Replicas([], mesh) for _ in layers]
     for name, module in model.named_modules() if mesh.size() > 1 else ():
