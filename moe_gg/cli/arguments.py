@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
     def refuse_empty(self, argv: Sequence[str]) -> None:
-        """An unset shell variable leaves an empty word, which as a path would mean the current folder."""
+        """Refuses an empty word, as from an unset shell variable. As a path it means the current folder."""
         for before, word in pairwise([self.prog, *argv]):
             if not word or re.fullmatch(r"--[\w-]+=", word):
                 self.error(f"the argument after {word or before} is empty")

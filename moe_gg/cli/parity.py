@@ -43,9 +43,9 @@ class Parity(NamedTuple):
 
 
 def check(config: Config, corpus: Corpus, device: torch.device, backend: str) -> Parity:
+    """Trains one model with the layer and one with the reference, and then compares the first's gradients."""
     settings = replace(config.train, cuda_graph=False, expert_parallel=1)
-    ours = Trainer(replace(config, train=settings), corpus, device, backend)
-    looped = Trainer(replace(config, train=settings), corpus, device, "torch")
+    ours, looped = (Trainer(replace(config, train=settings), corpus, device, b) for b in (backend, "torch"))
     steps = trange(settings.steps, unit="step", leave=False, disable=None)
     with on_reference(looped.model):
         losses = [(ours.step(step).item(), looped.step(step).item()) for step in steps]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_gg.cli.arguments import check_installed, check_seed, check_writable, device_from
 from moe_gg.cli.text_files import read_text
-from moe_gg.cli.tokens import check_vocabulary, tokenize
+from moe_gg.cli.tokens import check_vocabulary, load_tokenizer
 from moe_gg.integrations.checkpoints.loading import from_pretrained
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.parity.experts import find_experts, on_reference, with_recipe
@@ -21,7 +21,7 @@ from moe_gg.integrations.replay.record import record_routing
 from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import PRESETS, Recipe
 
-FLAGS = ("experts", "tokens", "dtype", "plot")  # that mean nothing without --model
+FLAGS = ("experts", "tokens", "dtype", "plot")  # these need --model
 _TOKENS = 512
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _BYTES_A_TOKEN = 64  # more than any tokenizer averages
@@ -82,17 +82,17 @@ def _check(args: argparse.Namespace) -> None:
 def _tokens(args: argparse.Namespace) -> Tensor:
     count = args.tokens or _TOKENS
     text = read_text(args.data)[: count * _BYTES_A_TOKEN].decode(errors="ignore")
-    ids = tokenize(text, args.model)[:count]
+    ids = load_tokenizer(args.model)(text, verbose=False)["input_ids"][:count]
     if len(ids) < 2:
         raise ValueError(
             f"--data has {len(ids)} tokens for the tokenizer of {args.model}, and a loss needs 2"
         )
-    return ids[None]
+    return torch.tensor([ids])
 
 
 def run(args: argparse.Namespace, names: list[str]) -> int:
     _check(args)
-    recipes, device = [Recipe.load(name) for name in names or PRESETS], device_from(args)
+    recipes, device = {name: Recipe.load(name) for name in names or PRESETS}, device_from(args)
     dtype = args.dtype or ("bf16" if device.type == "cuda" else "fp32")
     tokens = _tokens(args).to(device)
     model = from_pretrained(args.model, backend=args.backend, dtype=_DTYPES[dtype]).to(device).eval()
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace, names: list[str]) -> int:
 
     reference = Reference(model, lambda model: model(tokens, labels=tokens, use_cache=False).loss)
     rows = []
-    for name, recipe in zip(names or PRESETS, recipes, strict=True):
+    for name, recipe in recipes.items():
         torch.manual_seed(args.seed or 0)
         report = reference.compare(recipe)
         with with_recipe(find_experts(model), recipe):

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="\n", help="the text to continue (default: a line break)")
     add("--length", type=int, default=400, help="bytes to add (default: 400)")
     add("--temperature", type=float, default=0.8, help="0 takes the likeliest byte (default: 0.8)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="seeds the sampling (default: 0)")
     add_device_arguments(parser)
 
 
@@ -47,7 +47,7 @@ def load(folder: Path, device: torch.device, backend: str) -> tuple[ByteModel, C
 
 @torch.no_grad()
 def continuation(model: ByteModel, prompt: bytes, window: int, temperature: float) -> Iterator[int]:
-    """Yields bytes without end. Each is drawn given the last `window`, the length of a training sequence."""
+    """Yields bytes without end. The model sees the last `window` bytes, as many as in a training sequence."""
     text = list(prompt)
     while True:
         context = torch.tensor([text[-window:]], device=model.head.weight.device)

@@ -1,8 +1,7 @@
-"""Text as a pretrained model's tokens. Only a call imports transformers."""
+"""Loads and checks a pretrained model's tokenizer. Only a call imports transformers."""
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.checkpoints.loading import read_config
@@ -27,10 +26,6 @@ def load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
     if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) < 2:
         raise ValueError(f"{model} has no tokenizer.json. Save the model's tokenizer there too")
     return tokenizer
-
-
-def tokenize(text: str, model: str) -> Tensor:
-    return torch.tensor(load_tokenizer(model)(text, verbose=False)["input_ids"], dtype=torch.int64)
 
 
 def check_vocabulary(tokens: Tensor, embedding: nn.Embedding, model: str) -> None:

@@ -64,7 +64,7 @@ def explain(
     backend: str = "auto",
     device: str | torch.device | None = None,
 ) -> Explanation:
-    """How each GEMM of `recipe` runs for bf16 inputs on `device`: by default the GPU, if there is one."""
+    """Says how each GEMM of `recipe` runs for bf16 inputs on `device`, by default the GPU if there is one."""
     recipe = Recipe.load(recipe)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -74,9 +74,9 @@ def explain(
     backend = resolve_backend(backend, torch.empty(0, dtype=torch.bfloat16, device=device))
     where = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     target = target_of(device, backend)
-    paths = [gemm_path(name, getattr(recipe, name), target, backend) for name in OPERANDS]
+    forward, dgrad, wgrad = (gemm_path(name, getattr(recipe, name), target, backend) for name in OPERANDS)
     dependence = _batch_dependence(recipe.forward, target)
-    return Explanation(recipe.name, backend, where, paths[0], paths[1], paths[2], reason, dependence)
+    return Explanation(recipe.name, backend, where, forward, dgrad, wgrad, reason, dependence)
 
 
 def _batch_dependence(forward: Product | None, target: Target) -> str | None:

@@ -1,4 +1,4 @@
-"""Initial weights, however a module comes to hold real memory."""
+"""Initialises a module's weights when it is built, or when it leaves the meta device."""
 
 import itertools
 import zlib
@@ -46,8 +46,11 @@ class Drawn(nn.Module):
         return dict(self.named_parameters(recurse=False)) | dict(self.named_buffers(recurse=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to_empty` leaves no raw memory. It draws nothing from torch's generator either, so that a
-        `reset_parameters()` after it gives what building on that device would have."""
+        """Initialises the tensors that `to_empty` allocates.
+
+        That does not advance torch's generator, so a later `reset_parameters()` gives the same weights as
+        building on that device.
+        """
         unfilled = [name for name, tensor in self._tensors().items() if tensor.is_meta]
         super()._apply(fn, recurse)
         for name in unfilled:
@@ -58,7 +61,7 @@ class Drawn(nn.Module):
 
 
 def _transformers_initialises() -> bool:
-    """transformers swaps in its own `nn.init` meanwhile, which skips the tensors that it has loaded."""
+    """Returns whether transformers is initialising a model, during which it replaces `nn.init`."""
     return nn.init.uniform_.__module__.startswith("transformers")
 
 

@@ -90,7 +90,9 @@ class SharedExpert(_FeedForward):
 
 
 class _Setting(NamedTuple):
-    owner: type  # of the children that act on it
+    """An attribute of `MoE` that its children store."""
+
+    owner: type  # the class of those children
     attribute: str
     load: Callable[[Any], Any] = lambda value: value
 
@@ -187,19 +189,20 @@ class MoE(nn.Module):
         expert_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
     ) -> Tensor:
-        """`mask` is True for real tokens, and padding gives zeros. `expert_ids` replays a routing.
+        """Routes each token of x, and sums its experts' outputs.
 
+        `mask` is True for real tokens, and padding gives zeros. `expert_ids` overrides the router's choice.
         `position_ids` is 0 where a packed document starts, for the sequence loss.
         """
-        # A user's router may lack that argument.
+        # A router that the user has put in may not take `position_ids`.
         packing = {} if position_ids is None else {"position_ids": position_ids}
         ids_TK, weights_TK = self.router(x, mask=mask, expert_ids=expert_ids, **packing)
         x_TD = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
         out_TD = self.experts(x_TD, ids_TK, weights_TK)
-        if self.shared is not None and mask is None:
-            out_TD = out_TD + self.shared(x_TD)
-        elif self.shared is not None and mask is not None:
+        if self.shared is not None and mask is not None:
             real_T1 = mask.reshape(-1, 1).bool()
             out_TD = out_TD + self.shared(x_TD.where(real_T1, 0)).where(real_T1, 0)
+        elif self.shared is not None:
+            out_TD = out_TD + self.shared(x_TD)
         # As nn.Linear, return no view: adding to a view in place would drop FSDP's hook on it.
         return out_TD if x.dim() == 2 else unsafe_view(out_TD.contiguous(), x.shape)

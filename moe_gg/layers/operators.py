@@ -46,7 +46,7 @@ def _vector(name: str, given: Tensor, device: torch.device) -> Tensor:
 def _static_gradients(
     tensors: Sequence[Tensor], dys: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """`tensors`, `needs` and the result list all of the xs, then all of the ws."""
+    """Returns the operands' gradients. Like `tensors` and `needs`, the list has the xs and then the ws."""
     count, dys = len(dys), _all_plain(dys, "the gradient of result {}".format)
     tensors = _all_plain(tensors, "saved operand {}".format)
     dgrads = [(dys[i], tensors[count + i].T) for i in range(count) if needs[i]]
@@ -88,7 +88,7 @@ def _static_kernel(xs: Sequence[Tensor], ws: Sequence[Tensor]) -> Sequence[Tenso
 
 
 def grouped_gemm_static(xs: Sequence[Tensor], ws: Sequence[Tensor], *, backend: str = "auto") -> list[Tensor]:
-    """`[x @ w.T for x, w in zip(xs, ws)]` in one launch. Each x [M, K] and w [N, K] has its own shape."""
+    """Multiplies each x [M, K] by its w [N, K], transposed, in one launch. Each pair has its own shapes."""
     for name, tensors in ("xs", xs), ("ws", ws):
         if not isinstance(tensors, list | tuple):
             raise TypeError(f"{name} must be a list or tuple of matrices; got {type(tensors)}")

@@ -52,7 +52,7 @@ def quantize_both(
     hadamard: int | None = None,
     backend: str = "auto",
 ) -> tuple[Quantized, Quantized]:
-    """`quantize` along the last axis and along the one before it, each with its own noise.
+    """Returns what `quantize` gives along the last axis and along the one before, each with its own noise.
 
     A matrix whose blocks are not square is read once for both.
     """

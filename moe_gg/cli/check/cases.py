@@ -112,7 +112,7 @@ def _layers(case: Case, device: torch.device, backend: str) -> tuple[_Function, 
 def _experts(
     case: Case, inputs: Tensors, ids: Tensor, device: torch.device, backend: str
 ) -> tuple[_Function, _Function]:
-    """Returns ours and the reference. Packed weights have no gradient, so they are taken out of `inputs`."""
+    """Returns our function and the reference. Packed weights have no gradient, so they leave `inputs`."""
     packed = {
         name: quantize(inputs.pop(name).to(device), case.packed, backend="torch")
         for name in ("w_up", "w_down")

@@ -42,7 +42,7 @@ def discard(path: Path) -> None:
 
 @contextlib.contextmanager
 def _explained(action: str, remedy: str, path: Path) -> Iterator[None]:
-    """A failure in the block, on any rank, stops every rank with its cause."""
+    """Turns a failure on any rank into an error on every rank, which names the checkpoint and a remedy."""
     with ranks.together(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # One process is intended.
         try:
@@ -57,7 +57,7 @@ _saving = functools.partial(_explained, "save", "earlier checkpoints are kept")
 
 
 def save(folder: Path, state: dict[str, object], record: Record) -> Path:
-    """Every rank writes its shards of `state`."""
+    """Writes this rank's shards of `state`, and returns the checkpoint's folder. Every rank must call it."""
     partial, path = folder / PARTIAL, folder / f"step-{len(record['losses'])}"
     with _saving(path):
         if ranks.rank() == 0:
@@ -86,7 +86,7 @@ def read_record(path: Path) -> Record:
 
 
 def verify(path: Path) -> Reader:
-    """The ranks share the reading of every tensor. Returns a reader for what is then known to be intact."""
+    """Compares every tensor with its checksum, sharing the work among the ranks, and returns a reader."""
     with _loading(path):
         reader = Reader(path)
         reader.verify(slice(ranks.rank(), None, ranks.world_size()))

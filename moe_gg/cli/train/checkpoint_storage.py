@@ -62,7 +62,7 @@ class Reader(dcp.FileSystemReader):
         return self._index
 
     def verify(self, share: slice) -> None:
-        """Each tensor is a zip archive with checksums, which `torch.load` does not compare."""
+        """Checks a share of the tensors. Each is a zip archive, whose checksums `torch.load` ignores."""
         for key, place in self._places[share]:
             with Path(self.path, place.relative_path).open("rb") as file:
                 try:
@@ -70,7 +70,7 @@ class Reader(dcp.FileSystemReader):
                     with zipfile.ZipFile(io.BytesIO(file.read(place.length))) as archive:
                         if archive.testzip() is not None:
                             raise ValueError("its checksum differs")
-                except Exception as error:  # As can a damaged archive.
+                except Exception as error:  # A damaged archive can raise anything.
                     raise ValueError(f"{key.fqn} in {place.relative_path} is not intact ({error})") from error
 
 

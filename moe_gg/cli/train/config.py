@@ -108,6 +108,7 @@ class Config:
             )
 
     def renormalize_resolved(self) -> "Config":
+        """Makes a default `renormalize` explicit, so that release 0.1.0's runs with `top_k = 1` resume."""
         routing = replace(self.model.routing, renormalize=bool(self.model.routing.renormalize))
         return replace(self, model=replace(self.model, routing=routing))
 

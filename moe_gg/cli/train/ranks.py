@@ -31,7 +31,7 @@ class _OnEveryRank(ValueError):
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """All ranks leave the block together. If it refuses something on one of them, it does on all."""
+    """Waits for all ranks at the end of the block. A ValueError or OSError on one is raised on all."""
     if not dist.is_initialized():
         yield
         return

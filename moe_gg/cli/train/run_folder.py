@@ -1,4 +1,4 @@
-"""A run's folder: one run at a time, which replaces only what its own later steps supersede."""
+"""A run's folder. One run uses it at a time, and overwrites only its own earlier output."""
 
 import contextlib
 import importlib.util
@@ -32,7 +32,7 @@ def holds_run(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The first rank holds the lock for all. The system frees it however that process ends."""
+    """Locks the folder. The first rank holds the lock, and the system frees it however that process ends."""
     with contextlib.ExitStack() as held:
         with ranks.together():
             if ranks.rank() == 0:
@@ -49,7 +49,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    """Finds how far the run in a locked folder has come, and refuses now what it could not write later."""
+    """The progress of the run in a locked folder. Opening it fails if another file is in the run's way."""
 
     def __init__(self, path: Path, settings: Settings, steps: int) -> None:
         self.path, self._settings = path, settings
@@ -79,6 +79,7 @@ class RunFolder:
         return record | {"settings": self._settings}
 
     def _adopt_results(self, steps: int) -> None:
+        """Accepts earlier results if the checkpoint continues them, or if they are of the finished run."""
         try:
             results = _read_results(self.path)
         except ValueError as error:
@@ -96,7 +97,7 @@ class RunFolder:
             )
 
     def add_paths(self, paths: list[str]) -> None:
-        """Notes kernels that did some of the training."""
+        """Records descriptions of the kernels that ran. A resumed run may add others."""
         self.record["paths"] = list(dict.fromkeys([*self.record["paths"], *paths]))
 
     def save(self, state: dict[str, object]) -> None:

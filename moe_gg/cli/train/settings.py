@@ -62,7 +62,7 @@ def config_of(settings: Settings) -> Config:
 
 
 def _identity(settings: Settings) -> Settings:
-    """Runs stored while `fp8` gave each column of wgrad's x its own scale go on with square blocks."""
+    """Spells the square blocks of wgrad's x as release 0.1.0's `fp8` did, so that its runs still match."""
     square = re.compile(r'("wgrad": \[\[[^]]*\], \["\w+ \w+) 128 128"')
     return settings | {"precision": square.sub(r'\1 1 128"', str(settings.get("precision")))}
 

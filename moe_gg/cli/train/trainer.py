@@ -97,7 +97,7 @@ class Trainer:
         return ranks.summed(self._loss.clone())
 
     def _set_learning_rate(self, step: int) -> None:
-        """The rate warms up linearly, holds, and decays linearly towards zero."""
+        """Sets a rate that warms up linearly, holds, and decays linearly towards zero."""
         settings = self.settings
         rising = (step + 1) / max(settings.warmup_steps, 1)
         falling = (settings.steps - step) / (_DECAY_FRACTION * settings.steps)

@@ -149,7 +149,7 @@ def _kept(routing: Routing, over_TK: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 class _Route(torch.autograd.Function):
-    """Counts and losses are left to backward, which checkpointing runs once."""
+    """Routes the tokens. Backward counts them and adds the losses, since checkpointing repeats forward."""
 
     @staticmethod
     def forward(
@@ -215,7 +215,7 @@ def route(
     ids_TK: Tensor | None,
     sequences: Sequences,
 ) -> tuple[Tensor, Tensor]:
-    """Return the tokens' expert ids and weights. A training router with no backward is counted at once."""
+    """Return the tokens' expert ids and weights. If no backward will follow, count them here."""
     frozen = not (x_TD.requires_grad or w_ED.requires_grad)
     counts_now = frozen and router.training and torch.is_grad_enabled()
     if (router.training or is_differentiated()) and not counts_now:  # a Function's time would slow decoding

@@ -98,7 +98,7 @@ class Router(Drawn):
         expert_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The options are those of `MoE.forward`. Padding gets id -1 and weight 0."""
+        """Choose the experts, with the options of `MoE.forward`. Padding gets id -1 and weight 0."""
         x, weight = plain("x", x), plain("the router's weight", self.weight)
         mask, expert_ids = plain("mask", mask), plain("expert_ids", expert_ids)
         self._check(x, weight, mask, expert_ids)

@@ -35,7 +35,7 @@ class Tally:
         _unbalanced.add(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A copy may go to another training loop, so it is checked afresh."""
+        """Restore a copy with `check_balanced` on again, since it may go to another training loop."""
         vars(self).update(state, passes=0, snapshot=None)
         _unbalanced.add(self)
 
