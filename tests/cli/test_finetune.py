@@ -126,21 +126,29 @@ def test_a_run_killed_while_saving_resumes_to_the_same_losses(rank, tmp_path, mo
 
 
 def test_the_printed_command_exports_a_model_that_answers(tmp_path, capsys, monkeypatch):
+    """As in a base model, the template ends an answer with a token at which the model does not stop."""
     monkeypatch.chdir(tmp_path)
-    arguments = [*tiny_chat.save(Path()), *"--experts nvfp4 --steps 16 --batch 3 --rank 8".split()]
+    arguments = tiny_chat.save(Path(), eos_token_id=3)
+    arguments += "--experts nvfp4 --steps 16 --batch 3 --rank 8".split()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokenizer.add_special_tokens({"eos_token": "\3"})
+    tokenizer.save_pretrained("model")
+    Path("model/preprocessor_config.json").write_text("{}")
     assert main(["finetune", *arguments, "--eval-every", "16"]) == 0
     said = capsys.readouterr().out
     assert "rounded to nvfp4" in said and "tokens/s" in said
     _, *export = shlex.split(said.splitlines()[-1])
     assert main(export) == 0
 
-    tuned = moe_gg.from_pretrained(Path(export[2], "adapter"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(export[2], "adapter"))
+    assert Path(export[1], "preprocessor_config.json").exists()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(export[2], "base"))
+    assert tokenizer.eos_token == "</s>"  # for the servers
     prompt = tokenizer.apply_chat_template(
         tiny_chat.turn("say cdefg", "")[:1], add_generation_prompt=True, return_tensors="pt"
     )
-    answer = tuned.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
-    assert tokenizer.decode(answer) == "CDEFG</s>"
+    for folder in export[1], Path(export[2], "adapter"):
+        tokens = moe_gg.from_pretrained(folder).generate(**prompt, max_new_tokens=9)
+        assert tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :]) == "CDEFG</s>"
 
 
 @pytest.mark.slow

@@ -51,6 +51,13 @@ def as_folder(path):
     datasets.Dataset.from_list(ROWS[:1]).to_parquet(path / "test.parquet")
 
 
+def as_saved(path):
+    """`map` leaves a file of its own in the folder."""
+    rows = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=rows, test=rows.take(1)).save_to_disk(path)
+    datasets.load_from_disk(path).map(lambda row: {"completion": "other"})
+
+
 def sharegpt(question, answer):
     return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]}
 
@@ -70,6 +77,7 @@ FORMS = {
     "cells.tsv": as_csv([["messages"], *([json.dumps(turn(*pair))] for pair in PAIRS)], delimiter="\t"),
     "rows[1].parquet": lambda path: datasets.Dataset.from_list(ROWS).data.table.to_pandas().to_parquet(path),
     "dataset": as_folder,
+    "saved": as_saved,
 }
 
 
@@ -79,6 +87,24 @@ def test_every_form_gives_the_same_documents(name, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     FORMS[name](tmp_path / name)
     assert learned(tmp_path / name) == [f"[<u>{question}</s><a>]{answer}</s>" for question, answer in PAIRS]
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [TWO_TURNS[0], {"role": "assistant", "content": None, "tool_calls": [call]}]}
+
+
+def test_a_tools_arguments_are_learned_alike_from_strings_objects_and_parquet(tmp_path):
+    calls = "m.content }}{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}"
+    template, arguments = tiny_chat.TEMPLATE.replace("m.content }}", calls), ['{"x": 1}', '{"y": "b"}']
+    objects = [calling(json.loads(each)) for each in arguments]
+    datasets.Dataset.from_list(objects).to_parquet(tmp_path / "a.parquet")
+    write_lines(tmp_path / "objects.jsonl", objects)
+    write_lines(tmp_path / "openai.jsonl", map(calling, arguments))
+    for file in tmp_path.iterdir():
+        assert learned(file, template) == [f"[<u>a</s><a>]{each}</s>" for each in arguments], file
+    with pytest.raises(ValueError, match="line 1: .* no form for tool calls"):
+        learned(tmp_path / "openai.jsonl")
 
 
 GOOD = json.dumps({"messages": TWO_TURNS}) + "\n\n"
@@ -91,6 +117,7 @@ BAD = {
         "row 2: completion must be a string",
     ),
     "image.jsonl": (json.dumps({"messages": turn([{"type": "image"}], "a")}), "line 1: .* not text"),
+    "call.jsonl": (json.dumps(calling("x=1")), "line 1: the arguments of a tool call in entry 2"),
     "comma.csv": ('prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
     "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: unexpected end of data"),
     "empty.jsonl": ("\n", "has no rows"),
@@ -120,6 +147,10 @@ TEMPLATES = {
         ["[<u>a<a>]B</s>", "[<u>a<a>B<u>c<a>]D</s>"],
     ),
     "rewrites earlier answers": (FORGETFUL, ["[<u>a</s><a>]B</s>", "[<u>a</s><a>b</s><u>c</s><a>]D</s>"]),
+    "ends earlier answers with another token, as GPT-OSS's does": (
+        tiny_chat.MARKED.replace("</s>{% endg", "{{ '</s>' if loop.last else '\0' }}{% endg"),
+        ["[<u>a</s><a>]B</s>", "[<u>a</s><a>B\0<u>c</s><a>]D</s>"],
+    ),
     "dated": (
         "{{ strftime_now('%F') }}" + tiny_chat.MARKED,
         ["[2020-02-03<u>a</s><a>]B</s>[<u>c</s><a>]D</s>"],

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
+from itertools import compress
 
 import jinja2
 import numpy as np
@@ -31,6 +32,26 @@ _NAMES_SHOWN = 3
 _TODAY = re.compile(r"""strftime_now\((["'])(?P<format>.*?)\1\)""")
 
 
+def _marked_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """Returns a version of the chat template that marks the answers, if it teaches each of them rightly.
+
+    GPT-OSS's does not: it ends all answers but the last with a token at which generation goes on.
+    """
+    template = templates.get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    if not template and not templates.is_chat_template_stop_token_trained(tokenizer):
+        return None
+    template = template or tokenizer.get_chat_template()
+
+    def learned(turns: int) -> list[int]:
+        messages = [{"role": role, "content": "a"} for role in ("user", "assistant") * turns]
+        ids = tokenizer.apply_chat_template(
+            messages, chat_template=template, return_assistant_tokens_mask=True
+        )
+        return [*compress(ids["input_ids"], ids["assistant_masks"])]
+
+    return template if learned(2) == 2 * learned(1) else None
+
+
 class Encoder:
     """Makes documents of at most `length` tokens.
 
@@ -39,18 +60,20 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, length: int, today: date) -> None:
         self.tokenizer, self.length, self.today = tokenizer, length, today
-        self.marked: str | None = None  # a version of the chat template that marks the answers and their ends
-        self.end: list[int] = []  # what to add to an answer, if the template gives it no end token
+        self.marked: str | None = None
+        self.end_of_turn: int | None = None  # the token with which the template ends an answer
+        self.end: list[int] = []  # what to add to an answer, if the template has no such token
         with contextlib.suppress(ValueError, jinja2.TemplateError):  # There may be no template, or no marks.
-            if templates.get_chat_template_end_of_turn_token_id(tokenizer) is None and tokenizer.eos_token:
+            self.end_of_turn = templates.get_chat_template_end_of_turn_token_id(tokenizer)
+            if self.end_of_turn is None and tokenizer.eos_token:
                 self.end = [tokenizer.eos_token_id]
-            self.marked = templates.get_training_chat_template(tokenizer, require_prefix_preservation=False)
-            if not self.marked and templates.is_chat_template_stop_token_trained(tokenizer):
-                self.marked = tokenizer.get_chat_template()
+            self.marked = _marked_template(tokenizer)
 
     def _chat(self, example: Example, messages: list[Message], **options: object) -> dict[str, list[int]]:
         tools = example.template_options.get("tools")
         template = self.tokenizer.get_chat_template(options.get("chat_template"), tools)
+        if "tool_calls" not in template and any("tool_calls" in each for each in messages):
+            raise ValueError("it has no form for tool calls, and would leave them out")
         dated = _TODAY.sub(lambda call: json.dumps(self.today.strftime(call["format"])), template)
         options |= {"chat_template": dated, "tokenizer_kwargs": {"verbose": False}}
         return self.tokenizer.apply_chat_template(messages, **example.template_options | options)

@@ -1,5 +1,6 @@
 """Check rows of data, and bring conversations, prompts with completions, and texts into one form."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Example(NamedTuple):
 
 
 def _entries(value: object, what: str) -> dict[str, object]:
-    """Returns an object's entries, less the nulls with which a table fills the keys of other rows."""
+    """Returns an object's entries that are not null, with their keys in lower case."""
     if not isinstance(value, dict):
         raise ValueError(f"{what} must be an object with keys, got {value!r:.60}")
     return {key.strip().lower(): item for key, item in value.items() if item is not None}
@@ -36,15 +37,27 @@ def _string(value: object, what: str) -> str:
     return value
 
 
+def _parsed(value: object) -> object:
+    """Parses a string that holds JSON, such as a table's cell. Any other value is returned as it is."""
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
 def _list(value: object, what: str) -> list[object]:
-    """Returns a list. A table's cell holds one as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        pass
-    if not isinstance(value, list):
+    if not isinstance(value := _parsed(value), list):
         raise ValueError(f"{what} must be a JSON list, got {value!r:.60}")
     return value
+
+
+def _tool_call(value: object, what: str) -> dict[str, object]:
+    """Parses a call's arguments. OpenAI's format has a string, and chat templates expect an object."""
+    call = _entries(value, what)
+    if "function" in call:
+        return call | {"function": _tool_call(call["function"], what)}
+    if not isinstance(arguments := _parsed(call.get("arguments") or {}), dict):
+        raise ValueError(f"the arguments of {what} must be a JSON object, got {arguments!r:.60}")
+    return call | {"arguments": arguments}
 
 
 def _message(value: object, what: str) -> Message:
@@ -52,7 +65,9 @@ def _message(value: object, what: str) -> Message:
     role = message.pop("role", None) or message.pop("from", None)
     if (known := _ROLES.get(str(role).strip().lower())) is None:
         raise ValueError(f"the role of {what} must be one of {', '.join(_ROLES)}; got {role!r}")
-    content = message.pop("content", message.pop("value", "" if message.get("tool_calls") else None))
+    if calls := _list(message.pop("tool_calls", None) or [], f"the tool calls of {what}"):
+        message["tool_calls"] = [_tool_call(call, f"a tool call in {what}") for call in calls]
+    content = message.pop("content", message.pop("value", "" if calls else None))
     if isinstance(content, list):
         parts = [_entries(part, f"a part of {what}").get("text") for part in content]
         if None in parts:
@@ -87,7 +102,7 @@ def _example(name: str, value: object) -> Example:
     if row.get("system") and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _string(row["system"], "system")})
         first, plain = first + 1, False
-    options = _entries(row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    options = _entries(_parsed(row.get("chat_template_kwargs") or {}), "chat_template_kwargs")
     if row.get("tools") and (tools := _list(row["tools"], "tools")):
         options["tools"] = tools
     answers = [index for index in range(max(first, 1), len(messages)) if _is_answer(messages[index])]

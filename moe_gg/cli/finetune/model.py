@@ -1,15 +1,19 @@
 """Find what to train in a model of any supported family, and load the model with its adapter."""
 
 import re
+import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from moe_gg.cli.finetune.config import Config
 from moe_gg.cli.tokens import load_tokenizer
+from moe_gg.integrations.checkpoints.adapters import GENERATION
+from moe_gg.integrations.checkpoints.damage import find_file
 from moe_gg.integrations.checkpoints.loading import class_for, from_pretrained, read_config, take_settings
 from moe_gg.integrations.checkpoints.settings import Settings
 from moe_gg.integrations.packed import storage
@@ -83,6 +87,24 @@ def padding_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token is None and tokenizer.eos_token is None:  # Padding has no label, so any will do.
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
     return tokenizer
+
+
+def stop_at(token: int, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Makes generation stop at the token that ends an answer. A base model stops only at a text's end.
+
+    The token becomes the tokenizer's `eos_token`, which servers obey and `Trainer` adds to the model's.
+    """
+    stops = model.generation_config.eos_token_id
+    if token not in (stops if isinstance(stops, list) else [stops]):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(token)
+
+
+def save_for_serving(folder: Path, model: PreTrainedModel, name: str) -> None:
+    """Adds the files that `Trainer` leaves out: the stop tokens, and a multimodal model's processors."""
+    model.generation_config.to_json_file(folder / GENERATION)
+    for processor in "processor", "preprocessor", "video_preprocessor":
+        if file := find_file(name, f"{processor}_config.json", {}):
+            shutil.copyfile(file, folder / file.name)
 
 
 def load_model(config: Config, outline: Outline, device: torch.device) -> tuple[nn.Module, bool]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import datasets
 import pyarrow.parquet
+from trl.trainer.utils import remove_none_values
 
 from moe_gg.cli.text_files import read_file, read_utf8
 
@@ -79,7 +80,11 @@ def _parquet(path: Path) -> Rows:
 
 
 def _dataset(name: str, subset: str | None, split: str) -> Rows:
+    if Path(name, "dataset_dict.json").exists():  # `save_to_disk` gives each split a folder.
+        name = str(Path(name, split))
     try:
+        if Path(name, "state.json").exists():
+            return _numbered(datasets.load_from_disk(name), name)
         dataset = datasets.load_dataset(name, subset, split=split)
         if dataset.info.builder_name == "text":  # A folder of text files would give each line as a row.
             dataset = datasets.load_dataset(name, subset, split=split, sample_by="document")
@@ -89,7 +94,8 @@ def _dataset(name: str, subset: str | None, split: str) -> Rows:
 
 
 def _numbered(dataset: datasets.Dataset, name: str) -> Rows:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
+    """Drops nulls at any depth: Arrow gives each object the keys of all others, even a tool's arguments."""
+    return ((f"{name}, row {number}", remove_none_values(row)) for number, row in enumerate(dataset, 1))
 
 
 _READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv}

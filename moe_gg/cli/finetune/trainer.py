@@ -62,7 +62,8 @@ def make_trainer(
     epoch = max(len(train) / (batch * config.accumulate * ranks.world_size()), 1)  # in steps
     steps = config.steps or config.epochs * math.ceil(epoch)
     layout = f"packed into {len(train):,} sequences" if packs else "in padded batches: this model cannot pack"
-    ranks.say(f"{tokens:,} tokens, {layout}; {steps:,} steps of about {tokens / epoch:,.0f} tokens")
+    plan = f"{steps:,} step{'s' * (steps > 1)} of about {tokens / epoch:,.0f} tokens"
+    ranks.say(f"{tokens:,} tokens, {layout}; {plan}")
     renamed = hasattr(SFTConfig, "activation_checkpointing")  # in transformers 5.27, not in 5.17
     arguments = _Arguments(
         str(folder.checkpoints),

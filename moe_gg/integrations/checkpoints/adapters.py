@@ -20,6 +20,7 @@ from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.layers.modules import wrap
 
 CONFIG, WEIGHTS, RECORD = "adapter_config.json", "adapter_model.safetensors", "moe_gg.json"
+GENERATION = "generation_config.json"  # An adapter that has one has learned to stop at its tokens.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Adapter:
     config: dict[str, Any]
     weights: Path
     record: Record
+    generation: Path | None
 
     @staticmethod
     def find(path: str | PathLike[str], hub: Mapping[str, object]) -> "Adapter | None":
@@ -87,7 +89,7 @@ class Adapter:
             torch.empty(0, dtype=getattr(torch, record.dtype or "float32"))
         except (TypeError, AttributeError, ValueError) as error:
             raise ValueError(f"cannot pack the adapter's base as {file} says: {error}") from error
-        return Adapter(read_json(config), weights, record)
+        return Adapter(read_json(config), weights, record, find_file(path, GENERATION, hub))
 
     @property
     def base(self) -> str:

@@ -109,6 +109,7 @@ def class_for(config: Any, adapter: Adapter | None = None) -> Any:
 
 def _with_adapter(adapter: Adapter, auto_class: Any, options: dict[str, Any]) -> Any:
     from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftConfig, PeftModel
+    from transformers import GenerationConfig
 
     if options.pop("output_loading_info", False):
         raise ValueError("output_loading_info= cannot be used with an adapter's folder. Leave it out")
@@ -121,6 +122,8 @@ def _with_adapter(adapter: Adapter, auto_class: Any, options: dict[str, Any]) ->
         hub = {name: options[name] for name in (*_HUB, "trust_remote_code") if name in options}
         auto_class = class_for(read_config(adapter.base, hub)[0], adapter)
     base = from_pretrained(adapter.base, auto_class=auto_class, **options)
+    if adapter.generation and not options.get("generation_config"):
+        base.generation_config = GenerationConfig.from_pretrained(adapter.generation.parent)
     config = PeftConfig.from_pretrained(folder := str(adapter.weights.parent))
     config.inference_mode = not trainable
     model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(base, config)

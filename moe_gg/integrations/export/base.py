@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from moe_gg.integrations.checkpoints import writer
-from moe_gg.integrations.checkpoints.adapters import Adapter
+from moe_gg.integrations.checkpoints.adapters import GENERATION, Adapter
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
 from moe_gg.integrations.checkpoints.damage import naming_damaged_files, weight_files
 from moe_gg.integrations.checkpoints.layouts import DAMAGED, check_shape
@@ -25,8 +25,9 @@ from moe_gg.integrations.packed.packing import Request
 from moe_gg.layers.checks import Weight
 
 _TOKENIZER = ["tokenizer*", "chat_template*", "special_tokens_map.json", "added_tokens.json", "vocab.*"]
-_TOKENIZER += ["merges.txt", "*.model", "*.tiktoken", "*processor_config.json"]
-BESIDE = [*_TOKENIZER, "generation_config.json", "*.py", "LICENSE*"]
+_TOKENIZER += ["merges.txt", "*.model", "*.tiktoken", "*processor_config.json", "additional_chat_templates/*"]
+_TOKENIZER += [GENERATION]
+BESIDE = [*_TOKENIZER, "*.py", "LICENSE*"]
 
 
 class Base:
@@ -64,7 +65,8 @@ class Base:
             base = snapshot_download(base, allow_patterns=patterns, revision=self.hub["revision"])
         for source, wanted in (Path(base), patterns), (self.adapter.weights.parent, _TOKENIZER):
             for file in (file for each in wanted for file in source.glob(each) if file.is_file()):
-                shutil.copyfile(file, folder / file.name)
+                (copied := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copied)
 
     def _check_complete(self) -> None:
         reader, tied = self.reader, self.model.all_tied_weights_keys
