@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from moe_gg.cli.finetune.job import finetune  # The command's help needs none of those libraries.
 
     with ranks.joined(device):
-        finetune(
-            config, torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
-        )
+        if device.type == "cuda":  # Under torchrun, each process has just been given its own GPU.
+            device = torch.device("cuda", torch.cuda.current_device())
+        finetune(config, device)
     return 0

@@ -42,7 +42,7 @@ def _stored_format(outline: Outline) -> Format | None:
     settings = outline.quantization or {}
     formats: list[Format] = []
     with contextlib.suppress(UnknownLayout):  # transformers decodes such a checkpoint to floats.
-        for layout in layouts_of(settings) if settings else ():
+        for layout in layouts_of(settings):
             formats += [layout.format] if layout.format else layout.formats.values()
     if settings.get("quant_method") == "fp8" and "fp4" not in str(settings).lower():
         del formats[1:]  # The others are DeepSeek-V4's, which uses the same method's name.
@@ -76,7 +76,7 @@ def _formats(outline: Outline, config: Config, device: torch.device) -> dict[str
 
 
 def _remedy(outline: Outline, config: Config, device: torch.device) -> str:
-    """Gives up one thing after another until the run fits, and says what that took."""
+    """Lowers one option after another until the run fits, and returns a sentence that lists the flags."""
     changes: list[dict[str, int | str | None]] = [{"experts": None}]
     changes += [{"rank": 16}] * (not 0 < config.rank <= 16)
     changes += [{"batch": 1}]

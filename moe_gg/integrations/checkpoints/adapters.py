@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,6 +18,9 @@ from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.layers.modules import wrap
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 CONFIG, WEIGHTS, RECORD = "adapter_config.json", "adapter_model.safetensors", "moe_gg.json"
 GENERATION = "generation_config.json"  # An adapter that has one has learned to stop at its tokens.
@@ -46,7 +49,11 @@ def _wrap_peft() -> None:
 
 
 def _save_with_record(
-    stock: Callable[..., None], model: Any, save_directory: str | PathLike[str], *args: object, **kwargs: Any
+    stock: Callable[..., None],
+    model: "PeftModel",
+    save_directory: str | PathLike[str],
+    *args: object,
+    **kwargs: Any,
 ) -> None:
     stock(model, save_directory, *args, **kwargs)
     chosen = kwargs.get("selected_adapters") or model.peft_config
@@ -58,7 +65,8 @@ def write_record(model: nn.Module, folder: Path) -> None:
     """Write the record if moe_gg rounded any experts. Those kept as stored need none."""
     made = [module for module in storage.packed_modules(model).values() if not origin_of(module)]
     if not made or not (folder / CONFIG).exists():
-        return (folder / RECORD).unlink(missing_ok=True)
+        (folder / RECORD).unlink(missing_ok=True)
+        return
     formats = {storage.name_of(storage.formats_of(module)["down_proj"]) for module in made}
     modules = {path: each for path, each in model.named_modules() if ".modules_to_save." not in path}
     floats = [path for path, each in modules.items() if on_interface(each) and not storage.is_packed(each)]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -38,9 +37,9 @@ class Checkpoint:
                 "only safetensors files can be packed while they load. Load this model with transformers, "
                 "and call moe_gg.swap(model, experts=...)"
             )
-        opened: dict[str, Any] = {file: safe_open(file, framework="pt", backend="pread") for file in files}
-        self.files = {key: file for file in files for key in opened[file].keys()}
-        self.layouts, self._opened = layouts, opened
+        self._opened = {file: safe_open(file, framework="pt", backend="pread") for file in files}
+        self.files = {key: file for file in files for key in self._opened[file].keys()}
+        self.layouts = layouts
         self._mapped = functools.cache(functools.partial(safe_open, framework="pt"))
         self.release = self._mapped.cache_clear
         self.is_own = any(each.format is None for each in layouts)

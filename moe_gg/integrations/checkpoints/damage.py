@@ -36,8 +36,8 @@ def weight_files(path: str | PathLike[str], hub: Mapping[str, object]) -> list[s
     index = None if single else find_file(path, "model.safetensors.index.json", hub)
     names = sorted({*read_json(index).get("weight_map", {}).values()}) if index else ["model.safetensors"]
     files = {name: find_file(path, name, hub) for name in names}
-    for name in (name for name in names if files[name] is None):
-        raise ValueError(f"{path} has no {name}")
+    if missing := [name for name in names if files[name] is None]:
+        raise ValueError(f"{path} has no {missing[0]}")
     return [*map(str, files.values())]
 
 

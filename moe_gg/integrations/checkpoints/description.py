@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,6 +11,9 @@ from moe_gg.integrations.checkpoints.layouts import origin_of
 from moe_gg.integrations.checkpoints.settings import settings_for
 from moe_gg.integrations.packed import storage
 from moe_gg.runtime.releases import internals_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Description(dict[str, Any]):
@@ -21,12 +24,14 @@ class Description(dict[str, Any]):
         return copy.deepcopy({**self})
 
 
-def described(config: Any) -> list[Any]:
+def described(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
+    """Return those of a config and its text config that hold a `Description`."""
     configs = [config, config.get_text_config()]
     return [each for each in configs if isinstance(vars(each).get("quantization_config"), Description)]
 
 
-def undescribed(config: Any) -> Any:
+def undescribed(config: "PreTrainedConfig") -> "PreTrainedConfig":
+    """Return a copy of the config without its `Description`."""
     config = copy.deepcopy(config)
     for each in described(config):
         vars(each).pop("quantization_config", None)
@@ -35,28 +40,31 @@ def undescribed(config: Any) -> Any:
 
 def describe(root: nn.Module, repacked: bool) -> None:
     """Have the config of each transformers model in `root` say how it is packed, as a saved one does."""
-    model: Any = root
     if not hasattr(type(root), "base_model_prefix"):
         if storage.is_packed(root):  # the model around it is out of reach, so only the format can be named
             config = getattr(root.config, "_config", root.config)
             if hasattr(config, "get_text_config") and (repacked or not described(config)):
-                config.quantization_config = Description(_own_words([root]))
+                config.quantization_config = Description(_formats_only([root]))
         for child in root.children():
             describe(child, repacked)
-    elif repacked or not described(model.config):
-        for each in described(model.config):
-            vars(each).pop("quantization_config", None)
-        if modules := distinct_packed(model):
-            with internals_of("transformers", "describe packed experts"):
-                model.config.quantization_config = Description(_settings(model, modules))
+    elif repacked or not described(root.config):
+        _describe_model(root)
 
 
-def _own_words(modules: Iterable[nn.Module]) -> dict[str, object]:
+def _describe_model(model: "PreTrainedModel") -> None:
+    for each in described(model.config):
+        vars(each).pop("quantization_config", None)
+    if modules := distinct_packed(model):
+        with internals_of("transformers", "describe packed experts"):
+            model.config.quantization_config = Description(_settings(model, modules))
+
+
+def _formats_only(modules: Iterable[nn.Module]) -> dict[str, object]:
     formats = {storage.name_of(f) for module in modules for f in storage.formats_of(module).values()}
     return {"quant_method": "moe_gg", "experts": sorted(formats)}
 
 
-def _settings(model: Any, modules: Mapping[str, storage.InterfaceExperts]) -> dict[str, object]:
+def _settings(model: "PreTrainedModel", modules: Mapping[str, storage.InterfaceExperts]) -> dict[str, object]:
     """Work out the `quantization_config` from shapes alone."""
     from moe_gg.integrations.checkpoints import writer
 
@@ -67,7 +75,7 @@ def _settings(model: Any, modules: Mapping[str, storage.InterfaceExperts]) -> di
     layouts = writer.layouts_for(packed)
     origins = (layout for module in modules.values() for layout in origin_of(module).values())
     if len(layouts) < len(modules) or any(each.format is None for each in origins):
-        return _own_words(modules.values())  # as in moe_gg's own layout, whose bits may fit no published one
+        return _formats_only(modules.values())  # Bits from moe_gg's own layout may fit no published one.
 
     names, state = writer.Names(model), model.state_dict()
     floats = {
@@ -79,7 +87,7 @@ def _settings(model: Any, modules: Mapping[str, storage.InterfaceExperts]) -> di
     return settings_for(downs, names.floats(floats), names.stored_apart)
 
 
-def distinct_packed(model: Any) -> dict[str, storage.InterfaceExperts]:
+def distinct_packed(model: "PreTrainedModel") -> dict[str, storage.InterfaceExperts]:
     """Return the packed modules by key, less those whose weights transformers ties to another's."""
     modules, tied = storage.packed_by_key(model), getattr(model, "all_tied_weights_keys", {})
     for path, module in [*modules.items()]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
 from moe_gg.integrations.checkpoints.damage import weight_files
@@ -17,12 +18,12 @@ _Result = TypeVar("_Result")
 
 
 def load_decoded(
-    stock: Callable[..., _Result], *, model: Any, state_dict: dict[str, Any], **options: object
+    stock: Callable[..., _Result], *, model: PreTrainedModel, state_dict: dict[str, Any], **options: object
 ) -> _Result:
-    """Stands for the function that fills an `MtpModel` from the slices of a checkpoint's tensors."""
+    """Wraps the function that fills an `MtpModel` from the slices of a checkpoint's tensors."""
     path, dtype = model.config.name_or_path, model.config.dtype
     if any(each.get_dtype() in ("F8_E4M3", "U8", "I8", "I32") for each in state_dict.values()):
         settings = take_settings(path, read_config(path, {})[0], {})
-        checkpoint = Checkpoint(weight_files(path, {}), layouts_of(settings) if settings else ())
+        checkpoint = Checkpoint(weight_files(path, {}), layouts_of(settings))
         state_dict = dict(checkpoint.decoded([*state_dict], dtype, torch.device("cpu")))
     return stock(model=model, state_dict=state_dict, **options)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ def check_scales(checkpoint: Checkpoint, settings: Settings) -> None:
                 raise ValueError(f"{key} has no scales, or ends in a partial block")
 
 
-def finish(model: Any, info: Mapping[str, Any]) -> None:
+def finish(model: PreTrainedModel, info: Mapping[str, Any]) -> None:
     """Leave an ordinary model of floats."""
     if getattr(model, "is_quantized", False):
         with contextlib.suppress(NotImplementedError):  # if so, `dequantize=True` has done the work

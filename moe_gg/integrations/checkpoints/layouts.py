@@ -24,6 +24,11 @@ def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> Non
         raise ValueError(f"{name} is {[*found]} in the checkpoint, and {[*expected]} in the model. {DAMAGED}")
 
 
+def compact(t: Tensor) -> Tensor:
+    """Copy a tensor. Unlike `contiguous`, this also resets the strides of axes of length 1."""
+    return t.clone(memory_format=torch.contiguous_format)
+
+
 class Part(NamedTuple):
     """Describes one tensor of a quantised weight. It is written in the first of `dtypes`."""
 
@@ -60,6 +65,11 @@ class Layout:
     rows_per_scale: int = 1  # a module repeats each stored scale for so many output channels
     origin: Origin | None = None
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the layout is written as one of compressed-tensors'."""
+        return self.settings is not None and self.settings["quant_method"] == COMPRESSED
+
     def format_of(self, name: str, scales_dtype: str) -> Format:
         if self.format is None:
             if name not in self.formats:
@@ -88,7 +98,7 @@ class Layout:
             stored = stored.to(format.scale_dtype)
             if self.rows_per_scale > 1:
                 stored = stored.repeat_interleave(self.rows_per_scale, -2)[..., : rows[-1], :]
-        return stored.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return compact(stored).view(torch.uint8)
 
     def stored(self, index: int, held: Tensor, format: Format) -> Tensor:
         """Undo `held`, into a tensor of its own."""
@@ -105,7 +115,7 @@ class Layout:
             held = held.flatten()[:: held.numel() // math.prod(shape)].reshape(shape)
         elif self.turned:
             held = held.mT
-        return held.clone(memory_format=torch.contiguous_format).view(dtype)
+        return compact(held).view(dtype)
 
 
 def origin_of(module: nn.Module) -> Mapping[str, Layout]:

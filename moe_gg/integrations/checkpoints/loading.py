@@ -4,7 +4,7 @@ import copy
 import re
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moe_gg.integrations.checkpoints.adapters import Adapter
 from moe_gg.integrations.checkpoints.damage import (
@@ -22,6 +22,9 @@ from moe_gg.integrations.swap.swap import swap
 from moe_gg.recipe import Recipe
 from moe_gg.runtime.releases import internals_of, require
 from moe_gg.runtime.target import checked_backend
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _FOR_THE_MODEL = ("dtype", "torch_dtype", "quantization_config")
@@ -66,7 +69,7 @@ def from_pretrained(
     kwargs.update(config=config, output_loading_info=True, ignore_mismatched_sizes=True)  # checked below
     load = naming_damaged_files(path, **hub)(partial(auto_class.from_pretrained, path, **kwargs))
     try:
-        layouts = layouts_of(settings) if settings else ()
+        layouts = layouts_of(settings)
     except UnknownLayout as unknown:
         with internals_of("transformers", "have it decode a checkpoint"):
             from moe_gg.integrations.checkpoints import checkpoint, foreign
@@ -97,7 +100,7 @@ def require_transformers(feature: str) -> None:
     require("transformers", "5.17")
 
 
-def class_for(config: Any, adapter: Adapter | None = None) -> Any:
+def class_for(config: "PreTrainedConfig", adapter: Adapter | None = None) -> Any:
     """Return the auto class that loads all of a model, or as much of it as an adapter was made for."""
     import transformers
 
@@ -136,7 +139,9 @@ def _with_adapter(adapter: Adapter, auto_class: Any, options: dict[str, Any]) ->
     return model
 
 
-def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read_config(
+    path: str | PathLike[str], kwargs: dict[str, Any]
+) -> tuple["PreTrainedConfig", dict[str, Any]]:
     """Return a private copy of the config, updated from `kwargs`, and the arguments left for the model."""
     from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -147,9 +152,8 @@ def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any,
     try:
         entries, unused = PreTrainedConfig.get_config_dict(given or path, **kwargs)
         if (kind := _SAME_AS.get(entries.get("model_type"))) and not kwargs.get("trust_remote_code"):
-            entries = {key: value for key, value in entries.items() if key != "auto_map"} | {
-                "model_type": kind
-            }
+            entries.pop("auto_map", None)
+            entries["model_type"] = kind
             config, unused = CONFIG_MAPPING[kind].from_dict(entries, return_unused_kwargs=True, **unused)
         else:
             config, unused = AutoConfig.from_pretrained(given or path, return_unused_kwargs=True, **kwargs)
@@ -161,7 +165,9 @@ def read_config(path: str | PathLike[str], kwargs: dict[str, Any]) -> tuple[Any,
     return config, {name: value for name, value in unused.items() if name in kwargs} | shared | kept
 
 
-def take_settings(path: str | PathLike[str], config: Any, hub: dict[str, Any]) -> Settings | None:
+def take_settings(
+    path: str | PathLike[str], config: "PreTrainedConfig", hub: dict[str, Any]
+) -> Settings | None:
     """Return the checkpoint's `quantization_config`, and remove it so that transformers ignores it."""
     entries = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     if stored := entries[0] or entries[1]:
@@ -170,7 +176,7 @@ def take_settings(path: str | PathLike[str], config: Any, hub: dict[str, Any]) -
     return None if beside is None else read_json(beside)
 
 
-def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
+def _check_complete(model: "PreTrainedModel", info: dict[str, Any], new_head: bool) -> None:
     """Refuse missing or misshapen weights, which transformers only logs. A new task's head may be random."""
     pretrained = {*model.base_model.modules(), model.get_output_embeddings()}
 
@@ -185,7 +191,7 @@ def _check_complete(model: Any, info: dict[str, Any], new_head: bool) -> None:
                 f"{key} is {list(found)} in the checkpoint, and {list(expected)} in the model. For a new, "
                 "random head, pass ignore_mismatched_sizes=True"
             )
-    for key in filter(is_pretrained, sorted(info["missing_keys"])):
+    if key := min(filter(is_pretrained, info["missing_keys"]), default=None):
         raise ValueError(f"the checkpoint has nothing that fits {key}, which would be random. {DAMAGED}")
     loaded = model.state_dict().keys()
     for key in sorted(info["unexpected_keys"]):

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import MergeModulelist, WeightConverter
+from transformers import PreTrainedModel
+from transformers.core_model_loading import MergeModulelist, WeightConverter, WeightTransform
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -39,7 +40,7 @@ class LoadingConfig(QuantizationConfigMixin):
         return {"quant_method": OWN_METHOD}
 
     @classmethod
-    def from_dict(cls, *args: Any, **kwargs: Any) -> "LoadingConfig":
+    def from_dict(cls, *args: object, **kwargs: object) -> "LoadingConfig":
         raise ValueError(
             "this checkpoint's experts are packed by moe_gg. Load it with moe_gg.from_pretrained"
         )
@@ -52,16 +53,16 @@ class _Diversion(WeightConverter):
         super().__init__(OWN_METHOD, OWN_METHOD, [MergeModulelist()])  # it must have an operation, never run
         self.targets, self.read = targets, read
 
-    def __deepcopy__(self, memo: Any) -> "_Diversion":
+    def __deepcopy__(self, memo: object) -> "_Diversion":
         return self  # the loader makes a copy for each key
 
     def rename_source_key(self, key: str) -> tuple[str, str | None]:
         return (self.targets[key], OWN_METHOD) if key in self.targets else (key, None)
 
-    def add_tensor(self, *args: Any) -> None:
+    def add_tensor(self, *args: object) -> None:
         """Drops the deferred read. The loader defers them all when it quantises while loading."""
 
-    def convert(self, target: str, **_: Any) -> dict[str, Tensor]:
+    def convert(self, target: str, **_: object) -> dict[str, Tensor]:
         return self.read(target)
 
 
@@ -69,13 +70,17 @@ class _Diversion(WeightConverter):
 class Quantizer(HfQuantizer):
     """transformers calls these methods in this order. The loaded model keeps no trace of the quantizer."""
 
-    def validate_environment(self, *, device_map: Any = None, **_: Any) -> None:
+    def validate_environment(self, *, device_map: object = None, **_: object) -> None:
         self.device_map = device_map  # a name such as "auto" is followed by what it stands for
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str], **_: object
+    ) -> None:
         self.model, self.checkpoint = model, Checkpoint(checkpoint_files, self.quantization_config.layouts)
 
-    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+    def update_weight_conversions(
+        self, conversions: list[WeightTransform], *_: object
+    ) -> list[WeightTransform]:
         request, keys = self.quantization_config, Keys(self.model, conversions)
         self.reader = reader = Reader(self.model, self.checkpoint, keys, request.wanted, request.skip)
         self.conversions = conversions
@@ -86,14 +91,14 @@ class Quantizer(HfQuantizer):
         targets = {keys.renamed(key): name for name, source in reader.sources.items() for key in source.keys}
         return [_Diversion(targets, lambda target: reader.read(target, self._device(target))), *conversions]
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         """Return the bytes a weight takes, by which transformers places layers and reserves memory."""
         if (format := self.reader.formats.get(param_name)) is None:
             return param.element_size()
         shape = storage.oriented(self.reader.experts[param_name], param).shape
         return sum(map(math.prod, storage.shapes(format, shape))) / param.numel()
 
-    def postprocess_model(self, model: Any, **_: Any) -> None:
+    def postprocess_model(self, model: PreTrainedModel, **_: object) -> None:
         self.remove_quantization_config(model)
         model._weight_conversions = conversions_to_save(model, self.conversions, self.checkpoint)
         reader = self.reader

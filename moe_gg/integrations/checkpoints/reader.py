@@ -6,17 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from moe_gg.formats import Format, Quantized
 from moe_gg.integrations.checkpoints.checkpoint import Checkpoint, Stored
-from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Origin, check_shape
+from moe_gg.integrations.checkpoints.layouts import DAMAGED, Layout, Origin, check_shape, compact
 from moe_gg.integrations.checkpoints.sources import Keys, Source, check_experts, find_sources
 from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.packed.packing import Request
+from moe_gg.integrations.packed.storage import InterfaceExperts
 from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.integrations.swap.sites import Skip, named_in
 
@@ -36,12 +37,18 @@ def _ahead(read: Callable[[slice], Tensor], batches: list[slice]) -> Iterator[Te
 class Reader:
     """Fills a model that is on the meta device. The constructor checks the keys, and decides the formats.
 
-    Four tables go by parameter name. `sources` has what the reader loads, and transformers loads the rest.
-    `experts` has the module of each expert weight, and `formats` the format of each that ends up packed.
-    `tied` names the weight that an expert weight shares, where the checkpoint has only the other.
+    These tables go by parameter name:
+        like: the model's tensors on the meta device, which give shapes and dtypes.
+        found: the stored weights of each parameter that the checkpoint has.
+        sources: the part of `found` that the reader loads. transformers loads the rest.
+        experts: the module of each expert weight.
+        formats: the format of each expert weight that ends up packed.
+        tied: the weight that an expert weight shares, where the checkpoint has only the other.
     """
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, keys: Keys, wanted: Request, skip: Skip) -> None:
+    def __init__(
+        self, model: PreTrainedModel, checkpoint: Checkpoint, keys: Keys, wanted: Request, skip: Skip
+    ) -> None:
         self.model, self.checkpoint, self.like = model, checkpoint, keys.tensors
         modules = {path: module for path, module in model.named_modules() if on_interface(module)}
         if not modules and not wanted.floats:
@@ -60,12 +67,11 @@ class Reader:
         self.tied = {a: b for a, b in pairs if a in self.experts and a not in found and b in found}
         skipped = named_in(skip, [*modules]) if modules else set()
         self.formats: dict[str, Format] = {}
-        for path in (
-            path for path in modules if path not in skipped and f"{path}.down_proj" not in self.tied
-        ):
-            self.formats |= self._formats(path, modules[path], wanted)
+        for path, module in modules.items():
+            if path not in skipped and f"{path}.down_proj" not in self.tied:
+                self.formats |= self._formats(path, module, wanted)
 
-    def _formats(self, path: str, module: Any, wanted: Request) -> dict[str, Format]:
+    def _formats(self, path: str, module: InterfaceExperts, wanted: Request) -> dict[str, Format]:
         targets = [f"{path}.{name}" for name in storage.projections(module)]
         if wanted.format and (reason := packing.odd_width(module, wanted.format)):
             raise ValueError(f"cannot pack {path}: {reason}")
@@ -142,10 +148,8 @@ class Reader:
 
     def _joined_shape(self, target: str, source: Source) -> tuple[int, ...]:
         """Return the parameter's shape as [E, out, in], and check that its stored pieces fill that shape."""
-        expected, shape = (
-            storage.oriented(self.experts[target], self.like[target]).shape,
-            source.every[0].shape,
-        )
+        expected = storage.oriented(self.experts[target], self.like[target]).shape
+        shape = source.every[0].shape
         *stacked, N, K = (1, 1, *shape)[-max(2, len(shape)) :]
         N, K = (K, N) if self._is_turned(target) else (N, K)
         check_shape(target, (*(stacked or expected[:1]), N * len(source.weights), K), expected)
@@ -157,13 +161,10 @@ class Reader:
         pieces = [*map(self.checkpoint.parts, source.pieces())]
         if self._is_turned(target):  # a square block keeps its scale
             turned = storage.view(format, *pieces[0]).mT.parts.values()
-            pieces = [
-                [part.clone(memory_format=torch.contiguous_format).view(torch.uint8) for part in turned]
-            ]
+            pieces = [[compact(part).view(torch.uint8) for part in turned]]
         axis, columns = len(source.every[0].shape) - 2, zip(*pieces, shapes, strict=True)
-        return storage.view(
-            format, *(torch.cat(parts, axis).view(shape).to(device) for *parts, shape in columns)
-        )
+        joined = (torch.cat(parts, axis).view(shape).to(device) for *parts, shape in columns)
+        return storage.view(format, *joined)
 
     def _values(self, target: str, dtype: torch.dtype, device: torch.device, experts: slice) -> Tensor:
         """Read some of a parameter's experts as floats [E, out, in]."""
@@ -176,13 +177,9 @@ class Reader:
             N, K = source.every[0].shape
             return torch.cat([*map(read, source.pieces(experts))]).view(-1, N * len(source.weights), K)
         stacks = [read(piece, experts) for piece in source.pieces()]
-        return (
-            stacks[0].mT
-            if self._is_turned(target)
-            else stacks[0]
-            if len(stacks) == 1
-            else torch.cat(stacks, 1)
-        )
+        if self._is_turned(target):
+            return stacks[0].mT
+        return stacks[0] if len(stacks) == 1 else torch.cat(stacks, 1)
 
     def _converted(
         self, target: str, source: Source, dtype: torch.dtype, device: torch.device
@@ -190,12 +187,8 @@ class Reader:
         """Read the source as floats, and put them together with the family's converter."""
         load = partial(self.checkpoint.floats, dtype=dtype, device=device)
         if source.converter is None:
-            weight = source.every[0]
-            return {
-                target: load(weight).mT.contiguous()
-                if weight.layout and weight.layout.turned
-                else load(weight)
-            }
+            values, layout = load(source.every[0]), source.every[0].layout
+            return {target: values.mT.contiguous() if layout and layout.turned else values}
         converter = deepcopy(source.converter)
         for pattern, weights in source.weights.items():
             for weight in weights:

@@ -13,7 +13,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,9 @@ from moe_gg.integrations.swap.state import state_of
 from moe_gg.layers.modules import listen
 from moe_gg.runtime.releases import internals_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _Result = TypeVar("_Result")
 _PACKED_KEY = re.compile(r"\.experts\.(\d+\.\w+\.(weight_\w+|scale)|\w+_blocks)$")
 _DECODED = (
@@ -41,7 +44,9 @@ listen(adapters.watch_peft)
 adapters.watch_peft()
 
 
-def save_pretrained(stock: Callable[..., None], model: Any, *args: object, **kwargs: object) -> None:
+def save_pretrained(
+    stock: Callable[..., None], model: "PreTrainedModel", *args: object, **kwargs: object
+) -> None:
     """Save packed experts in a published layout. The folder's files are replaced once all are written."""
     if not storage.packed_modules(model):
         if described(model.config):  # it shares its config with a packed model, or was built from one's
@@ -63,7 +68,7 @@ def save_pretrained(stock: Callable[..., None], model: Any, *args: object, **kwa
         _move_in(staged, folder, options.get("variant"))
 
 
-def _published(model: Any, state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], object]:
+def _published(model: "PreTrainedModel", state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], object]:
     """Return the tensors to save, and a copy of the config that says how they are packed."""
     from torch.distributed.tensor import DTensor
     from transformers.integrations.accelerate import load_offloaded_parameter
@@ -127,7 +132,11 @@ def refuse_packed(stock: Callable[..., dict[str, Tensor]], model: nn.Module, *ar
 
 
 def load_state_dict(
-    stock: Callable[..., _Result], model: Any, state_dict: Mapping[str, Tensor], *args: bool, **kwargs: bool
+    stock: Callable[..., _Result],
+    model: "PreTrainedModel",
+    state_dict: Mapping[str, Tensor],
+    *args: bool,
+    **kwargs: bool,
 ) -> _Result:
     if any(map(state_of, model.modules())) and not state_dict.keys() <= model.state_dict().keys():
         with internals_of("transformers", "load a checkpoint that has its family's published keys"):
@@ -135,7 +144,7 @@ def load_state_dict(
     return stock(model, state_dict, *args, **kwargs)
 
 
-def _packed_as_held(model: Any, given: dict[str, Tensor]) -> dict[str, Tensor]:
+def _packed_as_held(model: "PreTrainedModel", given: dict[str, Tensor]) -> dict[str, Tensor]:
     """Join the packed experts that `save_pretrained` cut up. What a shard lacks keeps its present bits."""
     from moe_gg.integrations.checkpoints import writer
 
@@ -184,7 +193,7 @@ def _take(
     return len(given) < count
 
 
-def _under_the_models_keys(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _under_the_models_keys(model: "PreTrainedModel", given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 

@@ -29,8 +29,10 @@ class UnknownLayout(ValueError):
         super().__init__(f"cannot read this checkpoint: {cause}. {remedy}")
 
 
-def layouts_of(config: Settings) -> tuple[Layout, ...]:
+def layouts_of(config: Settings | None) -> tuple[Layout, ...]:
     """Return the layouts that a `quantization_config` allows. The tensors show which weight has which."""
+    if not config:
+        return ()
     if not isinstance(config, Mapping):
         raise ValueError(f"quantization_config must be a JSON object; got {config!r}. Mend config.json")
     try:

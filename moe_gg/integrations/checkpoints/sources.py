@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -15,6 +15,7 @@ from transformers.core_model_loading import (
     Transpose,
     WeightConverter,
     WeightRenaming,
+    WeightTransform,
     dot_natural_key,
     rename_source_key,
 )
@@ -48,24 +49,26 @@ def only_stacks(converter: object) -> bool:
     return _steps(converter) in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
 
-def usual_conversions(model: object) -> list[Any]:
+def usual_conversions(model: PreTrainedModel) -> list[WeightTransform]:
     """Return the conversions by which transformers saves a model that it did not load."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in conversions if not isinstance(each, PrefixChange)]
 
 
-def conversions_to_save(model: object, conversions: list[Any], checkpoint: Checkpoint) -> list[Any]:
+def conversions_to_save(
+    model: PreTrainedModel, conversions: list[WeightTransform], checkpoint: Checkpoint
+) -> list[WeightTransform]:
     """Return the conversions that give the checkpoint's keys. Those of moe_gg's layout are no family's."""
-    return (
-        usual_conversions(model) if checkpoint.is_own else [each for each in conversions if each.was_used()]
-    )
+    if checkpoint.is_own:
+        return usual_conversions(model)
+    return [each for each in conversions if each.was_used()]
 
 
 @dataclass
 class Source:
     """Holds one parameter's stored weights: for each pattern of `converter`, one, or one for each expert."""
 
-    converter: Any
+    converter: WeightConverter | None
     weights: dict[str, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     unused: list[str] = field(default_factory=list)
 
@@ -94,14 +97,11 @@ class Source:
         """
         first, steps = self.every[0], _steps(self.converter)
         if len(first.shape) != 3:
-            return (
-                False
-                if self.converter in _APART or (only_stacks(self.converter) and not transposed)
-                else None
-            )
+            plainly = self.converter in _APART or (only_stacks(self.converter) and not transposed)
+            return False if plainly else None
         if first.layout and first.layout.stacked:
             return False
-        if steps == [(Transpose, None)]:
+        if self.converter and steps == [(Transpose, None)]:
             return (first.shape != shape or not self.converter.operations[0].check_dims) != transposed
         return transposed if not steps or (steps == [(Concatenate, 1)] and not transposed) else None
 
@@ -130,7 +130,7 @@ class Source:
 class Keys:
     """Maps a checkpoint's keys to a model's, as transformers' loader does."""
 
-    def __init__(self, model: Any, conversions: list[Any]) -> None:
+    def __init__(self, model: PreTrainedModel, conversions: list[WeightTransform]) -> None:
         self.tensors: dict[str, Tensor] = model.state_dict()
         self.prefix: str = model.base_model_prefix
         self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -191,10 +191,11 @@ def _place(others: list[str], sources: dict[str, Source]) -> None:
 
 def check_experts(target: str, source: Source, count: int, concatenated: bool) -> None:
     """Check that separately stored experts are all there and alike. transformers stacks any it finds."""
+    if source.converter is None:
+        return
     if source.converter in _APART and len(source.weights) > 1 and not concatenated:
         raise UnknownLayout(f"{target} alternates the rows of gate and up, and the files hold them apart")
-    patterns = source.converter.source_patterns if source.converter else []
-    for pattern in (each for each in patterns if "*" in each):
+    for pattern in (each for each in source.converter.source_patterns if "*" in each):
         weights, wanted = source.weights[pattern], range(count * len(source.converter.target_patterns))
         numbers = [int(re.findall(r"\.(\d+)\.", weight.name)[-1]) for weight in weights]
         if missing := sorted({*wanted} - {*numbers}):
@@ -204,7 +205,7 @@ def check_experts(target: str, source: Source, count: int, concatenated: bool) -
             raise ValueError(
                 f"{target} has {len(wanted)} experts, not the checkpoint's {len(weights)}. {DAMAGED}"
             )
-    if source.converter and len(source.converter.target_patterns) == 1:
+    if len(source.converter.target_patterns) == 1:
         first = source.every[0]
         for weight in source.every:
             if weight.shape != first.shape:

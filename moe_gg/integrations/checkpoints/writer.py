@@ -4,27 +4,27 @@ import inspect
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
 from moe_gg.formats import Quantized
-from moe_gg.integrations.checkpoints.layouts import COMPRESSED, LAYOUTS, Layout, origin_of
+from moe_gg.integrations.checkpoints.layouts import LAYOUTS, Layout, origin_of
 from moe_gg.integrations.checkpoints.sources import only_stacks, usual_conversions
 from moe_gg.integrations.packed import packing, storage
 from moe_gg.integrations.packed.storage import InterfaceExperts
 from moe_gg.integrations.swap.probing import stand_in
 
-Weights = Mapping[str, Quantized]  # one module's, by name
-Layouts = Mapping[str, Layout]  # likewise
+Weights = Mapping[str, Quantized]  # a module's packed weights, by name
+Layouts = Mapping[str, Layout]  # the layouts of a module's weights, by name
 
 
 class Names:
     """Gives a model's tensors the keys of its source, or else those that its family publishes."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         usual, used = usual_conversions(model), getattr(model, "_weight_conversions", None)
         self.stored_apart = any(map(only_stacks, usual))  # in the family's own checkpoints
         used = usual if used is None else used
@@ -63,7 +63,7 @@ def layout_for(module: InterfaceExperts, weights: Weights, mixed: bool = False) 
     Only compressed-tensors can describe a checkpoint whose experts have `mixed` layouts.
     """
     for row in LAYOUTS.values():
-        allowed = row.settings and (not mixed or row.settings["quant_method"] == COMPRESSED)
+        allowed = row.is_compressed if mixed else row.settings is not None
         if allowed and all(_holds(row, module, *each) for each in weights.items()):
             return row
     return None
@@ -71,10 +71,8 @@ def layout_for(module: InterfaceExperts, weights: Weights, mixed: bool = False) 
 
 def _holds(layout: Layout, module: InterfaceExperts, name: str, w: Quantized) -> bool:
     """Say whether a layout can store the weight's bits. On the meta device, only the format counts."""
-    if not layout.format or (layout.format.element, layout.format.block) != (
-        w.format.element,
-        w.format.block,
-    ):
+    held, wanted = layout.format, w.format
+    if not held or (held.element, held.block) != (wanted.element, wanted.block):
         return False
     if layout.stacked and not layout.origin and (module.is_concatenated or w.shape[2] % 32):
         return False  # servers know only GPT-OSS's stacks
@@ -110,7 +108,7 @@ def layouts_for(packed: Mapping[str, tuple[InterfaceExperts, Weights]]) -> dict[
         chosen: dict[str, Layouts] = {}
         for path, (module, weights) in packed.items():
             found = _as_read(path, module, weights)
-            if found and (not mixed or _method(found) == COMPRESSED):
+            if found and (not mixed or found["down_proj"].is_compressed):
                 chosen[path] = found
             elif row := layout_for(module, weights, mixed):
                 chosen[path] = dict.fromkeys(weights, row)
@@ -118,10 +116,6 @@ def layouts_for(packed: Mapping[str, tuple[InterfaceExperts, Weights]]) -> dict[
         if all(each == settings[0] for each in settings):
             break
     return chosen
-
-
-def _method(layouts: Layouts) -> object:
-    return (layouts["down_proj"].settings or {})["quant_method"]
 
 
 def _cut(
@@ -155,9 +149,9 @@ def pieces(
 def decoded(
     names: Names, path: str, module: InterfaceExperts, weights: Weights, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    return names.floats(
-        {f"{path}.{name}": packing.decoded(module, w, dtype).cpu() for name, w in weights.items()}
-    )
+    """Return the module's weights as a checkpoint's floats, on the CPU."""
+    floats = {f"{path}.{name}": packing.decoded(module, w, dtype).cpu() for name, w in weights.items()}
+    return names.floats(floats)
 
 
 def published(
@@ -172,10 +166,8 @@ def published(
         for stem, views in pieces(names, path, module, name, w.to("cpu"), layout):
             for index, view in enumerate(views):
                 # A divisor is held as its reciprocal, which does not always give its last bit back.
-                key = layout.parts[index].key(stem)
-                if key not in beside or not layout.held(
-                    index, beside[key], w.format, views[0].shape[:-1]
-                ).equal(view):
+                key, rows = layout.parts[index].key(stem), views[0].shape[:-1]
+                if key not in beside or not layout.held(index, beside[key], w.format, rows).equal(view):
                     tensors[key] = layout.stored(index, view, w.format)
             if w.format.element == "int4":
                 tensors.setdefault(f"{stem}_shape", torch.tensor([len(views[0]), w.shape[2]]))

@@ -4,11 +4,11 @@ import copy
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from moe_gg.integrations.checkpoints import writer
@@ -24,9 +24,9 @@ from moe_gg.integrations.packed import storage
 from moe_gg.integrations.packed.packing import Request
 from moe_gg.layers.checks import Weight
 
+# The files that a server needs to tokenize, to build a prompt and to stop.
 _TOKENIZER = ["tokenizer*", "chat_template*", "special_tokens_map.json", "added_tokens.json", "vocab.*"]
-_TOKENIZER += ["merges.txt", "*.model", "*.tiktoken", "*processor_config.json", "additional_chat_templates/*"]
-_TOKENIZER += [GENERATION]
+_TOKENIZER += ["merges.txt", "*.model", "*.tiktoken", "*processor_config.json", "*_templates/*", GENERATION]
 BESIDE = [*_TOKENIZER, "*.py", "LICENSE*"]
 
 
@@ -41,10 +41,8 @@ class Base:
         self.dtype = getattr(torch, record.dtype) if record.dtype else self.config.dtype or torch.bfloat16
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with naming_damaged_files(self.name, **self.hub):
-            self.checkpoint = Checkpoint(
-                weight_files(self.name, self.hub), layouts_of(settings) if settings else ()
-            )
-        self.is_ours = self.checkpoint.is_own or bool(record.experts)  # so servers lack its weights
+            self.checkpoint = Checkpoint(weight_files(self.name, self.hub), layouts_of(settings))
+        self.is_ours = self.checkpoint.is_own or bool(record.experts)  # whether moe_gg packed it
         self.model = self.empty_model()
         conversions = get_model_conversion_mapping(self.model)
         request = Request.load(record.experts if self.is_ours else "bf16")
@@ -53,7 +51,7 @@ class Base:
         self.names = writer.Names(self.model)
         self._check_complete()
 
-    def empty_model(self) -> Any:
+    def empty_model(self) -> PreTrainedModel:
         with torch.device("meta"):
             auto_class = class_for(self.config, self.adapter)
             return auto_class.from_config(copy.deepcopy(self.config), dtype=self.dtype)

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moe_gg.integrations.checkpoints.adapters import CONFIG, WEIGHTS, Adapter
+from moe_gg.integrations.checkpoints.layouts import compact
 from moe_gg.integrations.export.base import Base
 from moe_gg.integrations.packed import storage
 
@@ -41,14 +42,9 @@ class Factors:
     def __init__(self, adapter: Adapter, base: Base) -> None:
         self.base, self.file = base, safe_open(adapter.weights, framework="pt", backend="pread")
         config = peft.PeftConfig.from_pretrained(str(adapter.weights.parent))
-        if (
-            config.peft_type != "LORA"
-            or config.init_lora_weights not in _LEAVE_THE_BASE
-            or config.layer_replication
-        ):
-            raise ValueError(
-                f"only plain LoRA adapters, which leave their base as it is, export. {_WITH_PEFT}"
-            )
+        is_lora = config.peft_type == "LORA"
+        if not is_lora or config.init_lora_weights not in _LEAVE_THE_BASE or config.layer_replication:
+            raise ValueError(f"only LoRA that leaves its base unchanged can be exported. {_WITH_PEFT}")
         self.task, config.init_lora_weights = config.task_type, True
         with torch.device("meta"):
             layers = dict(peft.PeftModel(base.empty_model(), config).named_modules())
@@ -56,13 +52,12 @@ class Factors:
         for name, layer in layers.items():
             if isinstance(layer, LoraLayer) and "default" in layer.lora_A:
                 if layer.lora_variant:
-                    raise ValueError(f"variants of LoRA, such as DoRA, do not export. {_WITH_PEFT}")
+                    raise ValueError(f"variants of LoRA, such as DoRA, cannot be exported. {_WITH_PEFT}")
                 target = f"{_key(name)}.{getattr(layer, 'parameter_name', 'weight')}"
                 shapes = [each["default"].weight.shape for each in (layer.lora_A, layer.lora_B)]
                 turned = base.reader.like[target].ndim == 3 and not layer._did_swap_in_out_features
-                self.entries[target] = _Entry(
-                    name, shapes, layer.r["default"], layer.scaling["default"], turned
-                )
+                rank, scale = layer.r["default"], layer.scaling["default"]
+                self.entries[target] = _Entry(name, shapes, rank, scale, turned)
         self.replaced = self._check(adapter)
 
     def _check(self, adapter: Adapter) -> dict[str, Tensor]:
@@ -121,9 +116,7 @@ class Factors:
                 for expert, pair in enumerate(zip(a, b_ENr, strict=True)):
                     stem = _PREFIX + name.format(expert).removesuffix(".weight")
                     for factor, t in zip("AB", pair, strict=True):
-                        tensors[f"{stem}.lora_{factor}.weight"] = t.clone(
-                            memory_format=torch.contiguous_format
-                        )
+                        tensors[f"{stem}.lora_{factor}.weight"] = compact(t)
         config = {"peft_type": "LORA", "task_type": self.task, "base_model_name_or_path": base}
         config |= {"r": rank, "lora_alpha": alpha, "bias": "none", "inference_mode": True}
         config["target_modules"] = sorted({key.split(".")[-3] for key in tensors})
@@ -134,6 +127,7 @@ class Factors:
         return rank
 
     def _with_partners(self) -> list[str]:
+        """List the adapter's targets, and the weights that a server fuses with any of them."""
         reader, targets = self.base.reader, [*self.entries]
         for target in self.entries:
             groups = [storage.projections(reader.experts[target])] if target in reader.experts else _FUSED
@@ -154,9 +148,8 @@ class Factors:
         keys = names.matrices(path, name)
         if module.is_concatenated:
             return dict(zip(keys, b.chunk(len(keys), 1), strict=True))
-        halves = (
-            {"w1": b[:, ::2], "w3": b[:, 1::2]} if len(keys) == 2 else {"w2": b}
-        )  # vLLM's names in GPT-OSS
+        # Gate and up alternate in GPT-OSS. These are vLLM's names for its matrices.
+        halves = {"w1": b[:, ::2], "w3": b[:, 1::2]} if len(keys) == 2 else {"w2": b}
         return {f"{keys[0].rsplit('.', 2)[0]}.{half}.weight": rows for half, rows in halves.items()}
 
 

@@ -26,14 +26,14 @@ _SHARD_BYTES = 2**30
 
 @dataclass
 class Output:
-    """With `factors`, experts are merged and then packed in `format`, if any. Without, they stay as read."""
+    """Writes the base. With `factors` it merges the adapter, and then packs the experts in any `format`."""
 
     base: Base
     factors: Factors | None = None
     format: Format | None = None
     decoded: bool = False  # whether packed experts had to be written as floats
     along: float = 0.0  # the inner product of the experts' update with their change after rounding
-    square: float = 0.0  # and with itself
+    square: float = 0.0  # the inner product of that update with itself
     layouts: dict[str, Layout] = field(default_factory=dict)
     floats: list[str] = field(default_factory=list)
 
@@ -50,9 +50,8 @@ class Output:
             entries.pop("quantization_config", None)
             entries.pop("expert_dtype", None)
         if self.layouts:
-            config["quantization_config"] = settings_for(
-                self.layouts, self.floats, self.base.names.stored_apart
-            )
+            apart = self.base.names.stored_apart
+            config["quantization_config"] = settings_for(self.layouts, self.floats, apart)
         index = {"metadata": {"total_size": total}, "weight_map": files}
         for name, content in ("config.json", config), ("model.safetensors.index.json", index):
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
@@ -71,10 +70,8 @@ class Output:
         base, reader = self.base, self.base.reader
         changed = {*self.factors.entries, *self.factors.replaced} if self.factors else set()
         tied = base.model.all_tied_weights_keys
-        for target in changed & {*tied, *tied.values()}:
-            raise ValueError(
-                f"the adapter changes {target}, which is tied to another weight, so it cannot merge"
-            )
+        if shared := changed & {*tied, *tied.values()}:
+            raise ValueError(f"cannot merge into {min(shared)}, which is tied to another weight")
         waiting: dict[str, dict[str, Quantized]] = defaultdict(dict)  # packed weights, by module
         for target, source in tqdm(reader.found.items(), "Exporting", unit="weight"):
             merging = self.factors and (target in changed or target in reader.experts or source.converter)
@@ -132,17 +129,15 @@ class Output:
         batches = packing.batches(before.shape, device)
         sums = (packing.values(before, each) + b[each] @ a[each] for each in batches)
         if self.format:
-            after: Weight = storage.view(
-                self.format, *packing.packed_in_batches(sums, before.shape, device, self.format)
-            )
+            parts = packing.packed_in_batches(sums, before.shape, device, self.format)
+            after: Weight = storage.view(self.format, *parts)
         else:
             after = floats = torch.empty(before.shape, dtype=dtype, device=device)
             for each, values in zip(batches, sums, strict=True):
                 floats[each] = values
         for each in batches:
             update = b[each] @ a[each]
-            self.along += float(
-                ((packing.values(after, each).float() - packing.values(before, each)) * update).sum()
-            )
+            change = packing.values(after, each).float() - packing.values(before, each)
+            self.along += float((change * update).sum())
             self.square += float(update.square().sum())
         return storage.oriented(module, after) if isinstance(after, Tensor) else after

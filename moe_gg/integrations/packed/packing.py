@@ -65,12 +65,14 @@ def decoded(module: InterfaceExperts, w: Quantized, dtype: torch.dtype) -> Tenso
 
 
 def batches(shape: Sequence[int], device: torch.device) -> list[slice]:
+    """Split a stack's experts into the groups that are cast at once."""
     E, N, K = shape
     step = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // (N * K))
     return [slice(first, first + step) for first in range(0, 0 if device.type == "meta" else E, step)]
 
 
 def values(w: Weight, experts: slice) -> Tensor:
+    """Return some experts of a stack as floats."""
     if isinstance(w, Tensor):
         return w[experts]
     return storage.view(w.format, *(t[experts] for t in storage.parts_of(w))).dequantize()

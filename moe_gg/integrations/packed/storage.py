@@ -115,7 +115,7 @@ def view(format: Format, codes: Tensor, scales: Tensor, factors: Tensor | None =
 
 
 def parts_of(q: Quantized) -> list[Tensor]:
-    """The inverse of `view`."""
+    """Return the bytes of a weight's codes and scales, as `view` takes them."""
     return [part.view(torch.uint8) for part in q.parts.values()]
 
 
