@@ -107,7 +107,10 @@ def test_a_merged_checkpoint_has_the_sources_keys_and_the_trained_logits(family,
     model.base_model.model.model.norm.modules_to_save["default"].weight.data.mul_(2)
     model.save_pretrained(tmp_path / "tuned")
     (tmp_path / "tuned" / "tokenizer.json").write_text("tuned")
+    (tmp_path / "base" / "additional_chat_templates").mkdir()
+    (tmp_path / "base" / (template := "additional_chat_templates/tools.jinja")).write_text("tools")
     report = moe_gg.export(tmp_path / "tuned", out := tmp_path / "out", merge=True)
+    assert (out / template).read_text() == "tools"
     assert tensors_in(out).keys() == tensors_in(tmp_path / "base").keys()
     assert_same_logits(stock(out), model)
     assert report.kept == pytest.approx(1, abs=1e-4) and (out / "tokenizer.json").read_text() == "tuned"
