@@ -23,6 +23,10 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
+def is_transformers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")  # transformers is never imported to ask
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         for name, child in module.named_children():

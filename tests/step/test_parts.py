@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import moe_gg
 from moe_gg.integrations.step import attention, loss, memory, padding, shortcuts
 from moe_gg.integrations.step.graphs import Graphs
 from moe_gg.integrations.step.logits import Head
+from moe_gg.integrations.step.snapshot import Tables
 
 tiny_models = pytest.importorskip("tiny_models")
 adapted = pytest.importorskip("adapted")
@@ -90,6 +92,16 @@ def test_logits_that_are_read_have_their_gradient(extra, device):
     assert max(map(relative_error, *found)) < 1e-4
 
 
+def test_calls_that_skip_torch_function_get_the_logits_too(device):
+    eager, ours, _ = pair(device=device, **UNTRACED)
+    for read in torch.vmap(torch.sin), partial(torch.as_tensor, dtype=torch.float64):
+        found = []
+        for model in ours, eager:
+            values = read(model(**batch("rows", device)).logits)
+            found.append([values, *torch.autograd.grad(values.square().sum(), model.model.norm.weight)])
+        assert max(map(relative_error, *found)) < 1e-4
+
+
 def test_logits_read_after_a_step_are_those_from_before_it(device):
     eager, ours, _ = pair(device=device, **UNTRACED)
     out = ours(**batch("rows", device))
@@ -115,12 +127,19 @@ def test_another_loss_function_is_kept(device):
     assert report.loss == "as stock: the loss is not transformers' causal one"
 
 
+def test_the_report_says_that_fp16_has_whole_logits(device):
+    ours, report = pair(device=device, **UNTRACED)[1:]
+    with torch.autocast(device, torch.float16):
+        assert type(ours(**batch("right", device)).logits) is torch.Tensor and "fp16" in report.loss
+    assert ours(**batch("right", device)) and report.loss.startswith("in chunks")
+
+
 # Layers and shapes
 
 
 def test_padding_costs_nothing(device):
     ours, seen = pair(device=device, **UNTRACED)[1], []
-    ours.model.layers[0].mlp.register_forward_hook(lambda _, args, out: seen.append(out.shape[:2]))
+    ours.model.norm.forward = lambda x: seen.append(x.shape[:2]) or x
     real = torch.arange(500) < torch.tensor([[500], [60], [30]])
     ours(batch("rows", device, length=500)["input_ids"], attention_mask=real.to(device))
     assert seen == [(1, 640)]
@@ -207,7 +226,8 @@ def test_inductor_under_autocast_on_packed_experts(device):
 
 def test_a_layer_that_does_not_compile_runs_as_stock_and_the_report_says_why(device):
     eager, ours, report = pair(device=device, checkpointing=1)
-    ours.model.layers[0].mlp.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    norm = ours.model.layers[0].input_layernorm
+    norm.forward = lambda x, stock=norm.forward: torch._dynamo.graph_break() or stock(x)
     with pytest.warns(UserWarning, match="runs as stock"):
         assert_same(ours, eager, batch("packed", device))
     assert "Qwen3MoeDecoderLayer runs as stock, since it does not compile" in str(report)
@@ -266,6 +286,14 @@ def test_peft_may_come_afterwards_and_unswap_undoes_it(device):
     assert_same(ours, eager, batch("packed", device))
     moe_gg.unswap(ours)
     assert b"moe_gg" not in pickle.dumps(ours)
+
+
+def test_a_tensor_that_is_replaced_by_an_equal_one_is_a_change():
+    table = {"scale": torch.ones(1)}
+    tables = Tables([table], [])
+    assert tables.hold()
+    table["scale"] = torch.ones(1)
+    assert not tables.hold()
 
 
 def test_a_replayed_routing(device):
@@ -410,7 +438,7 @@ def test_each_level_of_recomputation_with_the_shortcuts(level, device, monkeypat
     eager, ours, report = pair("qwen3_moe", device, with_lora, sizes, backend="aot_eager")
     assert_same(ours, eager, batch("rows", device))
     assert report.checkpointing.startswith("1 of 1") and "stock" not in report.layers
-    assert len(ours.moe_gg_step.layers[0].shortcuts) == 2
+    assert len(ours.moe_gg_step.survey.layers[0].shortcuts) == 2
 
 
 @pytest.mark.parametrize("kind", [{"use_reentrant": False}, {"use_reentrant": True}, "own"], ids=str)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe_gg.integrations.swap.families import find_site
 from moe_gg.integrations.swap.interface import on_interface
 from moe_gg.integrations.swap.sites import stored, whole_shape
-from moe_gg.layers.modules import check_model, unwrapped
+from moe_gg.layers.modules import check_model, is_transformers_model, unwrapped
 from moe_gg.layers.moe import SharedExpert
 from moe_gg.layers.router.module import Router
 
@@ -135,7 +135,7 @@ def _refuse_beams(*_: object) -> NoReturn:
 def decoders(model: nn.Module, blocks: Sequence[Block]) -> list[nn.Module]:
     """Return the transformers models in `model` that hold some of the blocks."""
     routed = {block.module for block in blocks}
-    models = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
+    models = filter(is_transformers_model, model.modules())
     return [each for each in models if not routed.isdisjoint(each.modules())]
 
 

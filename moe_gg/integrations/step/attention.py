@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from moe_gg.integrations.step.hooks import foreign_hook
 from moe_gg.integrations.step.padding import BLOCK
 from moe_gg.layers.checks import autocast_dtype
 from moe_gg.layers.modules import attributes
 
 NAME = "moe_gg"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_DROPOUTS = ("attention_dropout", "attn_pdrop")
 _make_mask: ContextVar[Callable[..., object]] = ContextVar("make_mask")
 
 
@@ -28,6 +30,27 @@ class Mask(NamedTuple):
 
     first: Tensor | None = None  # [L]: the first token that each token attends to, in every sequence
     blocks: BlockMask | None = None
+
+
+class Traits(NamedTuple):
+    """What a model's own attention does that ours must match."""
+
+    needs_blocks: bool  # even whole sequences need `flex_attention`: for sinks, or for capped scores
+    flash: bool  # it looks for documents even beside a mask of ones
+    padding_attends: bool  # a token that may attend to nothing attends to everything
+    rope_by_length: bool  # the batch's largest position sets the rotary embedding's frequencies
+
+
+def traits_of(backbone: Any) -> Traits:
+    implementation = backbone.config._attn_implementation
+    sinks = any(isinstance(getattr(each, "sinks", None), Tensor) for each in backbone.modules())
+    ropes = "".join(str(vars(each).get("rope_type", "")) for each in backbone.modules())
+    return Traits(
+        needs_blocks=sinks or bool(getattr(backbone.config, "attn_logit_softcapping", None)),
+        flash="flash" in implementation,
+        padding_attends=implementation == "eager" and not sinks,
+        rope_by_length="dynamic" in ropes or "longrope" in ropes,
+    )
 
 
 def mixes_otherwise(backbone: Any, layer: nn.Module, index: int) -> bool:
@@ -47,8 +70,10 @@ def obstacle(backbone: Any, layers: nn.ModuleList) -> str | None:
     )
     if not all(flags) or kinds - _ATTENTION_LAYERS or not getattr(config, "is_causal", True):
         return "its masks are more than causal ones with a window"
-    if any(vars(each).get("attention_dropout") or vars(each).get("attn_pdrop") for each in layers.modules()):
+    if any(vars(each).get(name) for each in layers.modules() for name in _DROPOUTS):
         return "it has dropout, which flex_attention lacks"
+    if source := foreign_hook([*backbone.modules()][1:]):
+        return f"a hook from {source} would see the batch in another shape"
     return None
 
 
@@ -154,12 +179,6 @@ def attend_torch(
     sinks = scores.new_full((1,), torch.finfo(scores.dtype).min) if sinks is None else sinks.float()
     scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
     return scores.softmax(3)[..., :-1].to(v.dtype) @ v
-
-
-def needs_blocks(config: object, layers: nn.ModuleList) -> bool:
-    """Say whether even whole sequences need `flex_attention`: for sinks, or for capped scores."""
-    capped = getattr(config, "attn_logit_softcapping", None)
-    return bool(capped) or any(isinstance(getattr(each, "sinks", None), Tensor) for each in layers.modules())
 
 
 class _Answer(Exception):

@@ -1,12 +1,13 @@
 """The arguments of one call of the decoder, and how its tokens are laid out."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_gg.integrations.step import padding
+from moe_gg.integrations.step.attention import Traits
 from moe_gg.integrations.step.nests import map_tensors
 
 Arguments = dict[str, Any]
@@ -17,6 +18,13 @@ _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 def tokens_of(given: Arguments) -> Tensor:
     """Return the ids [B, L] or the embeddings [B, L, D], whichever were given."""
     return given["inputs_embeds" if "inputs_embeds" in given else "input_ids"]
+
+
+def _is_literal(value: object) -> bool:
+    """Say whether the value's `repr` tells it from every other, as a large tensor's does not."""
+    if isinstance(value, Mapping | tuple | list):
+        return all(map(_is_literal, value.values() if isinstance(value, Mapping) else value))
+    return value is None or isinstance(value, int | float | str)
 
 
 class Batch(NamedTuple):
@@ -38,6 +46,14 @@ class Batch(NamedTuple):
     @property
     def constants(self) -> Arguments:
         return {name: value for name, value in self.given.items() if not isinstance(value, Tensor)}
+
+    def fixed_in_graph(self) -> str | None:
+        """Name an argument that a CUDA graph could neither take as an input nor tell from the next step's."""
+        device = tokens_of(self.given).device
+        for name, value in self.given.items():
+            if not (value.device == device if isinstance(value, Tensor) else _is_literal(value)):
+                return name
+        return None
 
     @property
     def kind(self) -> Hashable:
@@ -61,11 +77,10 @@ class Batch(NamedTuple):
         return decoder(inputs) if row is None else map_tensors(row.scatter, decoder(inputs))
 
 
-def lay_out(given: Arguments, scored: Tensor | None, flash: bool, separates: Callable[[], bool]) -> Batch:
+def lay_out(given: Arguments, scored: Tensor | None, traits: Traits, separates: Callable[[], bool]) -> Batch:
     """Prepare a batch for our attention, or leave it as it is if it needs the model's own.
 
     scored: which positions have a label, if the call has labels.
-    flash: whether the model has flash attention, which looks for documents even beside a mask of ones.
     separates: says whether the model keeps packed documents apart.
     """
     tokens, mask, positions = tokens_of(given), given.get("attention_mask"), given.get("position_ids")
@@ -75,17 +90,24 @@ def lay_out(given: Arguments, scored: Tensor | None, flash: bool, separates: Cal
         any(isinstance(value, Tensor | dict | list) for name, value in kept.items() if name not in _BY_TOKEN)
         or (positions is not None and positions.shape not in ((1, L), (B, L)))
         or (mask is not None and not (isinstance(mask, Tensor) and mask.shape == (B, L)))
+        or not given.get("is_causal", True)
+        or (traits.flash and positions is None and "cu_seq_lens_q" in given)  # only these mark the documents
     ):
         return Batch(given)
     real = torch.ones(B, L, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
     starts = padding.real_starts(real)
     if (starts.sum(1) > 1).any() or not real.any():  # a window would count the padding inside a sequence
         return Batch(given)
-    if scored is not None and scored.shape == (B, L) and (scored & ~padding.kept_tokens(real)).any():
-        return Batch(given)  # the loss reads padding
-    if positions is not None and (mask is None or (flash and real.all())):
+    if scored is not None and scored.shape == (B, L):
+        if (scored & ~(real if traits.padding_attends else padding.kept_tokens(real))).any():
+            return Batch(given)  # the loss reads padding
+    if traits.rope_by_length:
+        places = (torch.arange(L, device="cpu") if positions is None else positions.cpu()).expand(B, L)
+        if places[real].max() < places.max():
+            return Batch(given)
+    if positions is not None and (mask is None or (traits.flash and real.all())):
         documents = padding.document_starts(positions.cpu()).expand(B, L)
-        if documents[:, 1:].any() and (flash or separates()):
+        if documents[:, 1:].any() and (traits.flash or separates()):
             starts = documents
     if real.all() and not starts[:, 1:].any() and L % padding.BLOCK == 0:
         return Batch(kept, True)

@@ -13,12 +13,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from moe_gg.integrations.step import attention, layers, loss, trainer, walks
+from moe_gg.integrations.step import loss, trainer, walks
 from moe_gg.integrations.step.report import CompileReport
-from moe_gg.integrations.step.snapshot import Snapshot
 from moe_gg.integrations.step.step import Settings, Step
+from moe_gg.integrations.step.survey import Survey
 from moe_gg.integrations.swap.state import state_of
-from moe_gg.layers.modules import check_model, wrap
+from moe_gg.layers.modules import check_model, foreign_forward, is_transformers_model, listen, wrap
 
 
 def compile(
@@ -48,24 +48,22 @@ def compile(
             f"mode={options['mode']!r} has CUDA graphs of its own: use cuda_graphs=, and a mode without them"
         )
     settings = Settings(name, len(stack) if checkpointing is True else checkpointing, cuda_graphs, options)
-    outer: list[Any] = [each for each in model.modules() if _is_model(each) and backbone in each.modules()]
-    headed = next((each for each in outer if each.get_output_embeddings() is not None), None)
-    step = _Step(
-        settings, _report(backbone, stack, headed, settings), type(backbone), headed and type(headed)
-    )
+    outer: list[Any] = [each for each in model.modules() if is_transformers_model(each)]
+    headed = next((each for each in outer if _is_head_of(each, backbone)), None)
+    step = _Step(settings, _report(backbone, headed, settings), type(backbone), headed and type(headed))
     for each in filter(None, (backbone, headed)):
         vars(each)["moe_gg_step"] = step
     return step.report
 
 
-def _is_model(module: nn.Module) -> bool:
-    return hasattr(type(module), "base_model_prefix")
+def _is_head_of(model: Any, backbone: nn.Module) -> bool:
+    return model is not backbone and backbone in model.modules() and model.get_output_embeddings() is not None
 
 
 def _find_decoder(model: nn.Module) -> tuple[nn.Module, str]:
     """Return the innermost transformers model with swapped layers, and the name of their list in it."""
     check_model(model)
-    for backbone in reversed([*filter(_is_model, model.modules())]):
+    for backbone in reversed([*filter(is_transformers_model, model.modules())]):
         for name, each in backbone.named_modules():
             if isinstance(each, nn.ModuleList) and any(map(state_of, each.modules())):
                 return backbone, name
@@ -75,25 +73,21 @@ def _find_decoder(model: nn.Module) -> tuple[nn.Module, str]:
     )
 
 
-def _report(
-    backbone: nn.Module, stack: nn.ModuleList, headed: nn.Module | None, settings: Settings
-) -> CompileReport:
-    found = layers.describe(backbone, stack)
-    whole = [layer for layer in found if layer.blocks is None]
-    compiled = f"{len(whole)} of {len(found)} compiled whole, in {len({each.kind for each in whole})} kinds"
-    if len(whole) < len(found):
-        compiled += "; the others are recurrent or wrapped, and only their MoE blocks are compiled"
-    no_loss = loss.obstacle(headed) if headed else "the model has no output head"
-    no_attention = attention.obstacle(backbone, stack)
-    return CompileReport(
-        compiled.replace(" 1 kinds", " 1 kind"),
-        f"as stock: {no_loss}" if no_loss else "in chunks, with logits made only if they are read",
-        f"as stock: {no_attention}" if no_attention else "with no dense mask, and with padding left out",
-        "as many layers as memory needs"
-        if settings.checkpointing == "auto"
-        else f"{settings.checkpointing:d} layers",
-        "once a shape recurs, where they gain" if settings.cuda_graphs else "none, as was asked",
+def _report(backbone: nn.Module, headed: nn.Module | None, settings: Settings) -> CompileReport:
+    """Say what the steps are expected to do. They correct it as they run."""
+    report, fixed = CompileReport(), settings.checkpointing
+    Survey(backbone, settings.stack, trains=False).fill_in(report)
+    if headed is None:
+        report.loss = loss.summary("the model has no output head")
+    elif foreign_forward(headed):  # it may hold the class's forward from before `compile`
+        report.loss = loss.summary("another library has wrapped the model's forward. Compile before it does")
+    else:
+        report.loss = loss.summary(loss.obstacle(headed))
+    report.checkpointing = "as many layers as memory needs" if fixed == "auto" else f"{fixed:d} layers"
+    report.cuda_graphs = (
+        "once a shape recurs, where they gain" if settings.cuda_graphs else "none, as was asked"
     )
+    return report
 
 
 class _Step(Step):
@@ -104,11 +98,12 @@ class _Step(Step):
     ) -> None:
         super().__init__(settings, report)
         self.classes = backbone, headed
+        listen(_refuse_data_parallel)
         _wrap(backbone, Step.backbone, train=walks.train)
         if headed is not None:
             _wrap(headed, Step.with_head, num_parameters=walks.num_parameters, parameters=walks.parameters)
 
-    def examine(self, backbone: nn.Module) -> Snapshot:
+    def examine(self, backbone: nn.Module) -> Survey:
         """peft and `Trainer` may be imported after `compile`, and are never imported for it."""
         if peft := sys.modules.get("peft"):
             _wrap_once(peft.PeftModel, parameters=walks.parameters)
@@ -121,6 +116,15 @@ class _Step(Step):
 
 
 _wrap_once = cache(wrap)
+
+
+def _refuse_data_parallel(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Its threads would share one step, and undo each other's changes to the config."""
+    if isinstance(parent, nn.DataParallel) and any("moe_gg_step" in vars(each) for each in child.modules()):
+        raise ValueError(
+            "a compiled model cannot run in nn.DataParallel, which Trainer uses if it sees several GPUs. "
+            "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU"
+        )
 
 
 def _wrap(kind: Any, method: Callable[..., object], **others: Callable[..., object]) -> None:

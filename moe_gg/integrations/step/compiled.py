@@ -106,9 +106,8 @@ class Compiler:
         if key not in self.variants:
             tqdm.write(f"moe_gg: compiling {type(module).__name__}, once for all of its kind", sys.stderr)
             compiled = torch.compile(separately(_forward), **self.options)
-            logging.getLogger(type(torch.ops.higher_order.tag_activation_checkpoint).__module__).addFilter(
-                _is_news
-            )
+            source = type(torch.ops.higher_order.tag_activation_checkpoint).__module__
+            logging.getLogger(source).addFilter(_is_news)
             # Otherwise the hooks could collect nothing under a checkpoint.
             self.variants[key] = (
                 with_dynamo_config(compiled, skip_fwd_side_effects_in_bwd_under_checkpoint=True)

@@ -105,6 +105,7 @@ class Graph:
         """The first graph leaves its gradients in `shared`, where they were made. Later ones copy to them."""
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         self.gradients: list[Tensor | None] = [None] * (len(self.inputs) + len(self.snapshot.trainable()))
+        self.counts = [tally.bins for tally in self.snapshot.tallies if tally.bins is not None]
 
         def keep(index: int, gradient: Tensor) -> None:
             parameter = index - len(self.inputs)
@@ -114,11 +115,20 @@ class Graph:
         capturing = partial(torch.cuda.graph, pool=pool, capture_error_mode="thread_local")
         with self._leaves(keep) as inputs:
             with capturing(self.forward):
+                self.counts_before = torch.cat(self.counts) if self.counts else None
                 output = self.run(inputs)
             with capturing(self.backward):
                 self._backward([*tensors_in(output)])
         self.output = map_tensors(Tensor.detach, output)
         del self.run  # which holds a batch
+
+    def uncount(self) -> None:
+        """Take the forward pass that has just been replayed out of the experts' load."""
+        if self.counts_before is not None:
+            for bins, before in zip(
+                self.counts, self.counts_before.split([*map(len, self.counts)]), strict=True
+            ):
+                bins.copy_(before)
 
     @contextlib.contextmanager
     def _leaves(self, take: Callable[[int, Tensor], None]) -> Iterator[Inputs]:
@@ -139,6 +149,13 @@ class Graph:
         pairs = [(t, d) for t, d in zip(outputs, self.d_outputs, strict=True) if d is not None]
         with torch.autocast("cuda", enabled=False):
             torch.autograd.backward([t for t, _ in pairs], [d for _, d in pairs])
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    """Say why no graph can be captured or replayed on the device now."""
+    if device.type != "cuda" or device.index != torch.cuda.current_device():
+        return "the model is not on the current CUDA device"
+    return "the step is inside a graph of yours" if torch.cuda.is_current_stream_capturing() else None
 
 
 def lengths_for(rows: list[int]) -> set[int]:
@@ -164,9 +181,8 @@ class Graphs:
         self.patience *= 2 if getattr(self, "by_key", None) else 1
         self.by_key: dict[tuple[Hashable, int], Graph] = {}  # by kind of batch, and length
         self.gradients: dict[int, Tensor] = {}  # by the parameter's index
-        self.missed: dict[Hashable, list[int]] = defaultdict(
-            list
-        )  # by kind, the rows that had no close graph
+        self.missed: dict[Hashable, list[int]] = defaultdict(list)  # by kind, rows that had no close graph
+        self.last: Graph | None = None  # the one that was replayed last
         self.reserved = self.tokens = 0
 
     @property
@@ -200,10 +216,8 @@ class Graphs:
         torch.cuda.empty_cache()
         for graph in graphs.values():
             graph.rehearse()
-        if not present:
-            with (
-                _without_waiting()
-            ):  # a wait for the device would spoil the process in the middle of a capture
+        if not present:  # a wait for the device would spoil the process in the middle of a capture
+            with _without_waiting():
                 graphs[min(graphs)].rehearse()
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
@@ -213,7 +227,7 @@ class Graphs:
         self.reserved += max(torch.cuda.memory_reserved() - before, 0)
 
     def replay(self, kind: Hashable, length: int, snapshot: Snapshot, inputs: Inputs) -> object:
-        graph = self.by_key[kind, length]
+        graph = self.last = self.by_key[kind, length]
         with torch.no_grad():
             for name, static in graph.inputs.items():
                 static.copy_(inputs[name])

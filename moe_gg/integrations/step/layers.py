@@ -12,13 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_gg.integrations.step import attention, shortcuts
 from moe_gg.integrations.step.compiled import Compiler, kind_of
+from moe_gg.integrations.step.hooks import foreign_hook
 from moe_gg.integrations.step.memory import Plan, Recompute
 from moe_gg.integrations.swap.state import state_of
 from moe_gg.layers.modules import attributes, foreign_forward, unwrapped
 
 
 class Layer(NamedTuple):
-    """A decoder layer. A trace would unroll a recurrent one's loop, so only its MoE `blocks` are compiled."""
+    """A decoder layer. A trace would unroll a recurrent one's loop, so only its MoE `blocks` are compiled.
+
+    The same goes for a layer that has a hook inside, or a forward from another library.
+    """
 
     module: nn.Module
     kind: Hashable
@@ -26,14 +30,21 @@ class Layer(NamedTuple):
     shortcuts: shortcuts.Forwards
 
 
-def describe(backbone: nn.Module, stack: nn.ModuleList) -> list[Layer]:
+def _is_customised(module: nn.Module) -> bool:
+    """Say whether a compiled forward would skip someone's code. The module's own hooks run outside it."""
+    return bool(foreign_forward(module) or foreign_hook([*module.modules()][1:]))
+
+
+def describe(backbone: nn.Module, stack: nn.ModuleList, with_shortcuts: bool) -> list[Layer]:
     layers = []
     for index, module in enumerate(map(unwrapped, stack)):
         blocks = None
-        if attention.mixes_otherwise(backbone, module, index) or foreign_forward(module):
-            parts = (part for part in module.children() if not foreign_forward(part))
+        if attention.mixes_otherwise(backbone, module, index) or _is_customised(module):
+            parts = (part for part in module.children() if not _is_customised(part))
             blocks = {part: kind_of(part) for part in parts if any(map(state_of, part.modules()))}
-        layers.append(Layer(module, kind_of(module), blocks, shortcuts.find(module)))
+        layers.append(
+            Layer(module, kind_of(module), blocks, shortcuts.find(module) if with_shortcuts else {})
+        )
     return layers
 
 
@@ -61,7 +72,6 @@ class Pass:
     config: object | None
     plan: Plan | None  # or else the first `fixed` layers are checkpointed
     fixed: int = 0
-    takes_shortcuts: bool = False
     checkpointed: list[Recompute] = field(default_factory=list)
 
     @contextlib.contextmanager
@@ -126,7 +136,7 @@ class Pass:
 
     def _shortened(self, layer: Layer) -> contextlib.ExitStack:
         undo = contextlib.ExitStack()
-        for module, forward in layer.shortcuts.items() if self.takes_shortcuts else ():
+        for module, forward in layer.shortcuts.items():
             undo.enter_context(attributes(module, forward=forward))
         return undo
 

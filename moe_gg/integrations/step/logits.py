@@ -14,19 +14,8 @@ Adjustments = tuple[tuple[str, tuple[float, ...]], ...]  # each a method of Tens
 
 # What models do to their logits, and what accelerate and DDP do to a model's outputs.
 _POINTWISE = {"div", "mul", "tanh", "float", "clone"}
-_METADATA = {
-    "shape",
-    "size",
-    "dim",
-    "ndim",
-    "numel",
-    "dtype",
-    "is_floating_point",
-    "device",
-    "is_cuda",
-    "layout",
-}
-_METADATA |= {"requires_grad", "grad_fn"}
+_SIZES = {"shape", "size", "dim", "ndim", "numel"}
+_METADATA = _SIZES | {"dtype", "is_floating_point", "device", "is_cuda", "layout", "requires_grad", "grad_fn"}
 
 
 def adjusted(logits: Tensor, adjustments: Adjustments) -> tuple[Tensor, Tensor | float]:
@@ -98,14 +87,20 @@ class DeferredLogits(Tensor):
         )
         return made
 
+    def evaluate(self) -> Tensor:
+        """Return the values, and keep none: below autograd they would have no gradient."""
+        if self.computed is not None:
+            return self.computed
+        if version_of(self.head.weight) != self.weight_version:
+            raise RuntimeError(
+                "the output head has changed since these logits were returned: read them earlier"
+            )
+        return self.head.logits()
+
     def compute(self) -> Tensor:
         if self.computed is None:
-            if version_of(self.head.weight) != self.weight_version:
-                raise RuntimeError(
-                    "the output head has changed since these logits were returned: read them earlier"
-                )
             with torch.set_grad_enabled(self.stand_in.requires_grad):
-                self.computed = self.head.logits()
+                self.computed = self.evaluate()
             for hook in self.hooks:
                 self.computed.register_hook(hook)
         return self.computed
@@ -123,6 +118,12 @@ class DeferredLogits(Tensor):
                 head = first.head._replace(adjustments=(*first.head.adjustments, (name, tuple(args[1:]))))
                 return cls.of(head, first.stand_in.requires_grad, first.weight_version)
         args, kwargs = map_tensors(lambda t: t.compute() if isinstance(t, cls) else t, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Give the values to calls that skip `__torch_function__`, such as `torch.tensor` and `vmap`."""
+        args, kwargs = map_tensors(lambda t: t.evaluate() if isinstance(t, cls) else t, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_gg.integrations.step.hooks import foreign_hook
 from moe_gg.integrations.step.logits import Adjustments, DeferredLogits, Head, adjusted
 from moe_gg.layers.checks import autocast_dtype
 from moe_gg.layers.modules import attributes, origin
@@ -23,10 +24,19 @@ def obstacle(model: Any) -> str | None:
     head = model.get_output_embeddings()
     if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         return f"the output head is a {type(head).__name__}, or has been wrapped, and is no plain nn.Linear"
+    if source := foreign_hook([head]):
+        return f"the output head has a hook from {source}"
+    if (autocast_dtype(head.weight) or head.weight.dtype) == torch.float16:
+        return "in fp16, a gradient made before the loss scale would underflow"
     function = model.loss_function
     if origin(function) != "transformers.loss.loss_utils" or function.__name__ != "ForCausalLMLoss":
         return "the loss is not transformers' causal one"
     return None
+
+
+def summary(reason: str | None) -> str:
+    """Return the report's line, given the obstacle if there is one."""
+    return f"as stock: {reason}" if reason else "in chunks, with logits made only if they are read"
 
 
 def chunk_loss(
@@ -89,9 +99,9 @@ def next_labels(
 
 
 def _defer(head: nn.Linear, hidden: Tensor) -> Tensor:
-    """Stand in for the head. In fp16 it runs: a gradient made before the loss scale would underflow."""
+    """Stand in for the head, unless its weight is sharded."""
     dtype = autocast_dtype(hidden) or hidden.dtype
-    if dtype == torch.float16 or hasattr(head.weight, "placements") or hasattr(head.weight, "ds_shape"):
+    if hasattr(head.weight, "placements") or hasattr(head.weight, "ds_shape"):
         return nn.Linear.forward(head, hidden)
     # The logits may be read after an optimizer's step, or after FSDP has freed the weight.
     copy = head.weight.requires_grad or is_under_fsdp(head)

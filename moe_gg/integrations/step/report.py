@@ -10,11 +10,11 @@ class CompileReport:
     Some parts are decided by the steps themselves, which keep the report up to date.
     """
 
-    layers: str
-    loss: str
-    attention: str
-    checkpointing: str
-    cuda_graphs: str
+    layers: str = ""
+    loss: str = ""
+    attention: str = ""
+    checkpointing: str = ""
+    cuda_graphs: str = ""
 
     def __str__(self) -> str:
         lines = (f"  {name.replace('cuda_', 'CUDA '):14} {text}" for name, text in vars(self).items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -13,10 +14,10 @@ from moe_gg.integrations.replay.steering import is_steered
 from moe_gg.integrations.step import attention, layers, loss, memory, walks
 from moe_gg.integrations.step.batch import Arguments, Batch, lay_out, tokens_of
 from moe_gg.integrations.step.compiled import Compiler, separately
-from moe_gg.integrations.step.graphs import Graph, Graphs, Inputs
+from moe_gg.integrations.step.graphs import Graph, Graphs, Inputs, device_obstacle
 from moe_gg.integrations.step.memory import Recompute
 from moe_gg.integrations.step.report import CompileReport, cause_of
-from moe_gg.integrations.step.snapshot import Snapshot
+from moe_gg.integrations.step.survey import Survey
 from moe_gg.layers.modules import attributes
 from moe_gg.layers.router.swapped import current
 
@@ -41,19 +42,22 @@ class Step:
         self.settings, self.report = settings, report
         self.compiler = Compiler(settings.options, self._failed)
         self.chunk_loss = torch.compile(separately(loss.chunk_loss), **settings.options)
-        self.snapshot: Snapshot | None = None
+        self.survey: Survey | None = None  # of the model in training steps
+        self.other_surveys: deque[Survey] = deque(maxlen=2)  # DPO evaluates with and without its adapter
+        self.failures: list[str] = []  # why kinds of layer did not compile
         self.graphs = Graphs()
         self.trees: dict[type, walks.Tree] = {}  # by the class of the model, or of peft's around it
         self.capturable = bool(settings.cuda_graphs)
         self.costs: dict[Hashable, float] = {}  # see `memory.Plan`
         self.kept = torch.inf  # bytes a token, in the last step that had no graph and no need of checkpoints
-        self.separates_documents: bool | None = None
+        self.separates_documents: bool | None = None  # the model is asked, unless a caller has set it
         self.scored: Tensor | None = None  # during a call with labels, which positions have one
         self.vocabulary = 0  # during a call that makes whole logits, their width
         attention.register()
 
     def _failed(self, reason: str) -> None:
         self.costs.clear()  # a stock layer keeps more
+        self.failures.append(reason)
         self.report.layers += f"; {reason}"
         warnings.warn(f"moe_gg.compile: {reason}", stacklevel=1)
 
@@ -65,9 +69,8 @@ class Step:
             if isinstance(given.get("labels"), Tensor):
                 targets = loss.next_labels(**given).cpu()
                 self.scored = targets != given.get("ignore_index", -100)
-                if reason := loss.obstacle(model):
-                    self.report.loss = f"as stock: {reason}"
-                else:
+                self.report.loss = loss.summary(reason := loss.obstacle(model))
+                if reason is None:
                     undo.enter_context(
                         loss.without_logits(model, given, targets, self.scored, self.chunk_loss)
                     )
@@ -86,35 +89,42 @@ class Step:
             return forward(**given)
         given = {name: each for name, each in present.items() if name not in _FOR_THE_LOSS}
         given["use_cache"] = False
-        call = self._call(forward, backbone, given)
         if not (torch.is_grad_enabled() and backbone.training):
-            return call.batch.run(call.batch.length, partial(call.decoder, checked=False))
+            call = self._call(forward, backbone, self._other_survey(backbone), given)
+            return call.batch.run(call.batch.length, call.decoder)
+        call = self._call(forward, backbone, self.survey or self.examine(backbone), given)
         # A graph starts first, so that the device works during the long check. A stale result is dropped.
         output = call.replay() if call.snapshot.in_place() else None
         if not call.snapshot.holds():
-            output = self.snapshot = None
-            call = self._call(forward, backbone, given)
+            if output is not None and self.graphs.last:
+                self.graphs.last.uncount()
+            output = None  # which frees the graphs' memory
+            call = self._call(forward, backbone, self.examine(backbone), given)
             output = call.replay()
         return call.train() if output is None else output
 
-    def _call(self, forward: Forward, backbone: Any, given: Arguments) -> "_Call":
-        self.snapshot = self.snapshot or self.examine(backbone)
+    def _call(self, forward: Forward, backbone: Any, survey: Survey, given: Arguments) -> "_Call":
         batch = Batch(given)
         steered = is_steered(backbone)  # hooks then follow each token, in its place and in eager mode
-        if not (steered or self.attention_obstacle):
-            flash = "flash" in backbone.config._attn_implementation
-            batch = lay_out(given, self.scored, flash, partial(self._separates, forward, backbone))
-        return _Call(self, forward, backbone.config, self.snapshot, batch, steered)
+        if not (steered or survey.attention_obstacle):
+            batch = lay_out(given, self.scored, survey.traits, partial(self._separates, forward, backbone))
+        return _Call(self, forward, backbone.config, survey, batch, steered)
 
-    def examine(self, backbone: nn.Module) -> Snapshot:
-        """Look at the model anew: before its first call, and whenever it has changed."""
-        stack: Any = backbone.get_submodule(self.settings.stack)
-        self.layers = layers.describe(backbone, stack)
-        self.attention_obstacle = attention.obstacle(backbone, stack)
-        self.needs_blocks = attention.needs_blocks(backbone.config, stack)
+    def examine(self, backbone: nn.Module) -> Survey:
+        """Survey the model before its first training step, and whenever it has changed."""
         self.graphs.clear()
-        self.trees.clear()  # which may hold modules that are gone
-        return Snapshot(backbone)
+        self.trees.clear()  # these and the surveys may hold modules that are gone
+        self.other_surveys.clear()
+        self.survey = Survey(backbone, self.settings.stack, trains=True)
+        self.survey.fill_in(self.report, self.failures)
+        return self.survey
+
+    def _other_survey(self, backbone: nn.Module) -> Survey:
+        """Return a survey for a call that does not train. Such a call leaves the graphs alone."""
+        survey = next((each for each in self.other_surveys if each.snapshot.tables.hold()), None)
+        if survey is None:
+            self.other_surveys.append(survey := Survey(backbone, self.settings.stack, trains=False))
+        return survey
 
     def _separates(self, forward: Forward, backbone: nn.Module) -> bool:
         if self.separates_documents is None:
@@ -126,9 +136,10 @@ class _Call:
     """One call of the backbone."""
 
     def __init__(
-        self, step: Step, forward: Forward, config: Any, snapshot: Snapshot, batch: Batch, steered: bool
+        self, step: Step, forward: Forward, config: Any, survey: Survey, batch: Batch, steered: bool
     ) -> None:
-        self.step, self.forward, self.config, self.snapshot = step, forward, config, snapshot
+        self.step, self.forward, self.config = step, forward, config
+        self.layers, self.traits, self.snapshot = survey.layers, survey.traits, survey.snapshot
         self.batch, self.steered = batch, steered
         self.compiler = None if steered or step.settings.options.get("disable") else step.compiler
         tokens = tokens_of(batch.given)
@@ -137,22 +148,20 @@ class _Call:
         self.checkpointed: list[Recompute] = []
         self.due: set[int] = set()  # the lengths to capture
 
-    def decoder(self, inputs: Inputs, plan: memory.Plan | None = None, checked: bool = True) -> object:
-        """Run the layers. `checked` says that the model is known to be as it was examined."""
-        step, given, fixed = self.step, inputs | self.batch.constants, self.step.settings.checkpointing
+    def decoder(self, inputs: Inputs, plan: memory.Plan | None = None) -> object:
+        """Run the model's own forward on the inputs as laid out, with our layers and attention."""
+        given, fixed = inputs | self.batch.constants, self.step.settings.checkpointing
         config = self.config if self.batch.our_attention else None
-        each = layers.Pass(step.layers, self.compiler, config, plan, 0 if fixed == "auto" else fixed, checked)
+        each = layers.Pass(self.layers, self.compiler, config, plan, 0 if fixed == "auto" else fixed)
         self.checkpointed = each.checkpointed
-        real, mask = (
-            given.pop("real", None),
-            given.get("attention_mask"),
-        )  # for the count of the experts' load
+        real = given.pop("real", None)  # the tokens that count in the experts' load
+        mask = given.get("attention_mask")
         if isinstance(mask, Tensor) and mask.ndim == 2:
             real = mask.flatten() != 0
         if self.batch.our_attention:  # with no mask the model looks for documents, and waits for the device
             tokens = tokens_of(given)
             given["attention_mask"] = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
-        masks = partial(attention.mask_for, given.pop("first", None), step.needs_blocks)
+        masks = partial(attention.mask_for, given.pop("first", None), self.traits.needs_blocks)
         with each.running(), attention.masks_from(masks), attributes(current, real=real):
             return self.forward(**given)
 
@@ -180,11 +189,11 @@ class _Call:
     def _launch(self, length: int, parameters: list[Tensor], inputs: Inputs) -> object:
         """Run the layers from the host, with the checkpoints that were asked for or that memory needs."""
         step, plan, before = self.step, None, memory.allocated_bytes(self.device)
-        users = any(layers.users_checkpoint(layer.module) for layer in step.layers)
+        users = any(layers.users_checkpoint(layer.module) for layer in self.layers)
         if step.settings.checkpointing == "auto" and not users:
             gradients = sum(p.nbytes for p in parameters if p.grad is None)
             free = memory.free_bytes(self.device) + before
-            kinds = [(layer.kind, self.steered, self.batch.our_attention) for layer in step.layers]
+            kinds = [(layer.kind, self.steered, self.batch.our_attention) for layer in self.layers]
             levels = [*Recompute] if self.compiler else [Recompute.NOTHING, Recompute.EVERYTHING]
             # Gradients grow as activations are freed, so the peak comes at one end of the backward pass.
             room = partial(self._make_room, free - self.head_bytes, before + gradients)
@@ -193,7 +202,7 @@ class _Call:
         kept = memory.allocated_bytes(self.device) - before
         step.kept = torch.inf if plan and self.checkpointed else kept / length
         count, why = len(self.checkpointed), "as memory needs" if plan else "as was asked"
-        step.report.checkpointing = f"{count} of {len(step.layers)} layers in the last step, {why}"
+        step.report.checkpointing = f"{count} of {len(self.layers)} layers in the last step, {why}"
         if cheaply := self.checkpointed.count(Recompute.POINTWISE):
             step.report.checkpointing += f"; {cheaply} of them repeat no GEMM"
         return output
@@ -212,10 +221,10 @@ class _Call:
         step, tokens, reason = self.step, self.batch.length, self.snapshot.obstacle
         if not step.capturable or self.steered or step.graphs.busy or not self.snapshot.trains:
             return False
-        if self.device.type != "cuda" or self.device.index != torch.cuda.current_device():
-            reason = "the model is not on the current CUDA device"
-        elif torch.cuda.is_current_stream_capturing():
-            reason = "the step is inside a graph of yours"
+        if unavailable := device_obstacle(self.device):
+            reason = unavailable
+        elif name := self.batch.fixed_in_graph():
+            reason = f"a graph would keep the first value of {name}"
         elif not self._gains(tokens):
             reason = f"at {tokens:,} tokens the GPU sets the pace"
         if reason and not step.graphs.by_key:

@@ -18,7 +18,7 @@ from moe_gg.integrations.swap.interface import NAME, ConfigView, on_interface, u
 from moe_gg.integrations.swap.sites import Site, whole_shape
 from moe_gg.integrations.swap.state import Swapped, plug_in, state_of
 from moe_gg.integrations.swap.weights import load_checked
-from moe_gg.layers.modules import patch, unpatch, unwrapped
+from moe_gg.layers.modules import is_transformers_model, patch, unpatch, unwrapped
 from moe_gg.layers.router.swapped import SwappedTally
 from moe_gg.recipe import Recipe
 
@@ -111,7 +111,7 @@ def _does_nothing(model: nn.Module) -> ValueError:
 def post_init(stock: Callable[..., None], model: nn.Module) -> None:
     """A model with no experts at all passes: it may be the vision tower of one that has some."""
     stock(model)
-    configs = (vars(each)["config"] for each in model.modules() if hasattr(type(each), "post_init"))
+    configs = (vars(each)["config"] for each in model.modules() if is_transformers_model(each))
     if any(config._experts_implementation == NAME for config in configs) and not _follow_config(model):
         if any(map(find_site, model.modules())):
             raise _does_nothing(model)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_gg.integrations.swap.state import state_of
+from moe_gg.layers.modules import is_transformers_model
 from moe_gg.layers.router.swapped import current
 
 _HANDLES = "moe_gg_hooks"  # pickled with the module, handles keep later hooks from taking the same numbers
@@ -32,7 +33,7 @@ def _after(model: nn.Module, *_: object) -> None:
 def watch(module: nn.Module) -> None:
     """Hook a module, if it is a transformers model with swapped experts."""
     unwatch(module)
-    if hasattr(type(module), "base_model_prefix") and any(map(state_of, module.modules())):
+    if is_transformers_model(module) and any(map(state_of, module.modules())):
         vars(module)[_HANDLES] = (
             module.register_forward_pre_hook(_before, with_kwargs=True),
             module.register_forward_hook(_after, always_call=True),
