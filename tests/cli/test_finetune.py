@@ -91,6 +91,17 @@ def test_documents_in_one_step_do_not_see_each_other(family, tmp_path):
     assert ours["losses"] == pytest.approx([sum(losses) / len(losses)], rel=1e-5)
 
 
+def test_trl_and_peft_leave_every_part_of_the_compiled_step_in_use(tmp_path, monkeypatch):
+    """A hook or an argument of theirs would cost only speed, which no loss shows."""
+    reports = []
+    monkeypatch.setattr("moe_gg.integrations.step.step.device_obstacle", lambda _: None)
+    monkeypatch.setattr(
+        "moe_gg.integrations.step.step._Call._capture", lambda call, _: reports.append(str(call.step.report))
+    )
+    finetune(tmp_path / "run", *tiny_chat.save(tmp_path), *"--rank 2 --steps 4 --experts nvfp4".split())
+    assert "2 of 2 compiled whole" in reports[0] and "stock" not in reports[0]
+
+
 class Killed(BaseException):
     pass
 
