@@ -108,14 +108,12 @@ def test_data_parallel_is_refused():
 
 @pytest.fixture
 def graphed(device, monkeypatch):
-    eager, ours, report = pair(device=device, **UNTRACED)
     if device == "cpu":
         recorded_graphs.install(monkeypatch)
-    return eager, ours, report
 
 
 def test_a_replay_that_a_change_has_made_stale_counts_no_load(graphed, device):
-    eager, ours, report = graphed
+    eager, ours, report = pair(device=device, **UNTRACED)
     for _ in range(4):
         assert_same(ours, eager, batch("rows", device))
     assert report.cuda_graphs.startswith("captured")

@@ -10,6 +10,7 @@ from torch import nn
 from moe_gg.integrations.checkpoints.layouts import origin_of
 from moe_gg.integrations.checkpoints.settings import settings_for
 from moe_gg.integrations.packed import storage
+from moe_gg.layers.modules import is_transformers_model
 from moe_gg.runtime.releases import internals_of
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def undescribed(config: "PreTrainedConfig") -> "PreTrainedConfig":
 
 def describe(root: nn.Module, repacked: bool) -> None:
     """Have the config of each transformers model in `root` say how it is packed, as a saved one does."""
-    if not hasattr(type(root), "base_model_prefix"):
+    if not is_transformers_model(root):
         if storage.is_packed(root):  # the model around it is out of reach, so only the format can be named
             config = getattr(root.config, "_config", root.config)
             if hasattr(config, "get_text_config") and (repacked or not described(config)):
