@@ -9,6 +9,7 @@ from typing import NamedTuple
 from moe_gg.cli.shapes import Shape
 from moe_gg.formats import Format
 from moe_gg.kernels.gemm.operands import Route, route
+from moe_gg.kernels.gemm.select import CAST_FROM_ROWS
 from moe_gg.recipe import OPERANDS, Product, Recipe, as_fp8
 
 _LEAST_US = 2.0  # no kernel is faster
@@ -98,6 +99,12 @@ def moe_gemms(shape: Shape, active: int) -> dict[str, tuple[float, float, float]
     return found
 
 
+def _casts_in_loop(setup: Setup, weight: Format | None, rows: float) -> bool:
+    """Whether the GEMM casts its weight itself, as Hopper's does with few rows, at about the bf16 rate."""
+    square = weight is not None and weight.block_rows == 128
+    return square and not setup.gpu.fp4 and setup.accumulate == 1 and rows < CAST_FROM_ROWS
+
+
 def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **repeats: int) -> Times:
     """Times the three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands.
 
@@ -110,12 +117,16 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
     for gemm, operands, written in steps:
         wanted = (gemm.left.format, gemm.right.format) if gemm else (None, None)
         stored = (None, None) if gemm and gpu.emulates(gemm) else wanted
+        if in_loop := "w" in operands and _casts_in_loop(setup, stored[1], rows / groups):
+            stored = stored[0], None
         peak = {2: gpu.bf16, 1: gpu.fp8, 0.5: gpu.fp4}[max(map(_element_bytes, stored))]
         read = sum(size[name] * _stored_bytes(format) for name, format in zip(operands, stored, strict=True))
         gemms += gpu.kernel_us(read + 2 * written, 2 * rows * k * n, peak)
         if gemm is None:
             continue
         for name, cast, storage in zip(operands, (gemm.left, gemm.right), stored, strict=True):
+            if name == "w" and in_loop:
+                continue
             format = cast.format
             # A scale over a whole expert, or down a column of its tokens, needs a pass for the maximum.
             across_tokens = format.block == "row" and "w" not in operands

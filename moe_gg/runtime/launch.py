@@ -1,8 +1,9 @@
 """Launching a kernel, and the arithmetic of its grid."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import compress
 from typing import Any
 
@@ -19,6 +20,7 @@ class _Listener(threading.local):
     on_launch: Callable[[TritonKernel, Grid, Arguments], None] | None = None
     step = ""  # the step of the pass that is launching, such as "down dgrad"
     gemm = ""  # while a GEMM is being launched, the name that `select` gave its kernel
+    compiles_only = False
 
 
 listener = _Listener()
@@ -28,6 +30,16 @@ def label(step: str | None = None, gemm: str = "") -> None:
     """Names the step and the GEMM kernel of the next launches, for the benchmark's trace."""
     if not torch.compiler.is_compiling():
         listener.step, listener.gemm = step or listener.step, gemm
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside, `launch` compiles its kernel and runs nothing."""
+    listener.compiles_only = True
+    try:
+        yield
+    finally:
+        listener.compiles_only = False
 
 
 def _add_kinds(values: Iterable[Any], kinds: list[object]) -> None:
@@ -73,7 +85,9 @@ def launch(kernel: TritonKernel, grid: Grid, device: torch.device, *args: object
 
     Only a variant's first launch goes through Triton's Python, which takes several times as long as this.
     """
-    if 0 in grid:
+    if listener.compiles_only:
+        compile_kernel(kernel, device, *args, **options)
+    if listener.compiles_only or 0 in grid:
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):

@@ -65,10 +65,11 @@ def test_imports_point_one_way():
     assert [(a, b) for a, b in edges if a != b and PARTS[a] >= PARTS[b]] == []
 
 
-def test_only_select_and_the_casting_epilogue_import_hoppers_kernels():
+def test_only_select_and_the_casts_import_hoppers_kernels():
     importers = {module for module, path in FILES.items() if any("sm90" in name for name in imports(path))}
     assert {name for name in importers if "sm90" not in name} == {
         "kernels.gemm.select",
+        "kernels.cast.launcher",
         "kernels.epilogue.casting",
     }
 

@@ -101,7 +101,8 @@ def test_fp8_in_whole_blocks(rows, gather, device):
     check_rows(x, plan, CASTS.get(rows), CASTS["fp8"], gather=gather)
 
 
-@pytest.mark.parametrize("width", [256, 171])
+@pytest.mark.slow_except("256", "171")
+@pytest.mark.parametrize("width", [256, 144, 171])
 def test_grouped_columns_in_square_blocks(width, device):
     plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
     check_rows(varied(210, width, device=device), plan, None, CASTS["fp8_128x128"], gather=True)

@@ -1,5 +1,7 @@
 """What only Hopper's kernels have: pairs of blocks, a schedule that runs ahead, and fp8 that gathers."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases import check, experts_inputs, run
@@ -15,21 +17,27 @@ pytestmark = pytest.mark.gpu
 ROWS = [130, 0, 3100, 64, 129, 1, 700, 384]
 
 
-@pytest.fixture
-def inputs():
+def uneven_inputs(D=1280, F=768, **options):
     if not target_of(torch.device("cuda")).gluon:
         pytest.skip("needs Hopper")
     ids = torch.arange(len(ROWS)).repeat_interleave(torch.tensor(ROWS))
     ids = ids[torch.randperm(len(ids))].view(-1, 2)
-    return experts_inputs("cuda", torch.bfloat16, D=1280, F=768, E=len(ROWS), ids=ids)
+    return experts_inputs("cuda", torch.bfloat16, D=D, F=F, E=len(ROWS), ids=ids, **options)
+
+
+@pytest.fixture
+def inputs():
+    return uneven_inputs()
 
 
 def assert_same_bits(got, want):
     assert want["out"].any() and [name for name in want if not torch.equal(got[name], want[name])] == []
 
 
-def test_many_uneven_tiles(inputs, dirty_memory):
-    check("moe_experts", inputs, "triton")
+@pytest.mark.parametrize(("D", "F"), [(1280, 768), (1344, 384), (368, 1584)])
+def test_many_uneven_tiles(D, F, dirty_memory):
+    """The later widths end in narrow tiles, and give a gradient an odd number of tiles down."""
+    check("moe_experts", uneven_inputs(D, F), "triton")
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
@@ -56,9 +64,36 @@ def test_no_race_shows_in_many_steps(inputs, recipe):
         assert_same_bits(run(moe_gg.moe_experts, inputs, d_out, recipe=recipe), first)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "D", "F", "bias"),
+    [("fp8", 1280, 768, False), ("fp8", 656, 272, True), ("mxfp8", 768, 384, False)],
+)
+def test_the_same_bits_whether_a_kernel_or_the_gemm_casts_the_weights(
+    recipe, D, F, bias, monkeypatch, dirty_memory
+):
+    inputs = uneven_inputs(D, F, bias=bias)
+    experts = partial(run, moe_gg.moe_experts, inputs, torch.randn_like(inputs["x"]), recipe=recipe)
+    monkeypatch.setattr(select, "CAST_FROM_ROWS", 0)
+    first = experts()
+    monkeypatch.setattr(select, "CAST_FROM_ROWS", sum(ROWS))
+    launch_cache.entries.clear()
+    for _ in range(50):
+        assert_same_bits(experts(), first)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_bad_weight_spoils_its_block_when_the_gemm_casts_it(value):
+    w = uneven_inputs()["w_up"]
+    w[2, 200, 700] = value
+    x, sizes = torch.randn(8, 1280).to(w), torch.ones(8, dtype=torch.int32, device="cuda")
+    want = torch.ones(8, 1536, dtype=torch.bool, device="cuda")
+    want[2, 128:256] = False
+    assert torch.equal(moe_gg.grouped_gemm(x, w, sizes=sizes, recipe="fp8").isfinite(), want)
+
+
 def test_fp8_gives_the_same_bits_whether_the_cast_or_the_gemm_gathers(inputs, monkeypatch):
     in_gemm = run(moe_gg.moe_experts, inputs, recipe="fp8")
-    monkeypatch.setattr(select, "GATHER_CASTS_BELOW", 0)
+    monkeypatch.setattr(select, "COPY_FROM_WIDTH", 0)
     assert_same_bits(run(moe_gg.moe_experts, inputs, recipe="fp8"), in_gemm)
 
 

@@ -7,6 +7,7 @@ from cases_layer import PLAN, SWIGLU, D, E, F, K, P, T, layer_gemms, multiply, t
 
 from moe_gg import Activation, Recipe, quantize
 from moe_gg.kernels.cast.fallback import cast_rows_torch, cast_weight_torch
+from moe_gg.kernels.cast.launcher import cast_rows
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue, Update
 from moe_gg.kernels.gemm.grouped import gemm
@@ -34,6 +35,10 @@ def case_bf16(capability):
     w_up, bias = torch.empty(E, D, 2 * F).half().mT, torch.empty(E, 2 * F).half()
     multiply(x.half(), w_up, tokens=PLAN.tokens, activation=clamped, bias=bias)
     yield "m64n256k16.f32.f16.f16"
+    weight_gradient(h[:, :384], h[:, :320])  # an odd number of tiles down, and a narrow one across
+    yield "m64n64k16.f32.bf16.bf16"
+    multiply(h, h.new_empty(E, 384, 2 * F))
+    yield "m64n128k16.f32.bf16.bf16"
 
 
 def case_packed(capability):
@@ -48,6 +53,23 @@ def case_packed(capability):
     x_q = cast_rows_torch(x, PLAN, Recipe.load("fp8").dgrad.left, None)[0]
     gemm(Operand(x_q), Operand(quantize(w, "fp8_128x128", backend="torch").mT), PLAN, plain, target())
     yield "m64n64k32.f32.e4m3.e4m3"
+
+
+def case_casting(capability):
+    """Casts of gathered rows, and the GEMM that casts its weight, along the contraction and across it."""
+    x, w, fp8 = torch.ones(T, D, dtype=BF16), torch.ones(E, D, D, dtype=BF16), Recipe.load("fp8")
+    for casts in (fp8.dgrad.left, fp8.wgrad.left), (None, fp8.wgrad.right):
+        cast_rows(x, PLAN, *casts, gather=True)
+        yield "max.NaN.xorsign.abs.bf16x2"
+    x_q, squares = quantize(x, "fp8", backend="torch"), fp8.forward.right.format
+    x_q = replace(x_q, scale=x_q.scale.contiguous())
+    tokens, rows = (
+        Operand(x_q, PLAN.tokens),
+        Operand(cast_rows_torch(x, PLAN, fp8.dgrad.left, None, gather=True)[0]),
+    )
+    for a, weight, bias in (tokens, w, x[:E]), (tokens, w.mT, None), (rows, w, None), (rows, w.mT, None):
+        gemm(a, Operand(weight, format=squares), PLAN, Epilogue(BF16, bias), target(), in_loop=True)
+        yield "m64n64k32.f32.e4m3.e4m3"
 
 
 def case_fp8(capability):

@@ -33,6 +33,7 @@ VARIATIONS = {
     "fp32 weights under autocast": {"dtype": torch.float32},
     "biases": {"bias": True},
     "wide experts": {"hidden_dim": 1536},
+    "many rows": {"tokens": 1100},
     "odd widths": {"dim": 200, "hidden_dim": 72},
     "one token, no gradients": {"tokens": 1},
 }
@@ -62,6 +63,7 @@ SHORT = {
     "Spec": _cast,
     "Coding": _coding,
     "Gradient": lambda how: f"{how.dtype}" + "+transposed" * how.transposed + "+adds" * how.adds,
+    "WeightCast": lambda cast: "weight" + "+transposed" * cast.transposed + "+pow2" * cast.pow2,
     "Kept": lambda kept: "+".join(name for name, value in vars(kept).items() if value) or "cast",
     "Tile": lambda tile: f"{tile.rows}x{tile.columns}",
     "Tiling": lambda tiles: f"{tiles.m}x{tiles.n}x{tiles.k}/{tiles.levels}",

@@ -1,4 +1,4 @@
-"""The one cast kernel: it reads a tile once and casts it along its rows, its columns or both."""
+"""The cast kernel for every format: it reads a tile once and casts it along its rows, its columns or both."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

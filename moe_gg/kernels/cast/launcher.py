@@ -5,25 +5,24 @@ keeps the input's orientation, for GPUs that multiply these formats in bf16.
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gg.formats import ELEMENTS, Quantized, as_bytes, is_transposed, round_up, sign_offset
+from moe_gg.formats import ELEMENTS, Format, Quantized, as_bytes, is_transposed, round_up, sign_offset
 from moe_gg.kernels.cast import fallback
 from moe_gg.kernels.cast.fallback import quantized, require_seed
 from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, zero_from
+from moe_gg.kernels.cast.pairs import CONVERSION
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.recipe import Cast
 from moe_gg.runtime.launch import cdiv, launch
-from moe_gg.runtime.target import target_of
+from moe_gg.runtime.target import Target, target_of
 
-_CONVERSION = (
-    "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1; "
-    "cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
-)
+_SM90_CASTS = {Cast(Format("e4m3", block, rule)) for block in (128, (128, 128)) for rule in ("exact", "pow2")}
 
 
 class Output(NamedTuple):
@@ -50,12 +49,25 @@ def cast_rows(
     shape = (x if tokens is None else tokens).shape[0], x.shape[1]
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
-    if rows and rows.via and rows.hadamard:  # limited by arithmetic, and both at once take 230 registers
+    if tokens is not None and fits_sm90(x, target_of(x.device), rows, columns):
+        from moe_gg.kernels.cast import sm90
+
+        read = x, x.stride(0), x.shape[1], plan.tiles, tokens
+        written = by_rows.destination, by_columns.destination, by_rows.spec, by_columns.spec
+        grid = len(plan.tiles), cdiv(x.shape[1], 128)
+        launch(sm90.cast_gathered, grid, x.device, *read, *written, num_warps=sm90.WARPS)
+    elif rows and rows.via and rows.hadamard:  # limited by arithmetic, and both at once take 230 registers
         _run(x, plan, tokens, seed, by_rows, Output())
         _run(x, plan, tokens, seed, Output(), by_columns)
     else:
         _run(x, plan, tokens, seed, by_rows, by_columns)
     return by_rows.result, by_columns.result
+
+
+def fits_sm90(x: Tensor, target: Target, *casts: Cast | None) -> bool:
+    """Whether `sm90.py` can make these casts of the rows x."""
+    aligned = x.stride(1) == 1 and math.gcd(x.data_ptr(), x.stride(0), x.shape[1]) % 16 == 0
+    return target.gluon and aligned and x.dtype == torch.bfloat16 and {*casts} - {None} <= _SM90_CASTS
 
 
 def cast_weight(
@@ -129,7 +141,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
         hadamard=cast.hadamard or 0,
         signs=sign_offset(cast.seed),
         decoded=decoded,
-        conversion=_CONVERSION.replace("TYPE", format.element) if converts else "",
+        conversion=CONVERSION.replace("TYPE", format.element) if converts else "",
     )
 
 

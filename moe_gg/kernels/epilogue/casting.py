@@ -6,14 +6,12 @@ Their fallback is `finish_torch` followed by `cast_rows_torch`.
 import torch
 from torch import Tensor
 
-from moe_gg.formats import Format
 from moe_gg.kernels.cast.kernel import Tile, cast_columns, cast_rows, load_tile, locate
-from moe_gg.kernels.cast.launcher import allocate_grouped
+from moe_gg.kernels.cast.launcher import allocate_grouped, fits_sm90
 from moe_gg.kernels.cast.rounding import rounded, widen
 from moe_gg.kernels.epilogue import tiles
-from moe_gg.kernels.epilogue.request import Casts, Epilogue, Outputs
+from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.plan import TILE_ROWS, Plan
-from moe_gg.recipe import Cast
 from moe_gg.runtime import tl, triton
 from moe_gg.runtime.launch import cdiv, launch
 from moe_gg.runtime.target import Target
@@ -21,13 +19,6 @@ from moe_gg.runtime.target import Target
 _FORWARD_TILE = Tile(32, 128, 2, 16)
 _BACKWARD_TILE = Tile(128, 128, 8, 8)
 _BACKWARD_ROWS_TILE = Tile(16, 128, 1, 16)  # where nothing is cast along its columns
-# The casts that Hopper's own kernel makes, and its constants for them: SQUARE and POW2.
-_SM90_CASTS = {
-    Casts(Cast(Format("e4m3", (rows, 128), rule)), dh, dh): (rows > 1, rule == "pow2")
-    for rule in ("exact", "pow2")
-    for dh in [Cast(Format("e4m3", 128, rule))]
-    for rows in (1, 128)
-}
 
 
 @triton.jit
@@ -103,14 +94,13 @@ def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target
         allocate_grouped(h, (R, F), plan, casts.a, 0),
     )
     grid = (plan.tiles.shape[0] * (TILE_ROWS // tile.rows) * cdiv(F, tile.columns),)
-    arguments = da, plan.tiles, io, *(out.destination for out in outputs), activation
-    usual = activation.gated and casts in _SM90_CASTS
-    if target.gluon and usual and all(t.element_size() == 2 and t.data_ptr() % 16 == 0 for t in (da, h)):
-        from moe_gg.kernels.epilogue import sm90
+    specs, destinations, _ = zip(*outputs, strict=True)
+    arguments = da, plan.tiles, io, *destinations, activation, *specs
+    usual = activation.gated and all(casts[:3]) and not casts.keeps_a
+    if usual and all(fits_sm90(t, target, *casts[:3]) for t in (da, h)):
+        from moe_gg.kernels.epilogue.sm90 import activate_backward_cast
 
-        constants = _SM90_CASTS[casts]
-        launch(sm90.activate_backward_cast, grid, h.device, *arguments, *constants, num_warps=sm90.WARPS)
+        launch(activate_backward_cast, grid, h.device, *arguments, num_warps=8)
     else:
-        specs = [out.spec for out in outputs]
-        launch(_activate_backward_cast, grid, h.device, *arguments, *specs, tile, num_warps=tile.warps)
+        launch(_activate_backward_cast, grid, h.device, *arguments, tile, num_warps=tile.warps)
     return Outputs(io.y, io.a, io.dp, (dh_rows.result, dh_columns.result), a.result)

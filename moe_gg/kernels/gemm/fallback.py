@@ -171,7 +171,8 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 def wgrad(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype) -> Tensor:
     left, right = dy.data, x.data
     if dy.is_stored or x.is_stored:
-        casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t, _ in (dy, x))
+        both = dy.values, x.values
+        casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t in both)
         left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
         plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
     if left.is_cpu and dtype.itemsize > left.itemsize:  # a GPU's grouped GEMM rounds its sums to bf16

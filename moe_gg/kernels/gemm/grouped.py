@@ -1,18 +1,24 @@
 """The entry points of the grouped GEMMs. Rows that belong to no group are neither read nor written."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
 from moe_gg.formats import Quantized
+from moe_gg.kernels.cast.launcher import cast_weight
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.gemm import fallback
 from moe_gg.kernels.gemm.operands import Operand, Problem, describe
-from moe_gg.kernels.gemm.select import FALLBACK, Choice, select
+from moe_gg.kernels.gemm.select import FALLBACK, Choice, casts_first, select
 from moe_gg.kernels.permute import gather_rows, gather_rows_torch
 from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups, plan_groups_torch
-from moe_gg.runtime.launch import label
+from moe_gg.recipe import Cast
+from moe_gg.runtime.launch import compiling_only, label
 from moe_gg.runtime.target import Target
+
+_compiled: set[Hashable] = set()  # the kinds of call that `_compile_both_ways` has seen
 
 
 def _readable(operand: Operand, choice: Choice, plan: Plan, target: Target) -> Operand:
@@ -21,8 +27,31 @@ def _readable(operand: Operand, choice: Choice, plan: Plan, target: Target) -> O
     return Operand(target.pick(gather_rows, gather_rows_torch)(operand.data, operand.tokens, plan))
 
 
-def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
-    """Computes `a[rows of g] @ w[g].T` and its epilogue. `w` is [G, N, K] with any strides."""
+def _compile_both_ways(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> None:
+    """Compiles a GEMM with its weight cast in the loop and before it, so that no later token count has to."""
+    assert w.format is not None
+    given = (each is None for each in (a.tokens, epilogue.bias, epilogue.p))
+    work = epilogue.dtype, epilogue.activation, epilogue.keep, epilogue.casts, *given
+    if (kind := (w.data.device, w.data.shape, w.data.stride(), w.format, *work)) not in _compiled:
+        with compiling_only():
+            gemm(a, w, plan, epilogue, target, in_loop=True)
+            gemm(a, Operand(cast_weight(w.data, Cast(w.format), plan=plan)), plan, epilogue, target)
+        _compiled.add(kind)
+
+
+def gemm(
+    a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target, in_loop: bool = False
+) -> Outputs:
+    """Computes `a[rows of g] @ w[g].T` and its epilogue. `w` is [G, N, K] with any strides.
+
+    A weight that names a `format` is cast to it: in the main loop if rows are few, or with `in_loop`.
+    Its epilogue can have no update.
+    """
+    if w.format is not None and not in_loop:
+        if aligned := describe(a, False, False).aligned:
+            _compile_both_ways(a, w, plan, epilogue, target)
+        if not aligned or casts_first(w, a.height):
+            w = Operand(cast_weight(w.data, Cast(w.format), plan=plan))
     choice = FALLBACK
     if target.kernels:
         kinds = describe(a, False, False), describe(w, False, True)

@@ -16,6 +16,7 @@ class Operand(NamedTuple):
 
     values: Tensor | Quantized
     tokens: Tensor | None = None  # if given, row i is `values[tokens[i]]`
+    format: Format | None = None  # of a plain weight that `gemm` is to cast
 
     @property
     def data(self) -> Tensor:
@@ -48,7 +49,7 @@ class Kind(NamedTuple):
     """Describes an operand, apart from its sizes."""
 
     dtype: torch.dtype
-    format: Format | None = None  # if it is stored
+    format: Format | None = None  # if it is stored, or if the GEMM casts it
     crosswise: bool = False  # whether its blocks lie across the contraction
     aligned: bool = True  # whether Hopper's kernels take it: by TMA and 16-byte copies
 
@@ -81,7 +82,7 @@ def describe(operand: Operand, wgrad: bool, right: bool) -> Kind:
     if not isinstance(q, Quantized) or q.scale is None:
         stored = t.mT if is_transposed(t) else t
         widths = stored.shape[-1], stored.stride(-2), t.shape[1]  # Triton sees alignment from 16 elements on
-        return Kind(t.dtype, aligned=math.gcd(*widths) % 16 == 0 and fits_tma(stored))
+        return Kind(t.dtype, operand.format, aligned=math.gcd(*widths) % 16 == 0 and fits_tma(stored))
     stored = t if q.axis == -1 else t.mT
     if q.format.packing == 2:
         aligned = q.ndim == 3 and math.gcd(*q.shape[1:]) % 32 == 0 and fits_tma(stored)

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moe_gg.formats import FORMATS, Quantized
 from moe_gg.kernels.gemm import fallback, portable, portable_quantized
@@ -18,16 +19,15 @@ from moe_gg.recipe import Cast, Product, Recipe, as_fp8
 from moe_gg.runtime.target import Target
 
 # A copy in expert order costs the same whatever the width of h, and gathering in the main loop costs a
-# share of the GEMM. On an H100 they meet between 2048 and 4096.
+# share of the GEMM. On an H100 they meet between 2048 and 4096. In fp8 the copy is a cast, and gathering
+# gains 7% of a layer where h is 512 wide and under 1% at 2048, and loses 5% at 28672.
 COPY_FROM_WIDTH = 3072
-# In fp8, gathering slows the GEMM by about a sixth, and saves a cast of K copies of each token. On an
-# H100 that gains 7% of a layer where h is 512 wide and 2% at 1536, and loses 5% at 28672.
-GATHER_CASTS_BELOW = 2048
 # Rewriting a stack of weights to scratch costs the same for any number of rows, and lets the fastest kernels
 # run. Doing so in the loop costs a share of the GEMM. On an H100 they meet near these rows an expert:
 UNPACK_FROM_ROWS = 384  # decoding in the portable loop
 SM90_UNPACK_FROM_ROWS = 2048  # decoding in Hopper's own
 TRANSPOSE_FROM_ROWS = 640  # transposing fp8 for dgrad
+CAST_FROM_ROWS = 400  # casting bf16 to fp8
 _MOST_SCRATCH = 2**32  # bytes
 
 
@@ -61,6 +61,7 @@ def _sm90_fp8(problem: Problem, target: Target) -> Choice | None:
     from moe_gg.kernels.gemm.sm90 import fp8
 
     fuses = problem.cast is not None and (problem.cast.element, problem.cast.block) == ("e4m3", 128)
+    fuses &= problem.right.dtype == right.dtype  # a loop that casts the weight holds gate and up apart
     return Choice("Gluon kernels", fp8, Route.FP8, not problem.wgrad, fuses)
 
 
@@ -170,6 +171,21 @@ def transposes_first(w: Quantized, gemm: Product, num_rows: int, dtype: torch.dt
     return not _sm90_fp8_crosswise(Problem(False, left, describe(Operand(w), False, True), dtype), target)
 
 
+def casts_weight(gemm: Product, w: Tensor, dtype: torch.dtype, target: Target) -> bool:
+    """Whether the GEMM can cast a plain weight itself, as Hopper's can from bf16 to square blocks of E4M3."""
+    left, right = gemm.left.format, gemm.right.format
+    simple = gemm.right == Cast(right) and (right.element, right.block) == ("e4m3", (128, 128))
+    if not (target.kernels and simple and w.dtype == torch.bfloat16) or left.dtype != right.dtype:
+        return False
+    kinds = Kind(left.dtype, left), describe(Operand(w, format=right), False, True)
+    return not gemm.left.headroom and _sm90_fp8(Problem(False, *kinds, dtype), target) is not None
+
+
+def casts_first(w: Operand, num_rows: int) -> bool:
+    """Whether a kernel of its own is to cast a weight that the GEMM could cast itself."""
+    return num_rows >= CAST_FROM_ROWS * len(w.data)
+
+
 def casts_tokens(
     gemm: Product, x: Operand, w: Operand, h_width: int, dtype: torch.dtype, target: Target
 ) -> bool:
@@ -178,7 +194,7 @@ def casts_tokens(
     # NVFP4 has a scale for each expert, and a stochastic cast rounds each row anew.
     fp8 = format.span == 128 and format.dtype == gemm.right.format.dtype
     fits = (fp8 or format.span == 32) and gemm.left == Cast(format) and not decodes(gemm, target)
-    if not (target.kernels and fits) or h_width >= GATHER_CASTS_BELOW:
+    if not (target.kernels and fits) or h_width >= COPY_FROM_WIDTH:
         return False
     cast = Kind(format.dtype, format, aligned=D % 16 == 0)
     return x.height > T and select(Problem(False, cast, describe(w, False, True), dtype), target).gathers

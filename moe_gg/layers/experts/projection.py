@@ -14,7 +14,14 @@ from moe_gg.kernels.epilogue.request import Casts, Epilogue
 from moe_gg.kernels.gemm.grouped import gemm, wgrad
 from moe_gg.kernels.gemm.operands import Operand
 from moe_gg.kernels.gemm.recast import can_recast, recast, recast_torch
-from moe_gg.kernels.gemm.select import casts_tokens, copies_first, decodes, transposes_first, unpacks_first
+from moe_gg.kernels.gemm.select import (
+    casts_tokens,
+    casts_weight,
+    copies_first,
+    decodes,
+    transposes_first,
+    unpacks_first,
+)
 from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_for_gemm, unpack_torch
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
@@ -63,6 +70,8 @@ def weight_for(projection: Projection, casts: Product | None, run: Run) -> Opera
         w = run.target.pick(unpack, unpack_torch)(w, torch.bfloat16, run.plan, run.target)
     if casts is None:
         return Operand(w.to(run.dtype))
+    if projection.lora is None and casts_weight(casts, w, run.dtype, run.target):
+        return Operand(w, format=casts.right.format)
     make, decoded = run.target.pick(cast_weight, cast_weight_torch), decodes(casts, run.target)
     return Operand(make(w, casts.right, plan=run.plan, seed=run.seed(casts.right), decoded=decoded))
 

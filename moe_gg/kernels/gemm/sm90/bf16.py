@@ -31,6 +31,7 @@ from moe_gg.kernels.gemm.sm90.schedule import (
     wgrad_schedule,
 )
 from moe_gg.kernels.plan import Plan
+from moe_gg.runtime.launch import power_of_two
 from moe_gg.runtime.target import Target
 
 _K = gl.constexpr(64)
@@ -70,7 +71,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
             mbarrier.wait(ring.free.index(stage), phase)
             mbarrier.expect(landed, 2 * _K * (2 * HALF + (0 if a is None else ROWS)))
             first, second = _box(b, job, k, left), _box(b, job, k, right)
-            multicast.load_halves(ring, link, 1 if RAGGED else job.shared, stage, b, first, second, KERNEL)
+            multicast.load_halves(ring, link, job.shared, stage, b, first, second, KERNEL)
             if a is not None:
                 at = pipeline.ragged(k, job.stop, job.row) if RAGGED else (job.row, k)
                 pipeline.load_box(a, at, landed, ring.a.index(stage))
@@ -87,29 +88,38 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
     multicast.outlast(ring, link, stage, phase)
 
 
+@gluon.constexpr_function
+def _sums_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
 @gluon.jit
-def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.constexpr):
+def _contract(ring, link, stage, phase, steps, GROUP: gl.constexpr, N: gl.constexpr, COLUMNS: gl.constexpr):
     """Sums a warp group's 64 rows of a tile, by instructions N wide. A stage with _K rows is transposed.
 
+    Only the first COLUMNS are multiplied, and the others are zero.
     Each step is awaited, to free its stage at once. The other group keeps the tensor cores busy meanwhile.
     As in Triton's own pipelines, what cp.async has written needs no proxy fence once it has landed.
     """
     B_TRANSPOSED: gl.constexpr = ring.b.shape[1] == _K
     B_SHAPE: gl.constexpr = [STAGES, _K, 256] if B_TRANSPOSED else [STAGES, 256, _K]
     b_stages = pipeline.view(ring.b, ring.b.dtype, B_SHAPE, SMEM_16BIT)
-    acc = gl.zeros([64, 2 * HALF], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
+    acc = gl.zeros([64, COLUMNS], gl.float32, _sums_layout(min(N, COLUMNS)))
     pipeline.sync_threads()  # or Triton puts this barrier inside the loop
     for _ in range(steps):
         multicast.wait_full(ring, link, stage, phase)
         a, b = ring.a.index(stage), b_stages.index(stage)
         a = a.slice(64 * GROUP, 64, 1).permute((1, 0)) if a.shape[0] == _K else a.slice(64 * GROUP, 64)
+        b = b.slice(0, COLUMNS, 1) if B_TRANSPOSED else b.slice(0, COLUMNS).permute((1, 0))
         pipeline.take_turn(GROUP)
-        running = hopper.warpgroup_mma(a, b if B_TRANSPOSED else b.permute((1, 0)), acc, is_async=True)
+        running = hopper.warpgroup_mma(a, b, acc, is_async=True)
         pipeline.pass_turn(GROUP)
         acc = hopper.warpgroup_mma_wait(0, (running,))
         multicast.release(ring, link, stage)
         stage, phase = pipeline.advance(stage, phase)
-    return acc, stage, phase
+    for _ in gl.static_range(HALF // COLUMNS):
+        acc = pipeline.side_by_side(acc, gl.zeros_like(acc))
+    return gl.convert_layout(acc, _sums_layout(N), True), stage, phase
 
 
 @gluon.jit
@@ -130,7 +140,7 @@ def _stage(staging, count, value, bias, job, width, GROUP: gl.constexpr, PAIRED:
 @gluon.jit
 def _multiply(
     ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
-    N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr,
+    N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr, LAST: gl.constexpr,
 ):  # fmt: skip
     """Runs a multiplying warp group. In wgrad, which has a GRADIENT, `staging` is the group's outbox."""
     link, stage, phase, count, turn = multicast.meet(pair), 0, 0, 0, 0
@@ -140,7 +150,10 @@ def _multiply(
     while job.group >= 0:
         steps = gl.cdiv(job.stop - job.start, _K)
         if job.row + 64 * GROUP < job.end:
-            value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N)
+            if LAST < 2 * HALF and (2 * job.n + 1) * HALF >= width:
+                value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N, LAST)
+            else:
+                value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N, 2 * HALF)
             if scale is not None:
                 value *= gl.load(scale + job.group, steps > 0, 0.0)
             if MORE:
@@ -171,7 +184,7 @@ def _new_ring(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr):
 @gluon.jit(do_not_specialize=["pair"])
 def _gemm_kernel(
     w, a, source, schedule, scale, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
-    ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, pair,
+    ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, LAST: gl.constexpr, pair,
 ):  # fmt: skip
     """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
     GATHERED: gl.constexpr = a is None
@@ -182,9 +195,9 @@ def _gemm_kernel(
     gl.warp_specialize(
         [
             (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
-                         MORE, FIRST, N, PAIRED, ACT, None)),
+                         MORE, FIRST, N, PAIRED, ACT, None, LAST)),
             (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
-                         MORE, SECOND, N, PAIRED, ACT, None)),
+                         MORE, SECOND, N, PAIRED, ACT, None, LAST)),
             (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
             (_load, (ring, mail, pair, a, source, w, u, u_b, io.width, MORE, APART)),
@@ -196,34 +209,41 @@ def _gemm_kernel(
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, pair):
+def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, width, LAST: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
     SEND: gl.constexpr = outbox.send_gradient
     ring, spare = _new_ring(b, pair, _K, 64 if GATHERED else 0)
     upper, lower, mail = outbox.new_outbox(b.dtype), outbox.new_outbox(b.dtype), mailbox(5, GATHERED)
     gl.warp_specialize(
         [
-            (_multiply, (ring, upper, mail, pair, scale, None, None, 0, 0, FIRST, 256, False, None, HOW)),
-            (_multiply, (ring, lower, mail, pair, scale, None, None, 0, 0, SECOND, 256, False, None, HOW)),
+            (_multiply, (ring, upper, mail, pair, scale, None, None, width,
+                         0, FIRST, 256, False, None, HOW, LAST)),
+            (_multiply, (ring, lower, mail, pair, scale, None, None, width,
+                         0, SECOND, 256, False, None, HOW, LAST)),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
             (run_scheduler, (schedule, mail, pair, False, SEND, (upper, dw, FIRST, HOW))),
             (follow, (mail, pair, SEND, (lower, dw, SECOND, HOW))),
         ],
         [4, 2, 1, 1],
         [168, 168, 168, 168],
-    )
+    )  # fmt: skip
     pipeline.keep_alive(spare)
+
+
+def _last_columns(width: int) -> int:
+    """Returns LAST: how many columns the last tile multiplies. At a width of 2880, an H100 gains 2%."""
+    return max(64, power_of_two(width % 256 or 256))
 
 
 def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:
     x, weight, (_, N, K) = a.data, w.data, w.data.shape
     work = tile_work(x, a.height, N, plan, epilogue, HALF.value)
-    warps = finishing_warps(epilogue, K)
+    warps, last = finishing_warps(epilogue, K), 256 if work.paired else _last_columns(N)
     schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
-    arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing
+    arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing, last
     multicast.launch_persistent(_gemm_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
     return work.outputs
 
@@ -232,9 +252,10 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     # Gathered rows cannot be multicast, and cost instructions, so they take the tile's short side.
     swapped = x.tokens is not None
     a, b = (x, dy) if swapped else (dy, x)
-    schedule, tiles = wgrad_schedule(plan, a.data.shape[1], b.data.shape[1], a.tokens)
+    width = b.data.shape[1]
+    schedule, tiles = wgrad_schedule(plan, a.data.shape[1], width, a.tokens)
     boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
     results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
-    arguments = *operands, schedule, factor_of(dy, x), *results
+    arguments = *operands, schedule, factor_of(dy, x), *results, width, _last_columns(width)
     multicast.launch_persistent(_wgrad_kernel, tiles, target, arguments, maxnreg=168)

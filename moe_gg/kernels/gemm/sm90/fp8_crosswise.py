@@ -34,6 +34,19 @@ def _add_quarter(acc, part, ring, scale_stages, stage, GROUP: gl.constexpr, QUAR
 
 
 @gluon.jit
+def finish(first, second, job, outbox, count, bias, width, GROUP: gl.constexpr):
+    """Adds the bias to a warp group's two quarters, and hands over the parts that have rows."""
+    value = pipeline.side_by_side(exchanged.by_channel(first), exchanged.by_channel(second))
+    value = pipeline.add_bias(value, bias, job.group, job.n, width, GROUP, False, None)
+    parts = exchanged.in_parts(value.to(outbox[0].dtype))
+    for i in gl.static_range(len(parts)):
+        if job.row + 64 * i < job.end:
+            left, right = pipeline.halves(parts[i])
+            count = hand_over(outbox, hand_over(outbox, count, left), right)
+    return count
+
+
+@gluon.jit
 def _tile(
     ring, scale_stages, link, stage, phase, job, outbox, count, u, bias, width, MORE: gl.constexpr,
     GROUP: gl.constexpr, HEIGHT: gl.constexpr,
@@ -47,14 +60,7 @@ def _tile(
         multicast.release(ring, link, stage)
         stage, phase = pipeline.advance(stage, phase)
     sums, stage, phase = exchanged.add_update((first, second), ring, link, stage, phase, u, MORE, GROUP)
-    value = gl.join(exchanged.by_channel(sums[0]), exchanged.by_channel(sums[1]))
-    value = value.permute(0, 2, 1).reshape(HEIGHT, HALF)
-    value = pipeline.add_bias(value, bias, job.group, job.n, width, GROUP, False, None)
-    parts = exchanged.in_parts(value.to(outbox[0].dtype))
-    if job.row < job.end:
-        for i in gl.static_range(2 * len(parts)):
-            count = hand_over(outbox, count, pipeline.halves(parts[i // 2])[i % 2])
-    return stage, phase, count
+    return stage, phase, finish(sums[0], sums[1], job, outbox, count, bias, width, GROUP)
 
 
 @gluon.jit
@@ -74,7 +80,7 @@ def multiply_tile(
 
 @gluon.jit
 def send_channels(job, count, outbox, results, GROUP: gl.constexpr, PAIRED: gl.constexpr):
-    """Sends to memory, by TMA, the pieces that `multiply_tile` hands over."""
+    """Sends to memory, by TMA, the pieces that `finish` hands over."""
     for row in range(job.row, gl.minimum(job.end, job.row + ROWS), 64):
         for i in gl.static_range(2):
             at = pipeline.ragged(row, job.end, (2 * job.n + GROUP) * HALF + 64 * i)

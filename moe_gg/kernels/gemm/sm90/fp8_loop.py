@@ -4,7 +4,8 @@ The tensor cores' fp8 accumulator keeps about 14 bits, so after every 128 elemen
 one. The two warp groups take turns: while one does that, the other has the tensor cores.
 
 By `B_SCALES`, b has a scale for each "tile" or "column" of a stage, or one for each column at the "end".
-A "crosswise" b has those of "tile", and lies across the contraction.
+A "crosswise" b has those of "tile", and lies across the contraction. With a `CAST` it is instead a bf16
+weight, which takes two stages for each of a's (`fp8_casting.py`).
 """
 
 from typing import NamedTuple
@@ -41,20 +42,39 @@ def row_scales_at(scales, group, rows, end):
 
 
 @gluon.jit
+def _box(b, job, k, column, B_SCALES: gl.constexpr):
+    """Returns the TMA coordinates of a half of b: grouped rows, or weights as their descriptor has them."""
+    if len(b.block_type.shape) == 2:
+        return column, k
+    elif len(b.block_type.shape) == 5:
+        return job.group, 0, k // 4, 0, column
+    elif B_SCALES == "crosswise" and b.dtype.is_fp8():
+        return job.group, k, column
+    else:
+        return job.group, column, k
+
+
+@gluon.jit
+def _load_b(ring, link, stage, b, job, k, left, right, B_SCALES: gl.constexpr):
+    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if len(b.block_type.shape) == 2 else "_fp8_gemm_kernel"
+    first, second = _box(b, job, k, left, B_SCALES), _box(b, job, k, right, B_SCALES)
+    multicast.load_halves(ring, link, job.shared, stage, b, first, second, KERNEL)
+
+
+@gluon.jit
 def load(
     ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
-    MORE: gl.constexpr, B_SCALES: gl.constexpr, PAIRED: gl.constexpr,
+    MORE: gl.constexpr, B_SCALES: gl.constexpr, PAIRED: gl.constexpr, CAST: gl.constexpr,
 ):  # fmt: skip
     """Loads stages with their scales: "column" ones by TMA, which needs aligned rows, others by cp.async."""
     WGRAD: gl.constexpr = len(b.block_type.shape) == 2
-    BY_TILE: gl.constexpr = B_SCALES == "tile" or B_SCALES == "crosswise"
-    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if WGRAD else "_fp8_gemm_kernel"
+    BY_TILE: gl.constexpr = CAST is None and (B_SCALES == "tile" or B_SCALES == "crosswise")
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
     while job.group >= 0:
         left, right = pipeline.half_columns(job.n, width, PAIRED)
         if a is None:
-            tokens = first_tokens(mail, turn).load(copy_layout(0, b.dtype, 2))
+            tokens = first_tokens(mail, turn).load(copy_layout(0, ring.a.dtype, 2))
             a_ptrs = a_scales.data + first_tokens(mail, turn).load(_LANES).to(gl.int64) * a_scales.row_stride
         elif B_SCALES != "column":
             a_ptrs = row_scales_at(a_scales, job.group, job.row + gl.arange(0, ROWS, _LANES), job.end)
@@ -66,14 +86,17 @@ def load(
                 a_ptrs += skipped * a_scales.block_stride
                 b_ptrs += skipped * b_scales.block_stride
         for k in range(job.start, job.stop, K):
+            if CAST is not None:
+                mbarrier.wait(ring.free.index(stage), phase)
+                mbarrier.expect(ring.full.index(stage), 2 * HALF * K)
+                _load_b(ring, link, stage, b, job, k, left, right, B_SCALES)
+                async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+                stage, phase = pipeline.advance(stage, phase)
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
             STAGE_ROWS: gl.constexpr = 2 * HALF if a is None else 2 * HALF + ROWS
             mbarrier.expect(landed, STAGE_ROWS * (K + 4 if B_SCALES == "column" else K))
-            stack = () if WGRAD else (job.group,)
-            at = ((k, left), (k, right)) if B_SCALES == "crosswise" else ((left, k), (right, k))
-            shared = 1 if WGRAD else job.shared
-            multicast.load_halves(ring, link, shared, stage, b, stack + at[0], stack + at[1], KERNEL)
+            _load_b(ring, link, stage, b, job, k if CAST is None else k + K // 2, left, right, B_SCALES)
             if a is None:
                 gather(source, tokens, k, ring.a.index(stage))
             else:

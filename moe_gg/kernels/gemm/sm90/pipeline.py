@@ -75,13 +75,19 @@ def pass_turn(GROUP: gl.constexpr):
 
 @gluon.jit
 def load_box(descriptor, coordinates, landed, smem):
-    box = view(smem, smem.dtype, descriptor.block_type.shape, descriptor.layout)
+    box = view(smem, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
     tma_load(descriptor, coordinates, landed, box)
 
 
 @gluon.jit
 def halves(value):
     return value.reshape(value.shape[0], 2, value.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def side_by_side(left, right):
+    """The inverse of `halves`."""
+    return gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @gluon.jit

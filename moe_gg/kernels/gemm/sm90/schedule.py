@@ -57,7 +57,7 @@ def wgrad_schedule(plan: Plan, height: int, width: int, tokens: Tensor | None) -
     """Both blocks of a pair must contract equally many rows, so no pair may straddle two groups."""
     G, down, across = plan.groups.shape[0], cdiv(height, TILE_ROWS), cdiv(width, 256)
     schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens)
-    return schedule, TileCount(G * down * across, down % 2 == 0)
+    return schedule, TileCount(G * down * across, down * across % 2 == 0)
 
 
 @gluon.jit
@@ -140,7 +140,7 @@ def first_tokens(mail, turn):
 def _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED: gl.constexpr):
     group, row, end, n, start, stop = _locate(schedule, gl.minimum(tile, count - 1), first_group, PADDED)
     shared, last = 1, 0
-    if len(link) > 0 and schedule.height is None:  # one tile too many is the last one again, with no rows
+    if len(link) > 0:  # one tile too many is the last one again, with no rows
         other = _locate(schedule, gl.minimum(tile ^ 1, count - 1), first_group, PADDED)
         shared, row = ((other[0] == group) & (other[3] == n)).to(gl.int32), gl.where(tile < count, row, end)
     if schedule.tokens is not None:
