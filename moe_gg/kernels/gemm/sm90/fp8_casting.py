@@ -1,8 +1,8 @@
 """The fp8 GEMM that casts a bf16 weight in its main loop, to the bits that the cast kernel gives.
 
-With few rows a GEMM waits for its weights. So the cast's arithmetic is free there, and no copy is written.
+With few rows a GEMM waits for its weights. Casting them there costs less than writing a copy and reading it.
 The operands change sides, as in `fp8_crosswise.py`. A block of 128x128 weights arrives in two stages, and
-a warp group holds it whole in registers, as pairs in uint32. Taking turns would gain nothing.
+a warp group holds it whole in registers, as pairs in uint32.
 """
 
 from dataclasses import dataclass
@@ -76,12 +76,11 @@ def _cast(early, late, scratch, CAST: gl.constexpr):
 
 @gluon.jit
 def _add_rows(sums, codes, scale, ring, scale_stages, stage, FIRST: gl.constexpr):
-    """Adds a block's sums for 64 rows. The registers do not suffice for a wider instruction."""
+    """Adds a block's sums for 64 rows. A wider instruction, or scales loaded only once, would spill."""
     added = ()  # type: tuple
     for i in gl.static_range(2):
-        part = exchanged.multiply(
-            gl.zeros_like(sums[i]), codes[i], ring.a.index(stage).slice(FIRST, 64), False
-        )
+        rows = ring.a.index(stage).slice(FIRST, 64)
+        part = exchanged.multiply(gl.zeros_like(sums[i]), codes[i], rows, False)
         scales = scale_stages[0].index(stage).slice(FIRST, 64).load(gl.SliceLayout(0, _SUMS)) * scale
         added += (settled(sums[i] + part * scales[None, :]),)
     return added
