@@ -15,7 +15,8 @@ from moe_gg.runtime.target import Target
 from moe_gg.runtime.torch_private import assert_async
 
 TILE_ROWS = formats.GROUP_ALIGNMENT
-_TILE = tl.constexpr(TILE_ROWS)
+COMPACT_ROWS = 16  # a TMA load starts on 16 bytes
+_TILE, _COMPACT = tl.constexpr(TILE_ROWS), tl.constexpr(COMPACT_ROWS)
 _CHUNK = 128  # slots ranked at a time, each against all the others
 _MOST_SPANS = 256  # every program of the sort reads every other's counts
 BAD_ENDS = "moe_gg: sizes must not be negative, ends must not decrease, and neither may pass the last row"
@@ -26,7 +27,7 @@ _BAD_ENDS, _BAD_COUNTS = tl.constexpr(BAD_ENDS), tl.constexpr(BAD_COUNTS)
 class Plan(NamedTuple):
     """Rows sorted by group, with no padding. Rows from `ends[-1]` on belong to no group. All int32.
 
-    A slot is a place in the flattened [T, K] expert ids. Only a routed plan has the last three fields.
+    A slot is a place in the flattened [T, K] expert ids. Only a routed plan has `tokens`, `slots` and `rows`.
     """
 
     groups: Tensor  # [G, 4]: first row, end row, first tile, end tile
@@ -34,6 +35,11 @@ class Plan(NamedTuple):
     tokens: Tensor | None = None  # [M]: the token of each row
     slots: Tensor | None = None  # [M]: the slot of each row
     rows: Any = None  # [T * K]: the row of each slot, or -1 if it is skipped
+    alignment: int = TILE_ROWS  # what a cast of columns pads each group's data to; or COMPACT_ROWS
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:-1]
 
     @property
     def ends(self) -> Tensor:
@@ -46,6 +52,15 @@ class Plan(NamedTuple):
 
 def max_tiles(num_rows: int, num_groups: int) -> int:
     return num_rows // TILE_ROWS + num_groups  # a group ends in at most one partial tile
+
+
+@triton.jit
+def compact_place(group, row, end):
+    """Returns where a row lies in a compact cast of columns, and the padded count of rows up to `end`.
+
+    Each group starts one unit further on than its rows alone need, which leaves room for the padding.
+    """
+    return (row // _COMPACT + group) * _COMPACT, (end - row + _COMPACT - 1) // _COMPACT * _COMPACT
 
 
 @triton.jit
@@ -118,8 +133,9 @@ def _from_buffer(buffer: Tensor, num_groups: int, num_rows: int, num_slots: int 
 
 def save_plan(plan: Plan, target: Target) -> list[Any]:
     """Returns the tensors to save for backward: the kernels' one buffer, or the fallbacks' five."""
-    whole = plan.groups
-    return [whole.as_strided([whole.untyped_storage().nbytes() // 4], [1])] if target.kernels else [*plan]
+    if not target.kernels:
+        return [*plan.tensors]
+    return [plan.groups.as_strided([plan.groups.untyped_storage().nbytes() // 4], [1])]
 
 
 def restore_plan(saved: Sequence[Any], num_groups: int, num_rows: int, p_TK: Tensor | None) -> Plan:
@@ -240,7 +256,7 @@ def plan_routes(ids_TK: Tensor, num_experts: int, num_rows: int | None = None) -
     counts = plan.groups.new_empty(grid[0], bins)
     launch_if(R > span, _count_routes, grid, device, ids, counts, R, num_experts, span, bins, _CHUNK)
     sizes = R, num_rows, num_experts, ids.shape[1], span, plan.tiles.shape[0]
-    launch(_place_routes, grid, device, ids, counts, *plan, *sizes, bins, _CHUNK)
+    launch(_place_routes, grid, device, ids, counts, *plan.tensors, *sizes, bins, _CHUNK)
     return plan
 
 

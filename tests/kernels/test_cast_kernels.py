@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from support import relative_error
 
 from moe_gg import Activation
-from moe_gg.formats import FORMATS, Format, stored_values
+from moe_gg.formats import FORMATS, Format, round_up, stored_values
 from moe_gg.kernels.cast import fallback
 from moe_gg.kernels.cast import launcher as casts
 from moe_gg.kernels.epilogue.alone import finish
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
-from moe_gg.kernels.plan import plan_groups_torch, plan_routes_torch
+from moe_gg.kernels.plan import COMPACT_ROWS, plan_groups_torch, plan_routes_torch
 from moe_gg.recipe import PRESETS, Cast, Product
 from moe_gg.runtime.target import FALLBACKS, target_of
 
@@ -106,6 +106,26 @@ def test_fp8_in_whole_blocks(rows, gather, device):
 def test_grouped_columns_in_square_blocks(width, device):
     plan = plan_routes_torch(torch.randint(-1, 2, (210, 2), device=device), 3)
     check_rows(varied(210, width, device=device), plan, None, CASTS["fp8_128x128"], gather=True)
+
+
+@pytest.mark.slow_except("fp8-True")
+@pytest.mark.parametrize("gather", [False, True])
+@pytest.mark.parametrize("name", ["fp8", "fp8_128x128"])
+def test_compact_columns_hold_the_padded_ones_bytes(name, gather, device):
+    ids = torch.arange(6, device=device).repeat_interleave(
+        torch.tensor([17, 0, 1, 143, 16, 31], device=device)
+    )
+    plan, x = plan_routes_torch(ids[:, None], 6), varied(len(ids), 144, device=device)
+    compact, padded = (
+        casts.cast_rows(x, each, None, CASTS[name], gather=gather)[1]
+        for each in (plan._replace(alignment=COMPACT_ROWS), plan)
+    )
+    assert len(compact.data) == len(x) + 6 * 16
+    for group, (first, end, tile, end_tile) in enumerate(plan.groups.tolist()):
+        start, count = (first // 16 + group) * 16, round_up(end - first, 16)
+        got, want = compact.data[start:][:count], padded.data[128 * tile :][:count]
+        assert torch.equal(got.float(), want.float())
+        assert torch.equal(compact.scale[tile:end_tile], padded.scale[tile:end_tile])
 
 
 @pytest.mark.slow_except("fp8")

@@ -81,6 +81,36 @@ def test_the_same_bits_whether_a_kernel_or_the_gemm_casts_the_weights(
         assert_same_bits(experts(), first)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "D", "F", "bias"),
+    [("fp8", 1280, 768, False), ("fp8", 656, 272, True), ("mxfp8", 768, 384, False)],
+)
+def test_the_same_bits_from_compact_and_padded_casts(recipe, D, F, bias, monkeypatch, dirty_memory):
+    inputs = uneven_inputs(D, F, bias=bias)
+    experts = partial(run, moe_gg.moe_experts, inputs, torch.randn_like(inputs["x"]), recipe=recipe)
+    padded = experts()
+    monkeypatch.setattr(select, "COMPACT_BELOW_ROWS", sum(ROWS))
+    launch_cache.entries.clear()
+    for _ in range(10):
+        assert_same_bits(experts(), padded)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "T", "D", "F", "E", "K"),
+    [("fp8", 512, 2048, 768, 128, 8), ("bf16", 4096, 4096, 2048, 16, 4), ("bf16", 4096, 4096, 2048, 16, 2)],
+)
+def test_the_peak_is_below_that_of_dh_and_a_copy_of_x(recipe, T, D, F, E, K):
+    """Any grouped GEMM without a gather holds those beside the results and the weights' gradients."""
+    uneven_inputs()
+    layer = moe_gg.MoE(D, F, E, K, recipe=recipe, device="cuda", dtype=torch.bfloat16)
+    x = torch.randn(T, D, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(layer(x), [x, *layer.parameters()], x.detach())
+    assert torch.cuda.max_memory_allocated() - before < 2 * (3 * E * D * F + T * D + T * K * (2 * F + D))
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_a_bad_weight_spoils_its_block_when_the_gemm_casts_it(value):
     w = uneven_inputs()["w_up"]

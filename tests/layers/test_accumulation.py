@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
+from moe_gg.kernels.gemm import select
 from moe_gg.layers.experts import autograd, projection, weight_cache
 from moe_gg.runtime import launch_cache
 
@@ -240,3 +241,25 @@ def test_micro_batches_on_two_streams():
                 outs[-1].backward(x.detach().flip(1))
         torch.cuda.synchronize()
     assert max(map(relative_error, [each.grad for each in layer.parameters()], want)) < 1e-6
+
+
+@pytest.mark.slow_except("True")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_gradient_made_in_bands_is_the_same_and_adds_in_place(
+    transposed, device, monkeypatch, dirty_memory
+):
+    inputs = experts_inputs(device, torch.bfloat16, T=40, D=528, F=16, E=3)
+    if transposed:
+        inputs["w_up"] = inputs["w_up"].mT.contiguous().mT
+    whole, widths, wgrad = run(moe_gg.moe_experts, inputs, backend="triton")["w_up"], [], projection.wgrad
+    monkeypatch.setattr(select, "COPY_FROM_WIDTH", 0)
+    monkeypatch.setattr(projection, "wgrad", lambda *args: widths.append(args[4]) or wgrad(*args))
+    launch_cache.entries.clear()
+    banded = run(moe_gg.moe_experts, inputs, backend="triton")["w_up"]
+    assert [part.shape[1 if transposed else 2] for part in widths[1:]] == [256, 256, 16]
+    assert banded.stride() == whole.stride() and relative_error(banded, whole) < 1e-3
+
+    layer = moe_gg.MoE(528, 16, 3, 2, backend="triton", device=device)
+    if transposed:
+        layer.experts.gate_up_proj.data = layer.experts.gate_up_proj.mT.contiguous().mT
+    assert_same_sums(layer, [inputs["x"], inputs["x"].flip(1)])

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_gg.kernels import plan
 from moe_gg.kernels.cast import rounding
 from moe_gg.kernels.language import dot, narrow
+from moe_gg.kernels.plan import TILE_ROWS, compact_place
 from moe_gg.runtime import tl, triton
 
-PLAN_ROWS = tl.constexpr(plan.TILE_ROWS)
+PLAN_ROWS = tl.constexpr(TILE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Destination(NamedTuple):
     peaks_stride: int
     length: int  # elements in a row
     stacked_rows: int  # rows in each weight of a stack, so that each gets its own noise
+    alignment: int  # the plan's, in a cast of columns. Scales are by tile even where the data is compact.
 
 
 @dataclass(frozen=True)
@@ -277,12 +278,28 @@ def cast_rows(
 
 
 @triton.jit
+def column_bounds(out, place):
+    """Returns the data pointer to which a tile's positions are added, and the position where writing ends."""
+    group, row, end, position = place
+    first, count = compact_place(group, row, end)
+    compact = out.alignment < PLAN_ROWS
+    return out.data + tl.where(compact, first - position, 0), tl.where(compact, position + count, out.length)
+
+
+@triton.jit
 def cast_columns(
-    x, out, seed_ptr, group, first_row, end_row, first,
+    x, out, seed_ptr, place, column, width,
     SPEC: tl.constexpr, TILE: tl.constexpr, MEASURE: tl.constexpr = False,
 ):  # fmt: skip
-    RUN: tl.constexpr = 1 if SPEC is None or SPEC.hadamard else TILE.thread_columns
-    cast_rows(tl.trans(x), out, seed_ptr, group, first_row, end_row, first, SPEC, MEASURE, RUN)
+    """Does `cast_rows` for x's columns. `place` is its group, first row, group's end row and position."""
+    if SPEC is not None:
+        RUN: tl.constexpr = 1 if SPEC.hadamard else TILE.thread_columns
+        data, length = column_bounds(out, place)
+        own = Destination(
+            data, out.data_strides, out.scale, out.scale_strides, out.global_scale, out.peaks,
+            out.peaks_stride, length, out.stacked_rows, out.alignment,
+        )  # fmt: skip
+        cast_rows(tl.trans(x), own, seed_ptr, place[0], column, width, place[3], SPEC, MEASURE, RUN)
 
 
 @triton.jit(do_not_specialize=["height", "band", "few"])
@@ -310,7 +327,9 @@ def cast_tiles(
     if (column < width) & (end > 0):
         x = load_tile(x_ptr + group * strides[0], strides[1:], tokens_ptr, row, end, column, width, TILE)
         cast_rows(x, rows_out, seed_ptr, group, row, end, column, ROWS, MEASURE)
-        cast_columns(x, columns_out, seed_ptr, group, column, width, position, COLUMNS, TILE, MEASURE)
+        cast_columns(
+            x, columns_out, seed_ptr, (group, row, end, position), column, width, COLUMNS, TILE, MEASURE
+        )
 
 
 @triton.jit(do_not_specialize=["height"])

@@ -105,7 +105,7 @@ def allocate_grouped(
     if axis == -1:
         return _allocate(like, cast, "rows", (G, *shape), decoded, shape, ends)
     padded = TILE_ROWS * plan.tiles.shape[0]
-    return _allocate(like, cast, "columns", (G, shape[1], padded), decoded, shape, ends)
+    return _allocate(like, cast, "columns", (G, shape[1], padded), decoded, shape, ends, plan.alignment)
 
 
 def zero_undefined(q: Quantized, plan: Plan) -> None:
@@ -147,7 +147,7 @@ def _spec(cast: Cast, stream: int, decoded: bool, capability: int) -> Spec:
 
 def _allocate(
     x: Tensor, cast: Cast, layout: str, counts: tuple[int, int, int], decoded: bool, shape: tuple[int, ...],
-    ends: Tensor | None,
+    ends: Tensor | None, alignment: int = TILE_ROWS,
 ) -> Output:  # fmt: skip
     """`counts` are the groups, the rows (of each weight, in a stack) and the elements of a row."""
     groups, count, length = counts
@@ -165,6 +165,8 @@ def _allocate(
         data = data[..., :length, :count].mT
     else:
         units, dtype = (length, torch.bfloat16) if decoded else (cdiv(length, format.packing), torch.uint8)
+        if alignment < TILE_ROWS:
+            units = (shape[0] // alignment + groups) * alignment
         data = x.new_empty(*stack, count, round_up(units, 16), dtype=dtype)[..., :units]
 
     scale: Tensor | None = None
@@ -191,7 +193,7 @@ def _allocate(
     if spec.peaks:
         peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
     written = data, strides(data), scale, scale_strides, global_scale
-    destination = Destination(*written, peaks, peaks_stride, length, count * several)
+    destination = Destination(*written, peaks, peaks_stride, length, count * several, alignment)
     if scale is not None:
         data, scale = data.view(format.dtype), scale.view(format.scale_dtype)
     if layout == "columns":

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from moe_gg.kernels.cast.kernel import locate
+from moe_gg.kernels.cast.kernel import column_bounds, locate
 from moe_gg.kernels.cast.pairs import larger_pairs, magnitudes, to_e4m3, widen_pairs
 from moe_gg.kernels.cast.rounding import fp32_scales, larger
 from moe_gg.runtime.triton_private import gluon_names
@@ -78,7 +78,8 @@ def cast_rows(tile, out, row, end, column, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def cast_columns(tile, out, position, column, width, SPEC: gl.constexpr):
+def cast_columns(tile, out, place, column, width, SPEC: gl.constexpr):
+    position = place[3]
     even = gl.join(_pairs(tile, 0, _PAIRS_BY_COLUMN), _pairs(tile, 2, _PAIRS_BY_COLUMN))
     odd = gl.join(_pairs(tile, 1, _PAIRS_BY_COLUMN), _pairs(tile, 3, _PAIRS_BY_COLUMN))
     pairs = gl.join(even, odd).permute(0, 2, 3, 1).reshape(SIDE, SIDE // 2)
@@ -100,7 +101,8 @@ def cast_columns(tile, out, position, column, width, SPEC: gl.constexpr):
         gl.store(scales + columns, scale, columns < width)
     codes = to_e4m3(_values(pairs, _BY_COLUMN) * encode).to(gl.uint8, bitcast=True)
     at = columns.to(gl.int64)[None, :] * out.data_strides[1] + rows[:, None]
-    gl.store(out.data + at, codes, (columns < width)[None, :])
+    data, length = column_bounds(out, place)
+    gl.store(data + at, codes, (rows < length)[:, None] & (columns < width)[None, :])
 
 
 @gluon.jit
@@ -110,7 +112,7 @@ def cast_gathered(
 ):  # fmt: skip
     """Walks down one band of columns and then the next, so that all tokens stay in L2."""
     position, column = gl.program_id(0) * SIDE, gl.program_id(1) * SIDE
-    _, row, end = locate(tiles_ptr, position)
+    group, row, end = locate(tiles_ptr, position)
     if end > 0:
         tile = new_tile()
         tokens = ()  # type: tuple
@@ -125,4 +127,4 @@ def cast_gathered(
         if ROWS is not None:
             cast_rows(tile, rows_out, row, end, column, ROWS)
         if COLUMNS is not None:
-            cast_columns(tile, columns_out, position, column, width, COLUMNS)
+            cast_columns(tile, columns_out, (group, row, end, position), column, width, COLUMNS)

@@ -72,11 +72,12 @@ def _activate_backward_cast(
         place = group, row + tl.arange(0, TILE.rows), end, column + tl.arange(0, TILE.columns), block
         a, d_gate, d_up = tiles.differentiate(da, gate, up, place, io, ACT)
         tiles.store_gradients(a, d_gate, d_up, place, io, ACT)
-        cast_columns(rounded(a, dtype), a_columns, None, group, column, width, position, A_COLUMNS, TILE)
+        tile_place = group, row, end, position
+        cast_columns(rounded(a, dtype), a_columns, None, tile_place, column, width, A_COLUMNS, TILE)
         for half in tl.static_range(1 + ACT.gated):
             dh, first = rounded(d_up if half else d_gate, dtype), half * width + column
             cast_rows(dh, dh_rows, None, group, row, end, first, DH_ROWS)
-            cast_columns(dh, dh_columns, None, group, first, (half + 1) * width, position, DH_COLUMNS, TILE)
+            cast_columns(dh, dh_columns, None, tile_place, first, (half + 1) * width, DH_COLUMNS, TILE)
 
 
 def activate_backward(da: Tensor, plan: Plan, epilogue: Epilogue, target: Target) -> Outputs:

@@ -22,7 +22,7 @@ def activate_backward_cast(
     width, across = io.width, io.width // SIDE
     position, block = gl.program_id(0) // across * SIDE, gl.program_id(0) % across
     column = block * SIDE
-    _, row, end = locate(tiles_ptr, position)
+    group, row, end = locate(tiles_ptr, position)
     if end > 0:
         a_tile, gate_tile, up_tile = sm90.new_tile(), sm90.new_tile(), sm90.new_tile()
         for step in gl.static_range(STEPS):
@@ -52,8 +52,9 @@ def activate_backward_cast(
             gate_tile.index(step).store(d_gate.to(gl.bfloat16))
             up_tile.index(step).store(d_up.to(gl.bfloat16))
 
-        sm90.cast_columns(a_tile, a_columns, position, column, width, A_COLUMNS)
+        tile_place = group, row, end, position
+        sm90.cast_columns(a_tile, a_columns, tile_place, column, width, A_COLUMNS)
         for half in gl.static_range(2):
             tile, first = up_tile if half else gate_tile, half * width + column
             sm90.cast_rows(tile, dh_rows, row, end, first, DH_ROWS)
-            sm90.cast_columns(tile, dh_columns, position, first, 2 * width, DH_COLUMNS)
+            sm90.cast_columns(tile, dh_columns, tile_place, first, 2 * width, DH_COLUMNS)

@@ -71,12 +71,16 @@ def gemm(
     return out if choice.fuses else finish(out.y, plan, epilogue, target)
 
 
-def wgrad(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dtype | Tensor) -> Tensor:
+def wgrad(
+    dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dtype | Tensor, overwrite: bool = False
+) -> Tensor:
     """Computes `dy[rows of g].T @ x[rows of g]` [G, N, K], 0 for an empty group. Casts are along axis 0.
 
-    `result` is its dtype, or a contiguous tensor to add it to, which starts on 16 bytes.
+    `result` is its dtype, or a tensor to add it to or to `overwrite`. That tensor starts on 16 bytes, and is
+    contiguous or, if the operands are plain, a slice of one that is.
     """
-    stored, choice, adds = dy.is_stored or x.is_stored, FALLBACK, isinstance(result, Tensor)
+    stored, choice = dy.is_stored or x.is_stored, FALLBACK
+    adds = isinstance(result, Tensor) and not overwrite
     dtype = result.dtype if isinstance(result, Tensor) else result
     if target.kernels:
         kinds = describe(dy, True, False), describe(x, True, True)
@@ -86,7 +90,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, target: Target, result: torch.dty
     dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
     if not target.kernels:
         dw = fallback.wgrad(dy, x, plan, dtype)
-        return result.add_(dw) if isinstance(result, Tensor) else dw
+        return dw if not isinstance(result, Tensor) else result.add_(dw) if adds else result.copy_(dw)
     if not isinstance(result, Tensor):
         result = x.data.new_empty(plan.groups.shape[0], dy.values.shape[1], x.values.shape[1], dtype=dtype)
     label(gemm=choice.name)

@@ -191,7 +191,7 @@ def _group_rows(t, strides, first, end, column, columns, width):
 
 @triton.jit(do_not_specialize=["G"])
 def _wgrad_kernel(
-    dy, dy_strides, x, x_strides, scale_ptr, groups_ptr, dw, G, N, K, ADDS: tl.constexpr,
+    dy, dy_strides, x, x_strides, scale_ptr, groups_ptr, dw, dw_strides, G, N, K, ADDS: tl.constexpr,
     FLAT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BLOCK_N // 2
@@ -213,7 +213,7 @@ def _wgrad_kernel(
             column = n * BLOCK_N + half * HALF
             if isinstance(dw, tl.tensor):
                 own = column + tl.arange(0, HALF)[None, :]
-                dw_ptrs = dw + (group.to(tl.int64) * N + rows) * K + own
+                dw_ptrs = dw + group.to(tl.int64) * dw_strides[0] + rows.to(tl.int64) * dw_strides[1] + own
                 store_or_add(dw_ptrs, halves[half], (rows < N) & (own < K), ADDS)
             else:
                 dw.store(
@@ -228,6 +228,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
         left = ragged_tma.create_ragged_descriptor(left, [tiles.k, tiles.m])
         right = ragged_tma.create_ragged_descriptor(right, [tiles.k, tiles.n])
     out = described(dw, 1, tiles.m, tiles.n // 2) if by_tma and not adds and _by_tma(dw, target) else dw
-    arguments = left, strides[0], right, strides[1], factor_of(dy, x), plan.groups, out, G, N, K, adds
+    operands = left, strides[0], right, strides[1], factor_of(dy, x)
+    arguments = *operands, plan.groups, out, dw.stride()[:2], G, N, K, adds
     count = G * cdiv(N, tiles.m) * cdiv(K, tiles.n)
     _launch(_wgrad_kernel, count, by_tma, tiles, dw.device, target, *arguments, by_tma)

@@ -369,6 +369,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
 
 
 def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: Target) -> None:
+    assert plan.alignment == TILE_ROWS
     (G, N, K), operands = dw.shape, (dy.values, x.values)
     fixed = _specialise(_storage(dy.values), _storage(x.values), N, K, True, target, False, False)
     DY, X, how, T = fixed

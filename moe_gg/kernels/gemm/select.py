@@ -28,6 +28,8 @@ UNPACK_FROM_ROWS = 384  # decoding in the portable loop
 SM90_UNPACK_FROM_ROWS = 2048  # decoding in Hopper's own
 TRANSPOSE_FROM_ROWS = 640  # transposing fp8 for dgrad
 CAST_FROM_ROWS = 400  # casting bf16 to fp8
+# Below this many rows an expert, padding to whole tiles would more than double the casts for wgrad.
+COMPACT_BELOW_ROWS = 128
 _MOST_SCRATCH = 2**32  # bytes
 
 
@@ -184,6 +186,19 @@ def casts_weight(gemm: Product, w: Tensor, dtype: torch.dtype, target: Target) -
 def casts_first(w: Operand, num_rows: int) -> bool:
     """Whether a kernel of its own is to cast a weight that the GEMM could cast itself."""
     return num_rows >= CAST_FROM_ROWS * len(w.data)
+
+
+def compacts_columns(gemm: Product, widths: list[int], rows_per_group: int, target: Target) -> bool:
+    """Whether to cast wgrad's operands compactly, which only Hopper's fp8 kernel can read.
+
+    A Hadamard transform would spread a group's values into the padding that is left out.
+    """
+    casts, aligned = (gemm.left, gemm.right), math.gcd(*widths) % 16 == 0
+    simple = all(cast.format.span == 128 and not (cast.hadamard or cast.headroom) for cast in casts)
+    if not (target.kernels and simple) or rows_per_group >= COMPACT_BELOW_ROWS:
+        return False
+    left, right = (Kind(cast.format.dtype, cast.format, aligned=aligned) for cast in casts)
+    return _sm90_fp8(Problem(True, left, right, torch.float32), target) is not None
 
 
 def casts_tokens(

@@ -141,12 +141,6 @@ def experts_down(
     return _by_token(y_RD, p_TK, run, weighted=True)
 
 
-def _up_wgrad(dh: Operand, x_TD: Tensor, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
-    label("up wgrad")
-    x = projection.cast_input(by_expert(x_TD, run.recipe.wgrad, run), run)
-    return projection.weight_gradient(dh, x, wanted, into, run)
-
-
 def experts_backward(
     settings: Settings, x_TD: Tensor, p_TK: Tensor | None, up: Projection, down: Projection | None,
     dout: Tensor, needs: Needs, up_sum: Tensor | None, down_sum: Tensor | None, seeds: Tensor | None,
@@ -159,7 +153,7 @@ def experts_backward(
     h_RH = h.pop() if isinstance(h, Handover) else h
     (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
     run = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds)
-    dgrad = run.recipe.dgrad
+    run, dgrad = projection.with_alignment(run, up, down), run.recipe.dgrad
     dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
 
     label("down dgrad")
@@ -195,10 +189,6 @@ def experts_backward(
     made = dh_casts and [Operand(each) for each in dh_casts]
     dh_rows, dh_columns = made or projection.cast_gradient(dh, dgrad if needs.x else None, needs.up, run)
     del dh, dh_casts, made
-    if early := projection.wgrad_first(up, needs.up, run):
-        dw_up = _up_wgrad(dh_columns, x_TD, needs.up, up_sum, run)
-        del dh_columns
-        label("up dgrad")
     if needs.x:
         epilogue = Epilogue(run.dtype, update=update)
         dx_RD = gemm(dh_rows, weight_for(up, dgrad, run), run.plan, epilogue, run.target).y
@@ -210,8 +200,8 @@ def experts_backward(
     label("up wgrad")
     x = Operand(x_TD.to(run.dtype), run.plan.tokens) if needs.up.a else None
     da_up = x and lora.a_gradient(x, update, up.lora, run)
-    if needs.up.weight and not early:
-        dw_up = _up_wgrad(dh_columns, x_TD, needs.up, up_sum, run)
+    if needs.up.weight:
+        dw_up = projection.up_weight_gradient(dh_columns, x_TD, needs.up, up_sum, run)
     return Leaves(
         x=dx_TD, p=dp_TK, up_weight=dw_up, up_bias=dbias_up, up_a=da_up, up_b=db_up,
         down_weight=dw_down, down_bias=dbias_down, down_a=da_down, down_b=db_down,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gg.formats import Quantized
+from moe_gg.formats import Quantized, round_up
 from moe_gg.kernels import permute
 from moe_gg.kernels.cast.fallback import along_last_axis, cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
@@ -17,16 +17,21 @@ from moe_gg.kernels.gemm.recast import can_recast, recast, recast_torch
 from moe_gg.kernels.gemm.select import (
     casts_tokens,
     casts_weight,
+    compacts_columns,
     copies_first,
     decodes,
     transposes_first,
     unpacks_first,
 )
 from moe_gg.kernels.gemm.unpack import transpose_blocks, unpack, unpack_for_gemm, unpack_torch
+from moe_gg.kernels.plan import COMPACT_ROWS
 from moe_gg.layers.experts.run import Run
 from moe_gg.lora import LoRA
 from moe_gg.recipe import Cast, Product
 from moe_gg.runtime.crossing import crosses
+from moe_gg.runtime.launch import cdiv
+
+_WGRAD_TILE = 256  # columns
 
 
 @crosses
@@ -142,20 +147,39 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
     return Casts(columns[0], dgrad.left, columns[1], keeps_a=bool(down.a))
 
 
-def wgrad_first(up: Projection, wanted: Wanted, run: Run) -> bool:
-    """Whether the peak memory is lower with wgrad before dgrad: if wgrad copies x, and dgrad no weight.
-
-    The copy is then as large as dx by row, and gone before dx by token is made.
-    """
-    if not wanted.weight or run.recipe.dgrad or up.weight.dtype != run.dtype:
-        return False
-    return run.plan.tokens is not None and copies_first(run.recipe.wgrad, run.h_width)
+def with_alignment(run: Run, *projections: Projection | None) -> Run:
+    """Return the run, with a plan that says how far the casts for wgrad pad each group."""
+    widths = [width for each in projections if each for width in each.weight.shape[1:]]
+    casts, rows = run.recipe.wgrad, run.num_rows // run.plan.groups.shape[0]
+    compact = casts is not None and compacts_columns(casts, widths, rows, run.target)
+    return run._replace(plan=run.plan._replace(alignment=COMPACT_ROWS)) if compact else run
 
 
-def weight_gradient(dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run) -> Tensor | None:
+def weight_gradient(
+    dy: Operand, x: Operand, wanted: Wanted, into: Tensor | None, run: Run, overwrite: bool = False
+) -> Tensor | None:
     left, right = (x, dy) if wanted.transposed else (dy, x)
     assert wanted.weight is not None
-    dw = wgrad(left, right, run.plan, run.target, wanted.weight if into is None else into)
+    dw = wgrad(left, right, run.plan, run.target, wanted.weight if into is None else into, overwrite)
+    return None if into is not None else dw.mT if wanted.transposed else dw
+
+
+def up_weight_gradient(
+    dh: Operand, x_TD: Tensor, wanted: Wanted, into: Tensor | None, run: Run
+) -> Tensor | None:
+    """Do `weight_gradient` for the tokens. If they are copied into expert order, that goes by bands.
+
+    This GEMM sets the peak memory. A band and dx together are smaller than a whole copy would be.
+    """
+    casts, (T, D), E = run.recipe.wgrad, x_TD.shape, run.plan.groups.shape[0]
+    copies = run.plan.tokens is not None and copies_first(casts, run.h_width)
+    if not (copies and run.target.kernels) or D % 16:  # a band of dw must be aligned if its operands are
+        return weight_gradient(dh, cast_input(by_expert(x_TD, casts, run), run), wanted, into, run)
+    shape, axis = ((E, D, run.h_width), 1) if wanted.transposed else ((E, run.h_width, D), 2)
+    dw = x_TD.new_empty(shape, dtype=wanted.weight) if into is None else into
+    band = round_up(cdiv(D, 2 if run.num_rows > 2 * T else 3), _WGRAD_TILE)
+    for x, part in zip(x_TD.split(band, 1), dw.split(band, axis), strict=True):
+        weight_gradient(dh, by_expert(x, None, run), wanted, part, run, overwrite=into is None)
     return None if into is not None else dw.mT if wanted.transposed else dw
 
 

@@ -66,7 +66,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
         for k in range(job.start, job.stop, _K):
             if a is None and RAGGED:  # asked for before this step's gather, or they would wait behind it
                 i = gl.arange(0, _K, TOKENS)
-                upcoming = gl.load(source.tokens + k + _K + i, i < job.stop - k - _K, job.last_token)
+                upcoming = gl.load(source.tokens + k + _K + i, i < job.stop - k - _K, job.last)
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
             mbarrier.expect(landed, 2 * _K * (2 * HALF + (0 if a is None else ROWS)))
@@ -198,7 +198,7 @@ def _gemm_kernel(
                          MORE, FIRST, N, PAIRED, ACT, None, LAST)),
             (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
                          MORE, SECOND, N, PAIRED, ACT, None, LAST)),
-            (run_scheduler, (schedule, mail, pair, False, gl.constexpr(finish),
+            (run_scheduler, (schedule, mail, pair, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
             (_load, (ring, mail, pair, a, source, w, u, u_b, io.width, MORE, APART)),
         ],
@@ -221,7 +221,7 @@ def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, width, L
             (_multiply, (ring, lower, mail, pair, scale, None, None, width,
                          0, SECOND, 256, False, None, HOW, LAST)),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
-            (run_scheduler, (schedule, mail, pair, False, SEND, (upper, dw, FIRST, HOW))),
+            (run_scheduler, (schedule, mail, pair, SEND, (upper, dw, FIRST, HOW))),
             (follow, (mail, pair, SEND, (lower, dw, SECOND, HOW))),
         ],
         [4, 2, 1, 1],

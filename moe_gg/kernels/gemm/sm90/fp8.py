@@ -114,7 +114,7 @@ def _run(
                          MORE, SECOND, B_SCALES, KEEP, PAIRED, ACT, GRADIENT, CAST)),
             (load, (ring, scale_stages, mail, pair, a, source, b, a_scales, b_scales, u, u_b, width,
                     MORE, B_SCALES, PAIRED, CAST)),
-            (run_scheduler, (schedule, mail, pair, True, SEND, (upper, results, FIRST, HOW))),
+            (run_scheduler, (schedule, mail, pair, SEND, (upper, results, FIRST, HOW))),
             (follow, (mail, pair, SEND, (lower, results, SECOND, HOW))),
         ],
         [4, 2, 1, 1],
@@ -192,7 +192,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     swapped = dy.values.format.block_rows > 1
     a, b = (x.values, dy.values) if swapped else (dy.values, x.values)
     assert a.scale is not None and b.scale is not None
-    schedule, tiles = wgrad_schedule(plan, a.shape[1], b.shape[1], None)
+    schedule, tiles = wgrad_schedule(plan, a.shape[1], b.shape[1], alignment=plan.alignment)
     if not b.format.span:
         kind, scales = "end", [Scales(t, t.stride(0), t.stride(1), 0) for t in (a.scale, b.scale)]
     elif b.format.block_rows > 1:
@@ -200,7 +200,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     else:
         boxes = (a.scale, 1, 128), (b.scale, 1, 256)
         kind, scales = "column", [pipeline.describe(*box, swizzled=False) for box in boxes]
-    operands = [pipeline.describe(t.data.mT, 128, 128) for t in (b, a)]
+    operands = [pipeline.describe_ragged_rows(t.data.mT, 128, 128) for t in (b, a)]
     how = outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds, stacked=kind == "column")
     arguments = *operands, outbox.describe_gradient(dw, swapped), schedule, *scales, b.shape[1], kind, how
     multicast.launch_persistent(_fp8_wgrad_kernel, tiles, target, arguments, maxnreg=168)

@@ -43,9 +43,9 @@ def row_scales_at(scales, group, rows, end):
 
 @gluon.jit
 def _box(b, job, k, column, B_SCALES: gl.constexpr):
-    """Returns the TMA coordinates of a half of b: grouped rows, or weights as their descriptor has them."""
-    if len(b.block_type.shape) == 2:
-        return column, k
+    """Returns the TMA coordinates of 128 rows of b: a cast of columns, or weights as they are described."""
+    if len(b.block_type.shape) == 4:
+        return pipeline.ragged_rows(column, job.stop - k, job.last)
     elif len(b.block_type.shape) == 5:
         return job.group, 0, k // 4, 0, column
     elif B_SCALES == "crosswise" and b.dtype.is_fp8():
@@ -56,7 +56,7 @@ def _box(b, job, k, column, B_SCALES: gl.constexpr):
 
 @gluon.jit
 def _load_b(ring, link, stage, b, job, k, left, right, B_SCALES: gl.constexpr):
-    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if len(b.block_type.shape) == 2 else "_fp8_gemm_kernel"
+    KERNEL: gl.constexpr = "_fp8_wgrad_kernel" if len(b.block_type.shape) == 4 else "_fp8_gemm_kernel"
     first, second = _box(b, job, k, left, B_SCALES), _box(b, job, k, right, B_SCALES)
     multicast.load_halves(ring, link, job.shared, stage, b, first, second, KERNEL)
 
@@ -67,7 +67,7 @@ def load(
     MORE: gl.constexpr, B_SCALES: gl.constexpr, PAIRED: gl.constexpr, CAST: gl.constexpr,
 ):  # fmt: skip
     """Loads stages with their scales: "column" ones by TMA, which needs aligned rows, others by cp.async."""
-    WGRAD: gl.constexpr = len(b.block_type.shape) == 2
+    WGRAD: gl.constexpr = len(b.block_type.shape) == 4
     BY_TILE: gl.constexpr = CAST is None and (B_SCALES == "tile" or B_SCALES == "crosswise")
     link, stage, phase, turn = multicast.meet(pair), 0, 1, 0
     job = receive(mail, turn)
@@ -100,7 +100,8 @@ def load(
             if a is None:
                 gather(source, tokens, k, ring.a.index(stage))
             else:
-                pipeline.load_box(a, (job.row, k), landed, ring.a.index(stage))
+                at = _box(a, job, k, job.row, B_SCALES) if WGRAD else (job.row, k)
+                pipeline.load_box(a, at, landed, ring.a.index(stage))
             if B_SCALES == "column":
                 pipeline.load_box(a_scales, (k // K, job.row), landed, scale_stages[0].index(stage))
                 pipeline.load_box(b_scales, (k // K, left), landed, scale_stages[1].index(stage))

@@ -167,7 +167,7 @@ def _packed_gemm_kernel(
                          MORE, FIRST, ELEMENT, CROSSWISE, PAIRED, ACT)),
             (_multiply, (ring, scale_stages, staging, mail, factor, u, bias, io.width,
                          MORE, SECOND, ELEMENT, CROSSWISE, PAIRED, ACT)),
-            (run_scheduler, (schedule, mail, None, False, gl.constexpr(finish),
+            (run_scheduler, (schedule, mail, None, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
             (_load, (ring, scale_stages, mail, a, source, w, scales, u, u_b, io.width, MORE, APART)),
         ],

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from moe_gg.kernels.gemm.sm90 import multicast
 from moe_gg.kernels.gemm.sm90.multicast import TileCount
 from moe_gg.kernels.gemm.sm90.pipeline import ROWS, VECTOR, barriers, by_thread, sync_threads, threads
-from moe_gg.kernels.plan import TILE_ROWS, Plan
+from moe_gg.kernels.plan import TILE_ROWS, Plan, compact_place
 from moe_gg.runtime.launch import cdiv
 
 _SLOTS, _LEAD = gl.constexpr(4), gl.constexpr(2)  # jobs in the mailbox, and how far ahead they are posted
@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     length: int | None
     height: int | None
     tokens: Tensor | None = None  # if an operand is gathered
+    alignment: int | None = None  # the plan's, if a wgrad's operands are casts of columns
 
 
 class Job(NamedTuple):
@@ -41,7 +42,7 @@ class Job(NamedTuple):
     start: gl.tensor  # of the contraction
     stop: gl.tensor
     shared: gl.tensor  # whether the other block of a pair has the same group and n
-    last_token: gl.tensor  # of a gathered wgrad
+    last: gl.tensor  # in a wgrad, the last token that it gathers, or where `stop` lies in its casts' data
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
@@ -53,10 +54,12 @@ def gemm_schedule(plan: Plan, width: int, length: int, tokens: Tensor | None) ->
     return schedule, TileCount(plan.tiles.shape[0] * across, True)
 
 
-def wgrad_schedule(plan: Plan, height: int, width: int, tokens: Tensor | None) -> tuple[Schedule, TileCount]:
+def wgrad_schedule(
+    plan: Plan, height: int, width: int, tokens: Tensor | None = None, alignment: int | None = None
+) -> tuple[Schedule, TileCount]:
     """Both blocks of a pair must contract equally many rows, so no pair may straddle two groups."""
     G, down, across = plan.groups.shape[0], cdiv(height, TILE_ROWS), cdiv(width, 256)
-    schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens)
+    schedule = Schedule(plan.groups, plan.tiles, G, across, None, height, tokens, alignment)
     return schedule, TileCount(G * down * across, down * across % 2 == 0)
 
 
@@ -85,8 +88,8 @@ def _in_bands(tile, row_tiles, column_tiles):
 
 
 @gluon.jit
-def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
-    """Returns a job's first six fields. With PADDED, a wgrad contracts its group's whole row tiles."""
+def _locate(schedule, tile, first_group):
+    """Returns a job's first six fields. A wgrad of casts contracts its group's whole row tiles."""
     across = schedule.column_tiles
     if schedule.height is None:
         group = gl.load(schedule.tiles + 4 * (tile // across))
@@ -98,6 +101,7 @@ def _locate(schedule, tile, first_group, PADDED: gl.constexpr):
         down = gl.cdiv(schedule.height, ROWS)
         group = (first_group + tile // (down * across)) % schedule.num_groups
         row, n = _in_bands(tile % (down * across), down, across)
+        PADDED: gl.constexpr = schedule.alignment is not None
         bounds, unit = schedule.groups + 4 * group + 2 * PADDED, ROWS if PADDED else 1
         return group, row, schedule.height, n, gl.load(bounds) * unit, gl.load(bounds + 1) * unit
 
@@ -137,12 +141,16 @@ def first_tokens(mail, turn):
 
 
 @gluon.jit
-def _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED: gl.constexpr):
-    group, row, end, n, start, stop = _locate(schedule, gl.minimum(tile, count - 1), first_group, PADDED)
+def _write_job(schedule, mail, link, tile, turn, count, first_group):
+    group, row, end, n, start, stop = _locate(schedule, gl.minimum(tile, count - 1), first_group)
     shared, last = 1, 0
     if len(link) > 0:  # one tile too many is the last one again, with no rows
-        other = _locate(schedule, gl.minimum(tile ^ 1, count - 1), first_group, PADDED)
+        other = _locate(schedule, gl.minimum(tile ^ 1, count - 1), first_group)
         shared, row = ((other[0] == group) & (other[3] == n)).to(gl.int32), gl.where(tile < count, row, end)
+    if schedule.alignment is not None:
+        bounds, compact = schedule.groups + 4 * group, schedule.alignment < ROWS
+        place, length = compact_place(group, gl.load(bounds), gl.load(bounds + 1))
+        stop, last = gl.where(compact, start + length, stop), gl.where(compact, place + length, stop)
     if schedule.tokens is not None:
         first, limit = (row, end) if schedule.height is None else (start, stop)
         if schedule.height is not None:
@@ -184,7 +192,7 @@ def follow(mail, pair, WORK: gl.constexpr, arguments):
 
 
 @gluon.jit
-def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr, arguments):
+def run_scheduler(schedule, mail, pair, WORK: gl.constexpr, arguments):
     """Does `follow` in the role that also posts the jobs. The blocks of a pair take neighbouring tiles."""
     link = multicast.meet(pair)
     count, first_group = _survey(schedule)
@@ -197,7 +205,7 @@ def run_scheduler(schedule, mail, pair, PADDED: gl.constexpr, WORK: gl.constexpr
         drew, tickets = _draw(schedule, link, wanted & many)  # it arrives while the job is looked up
         mbarrier.wait(mail[2].index(turn % _SLOTS), turn // _SLOTS & 1 ^ 1)
         if wanted:
-            _write_job(schedule, mail, link, tile, turn, count, first_group, PADDED)
+            _write_job(schedule, mail, link, tile, turn, count, first_group)
         else:
             _write(mail, turn, (-1,))
         sync_threads()
