@@ -31,7 +31,7 @@ def compare():
                 for i, x in enumerate(xs[:, dist.get_rank()]):
                     with contextlib.nullcontext() if syncs or i == 2 else model.no_sync():
                         model(x).square().sum().backward()
-            assert sum(isinstance(call.args[-1], torch.Tensor) for call in products.call_args_list) == 4
+            assert sum(isinstance(call.args[4], torch.Tensor) for call in products.call_args_list) == 4
             for got, want in zip(layer.parameters(), plain.parameters(), strict=True):
                 assert relative_error(got.grad, want.grad) < 1e-5, (views, unused, syncs)
 
