@@ -193,10 +193,11 @@ def compacts_columns(gemm: Product, widths: list[int], rows_per_group: int, targ
 
     A Hadamard transform would spread a group's values into the padding that is left out.
     """
-    casts, aligned = (gemm.left, gemm.right), math.gcd(*widths) % 16 == 0
+    casts = gemm.left, gemm.right
     simple = all(cast.format.span == 128 and not (cast.hadamard or cast.headroom) for cast in casts)
     if not (target.kernels and simple) or rows_per_group >= COMPACT_BELOW_ROWS:
         return False
+    aligned = math.gcd(*widths) % 16 == 0
     left, right = (Kind(cast.format.dtype, cast.format, aligned=aligned) for cast in casts)
     return _sm90_fp8(Problem(True, left, right, torch.float32), target) is not None
 
