@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import moe_gg
 from moe_gg import RoutingConfig, reference
+from moe_gg.kernels.gemm import grouped
 from moe_gg.layers.experts import projection
 
 EXPERTS_FLOPS, ROUTER_FLOPS = 6 * TOKENS * TOP_K * DIM * HIDDEN, 2 * TOKENS * DIM * EXPERTS  # of forward
@@ -103,6 +104,24 @@ def test_h_is_freed_before_the_weights_gradients_unless_the_graph_is_retained(re
     monkeypatch.setattr(projection, "wgrad", lambda *args: alive.append(saved[16, 48]()) or wgrad(*args))
     torch.autograd.grad(out.sum(), weights, retain_graph=retained)
     assert [h is not None for h in alive] == [retained] * 2
+
+
+def test_a_weights_cast_is_freed_before_the_activations_derivative(device, monkeypatch):
+    made, alive, cast, finish = [], [], projection.cast_weight, grouped.finish
+
+    def watched_cast(*args, **options):
+        made.append(weakref.ref(q := cast(*args, **options)))
+        return q
+
+    def watched_finish(y, plan, epilogue, target):
+        if epilogue.h is not None:
+            alive.append(made[-1]())
+        return finish(y, plan, epilogue, target)
+
+    monkeypatch.setattr(projection, "cast_weight", watched_cast)
+    monkeypatch.setattr(grouped, "finish", watched_finish)
+    run(moe_gg.moe_experts, experts_inputs(device, torch.float32, T=8, F=24), recipe="fp8", backend="triton")
+    assert alive == [None]
 
 
 def test_a_recomputation_leaves_out_the_down_projection(backend, device):

@@ -49,7 +49,7 @@ def cast_rows(
     shape = (x if tokens is None else tokens).shape[0], x.shape[1]
     by_rows = allocate_grouped(x, shape, plan, rows, -1, decoded)
     by_columns = allocate_grouped(x, shape, plan, columns, 0, decoded)
-    if tokens is not None and fits_sm90(x, target_of(x.device), rows, columns):
+    if tokens is not None and not decoded and fits_sm90(x, target_of(x.device), rows, columns):
         from moe_gg.kernels.cast import sm90
 
         read = x, x.stride(0), x.shape[1], plan.tiles, tokens

@@ -67,7 +67,7 @@ def gemm(
     label(gemm=choice.name)
     out = choice.launchers.gemm(a, w, plan, fused, target)
     label()
-    del a
+    del a, w
     return out if choice.fuses else finish(out.y, plan, epilogue, target)
 
 

@@ -165,9 +165,13 @@ def experts_backward(
         casts = projection.derivative_casts(needs.up, needs.down, run)
         keep_dh = needs.up.bias is not None or up.lora is not None
         epilogue = Epilogue(run.dtype, None, settings.activation, keep_dh, casts, h_RH, p_TK, update)
-        dh_RH, pa_RF, dp_parts, dh_casts, pa_cast = gemm(dy_rows, w, run.plan, epilogue, run.target)
+        held = [w, dy_rows]  # `gemm` can then free them before an epilogue that runs on its own
+        del w, dy_rows
+        dh_RH, pa_RF, dp_parts, dh_casts, pa_cast = gemm(
+            held.pop(), held.pop(), run.plan, epilogue, run.target
+        )
         dh = Operand(dh_RH)
-        del dy_rows, w, dh_RH, h, h_RH, epilogue
+        del dh_RH, h, h_RH, epilogue
 
         label("biases and p")
         dbias_down = projection.bias_gradient(dy, p_TK, needs.down, run)
