@@ -68,31 +68,19 @@ def test_no_race_shows_in_many_steps(inputs, recipe):
     ("recipe", "D", "F", "bias"),
     [("fp8", 1280, 768, False), ("fp8", 656, 272, True), ("mxfp8", 768, 384, False)],
 )
-def test_the_same_bits_whether_a_kernel_or_the_gemm_casts_the_weights(
-    recipe, D, F, bias, monkeypatch, dirty_memory
+@pytest.mark.parametrize("threshold", ["CAST_FROM_ROWS", "COMPACT_BELOW_ROWS"])
+def test_the_same_bits_on_either_side_of_a_threshold(
+    threshold, recipe, D, F, bias, monkeypatch, dirty_memory
 ):
+    """With few rows the GEMM casts the weights itself, and the casts of columns are compact."""
     inputs = uneven_inputs(D, F, bias=bias)
     experts = partial(run, moe_gg.moe_experts, inputs, torch.randn_like(inputs["x"]), recipe=recipe)
-    monkeypatch.setattr(select, "CAST_FROM_ROWS", 0)
+    monkeypatch.setattr(select, threshold, 0)
     first = experts()
-    monkeypatch.setattr(select, "CAST_FROM_ROWS", sum(ROWS))
+    monkeypatch.setattr(select, threshold, sum(ROWS))
     launch_cache.entries.clear()
     for _ in range(50):
         assert_same_bits(experts(), first)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "D", "F", "bias"),
-    [("fp8", 1280, 768, False), ("fp8", 656, 272, True), ("mxfp8", 768, 384, False)],
-)
-def test_the_same_bits_from_compact_and_padded_casts(recipe, D, F, bias, monkeypatch, dirty_memory):
-    inputs = uneven_inputs(D, F, bias=bias)
-    experts = partial(run, moe_gg.moe_experts, inputs, torch.randn_like(inputs["x"]), recipe=recipe)
-    padded = experts()
-    monkeypatch.setattr(select, "COMPACT_BELOW_ROWS", sum(ROWS))
-    launch_cache.entries.clear()
-    for _ in range(10):
-        assert_same_bits(experts(), padded)
 
 
 @pytest.mark.parametrize(
