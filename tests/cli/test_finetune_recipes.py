@@ -56,7 +56,7 @@ def choice(gib, *arguments):
     ],
 )
 def test_a_recipe_fits_its_gpu(name, gib, said, measured):
-    """`measured` is an H100's peak in GiB for such steps, with every layer recomputed."""
+    """`measured` is an H100's peak in GiB for such steps, with nearly every layer recomputed."""
     summary = choice(gib, RECIPES / f"{name}.toml").summary
     assert said in summary
     assert not measured or 0 < float(re.search(r"about (\S+) GiB", summary)[1]) - measured < 1

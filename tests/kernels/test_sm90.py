@@ -17,9 +17,13 @@ pytestmark = pytest.mark.gpu
 ROWS = [130, 0, 3100, 64, 129, 1, 700, 384]
 
 
-def uneven_inputs(D=1280, F=768, **options):
+@pytest.fixture(autouse=True)
+def needs_hopper():
     if not target_of(torch.device("cuda")).gluon:
         pytest.skip("needs Hopper")
+
+
+def uneven_inputs(D=1280, F=768, **options):
     ids = torch.arange(len(ROWS)).repeat_interleave(torch.tensor(ROWS))
     ids = ids[torch.randperm(len(ids))].view(-1, 2)
     return experts_inputs("cuda", torch.bfloat16, D=D, F=F, E=len(ROWS), ids=ids, **options)
@@ -89,7 +93,6 @@ def test_the_same_bits_on_either_side_of_a_threshold(
 )
 def test_the_peak_is_below_that_of_dh_and_a_copy_of_x(recipe, T, D, F, E, K):
     """Any grouped GEMM without a gather holds those beside the results and the weights' gradients."""
-    uneven_inputs()
     layer = moe_gg.MoE(D, F, E, K, recipe=recipe, device="cuda", dtype=torch.bfloat16)
     x = torch.randn(T, D, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     for _ in range(3):

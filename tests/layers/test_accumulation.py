@@ -251,12 +251,12 @@ def test_a_gradient_made_in_bands_is_the_same_and_adds_in_place(
     inputs = experts_inputs(device, torch.bfloat16, T=40, D=528, F=16, E=3)
     if transposed:
         inputs["w_up"] = inputs["w_up"].mT.contiguous().mT
-    whole, widths, wgrad = run(moe_gg.moe_experts, inputs, backend="triton")["w_up"], [], projection.wgrad
+    whole, results, wgrad = run(moe_gg.moe_experts, inputs, backend="triton")["w_up"], [], projection.wgrad
     monkeypatch.setattr(select, "COPY_FROM_WIDTH", 0)
-    monkeypatch.setattr(projection, "wgrad", lambda *args: widths.append(args[4]) or wgrad(*args))
+    monkeypatch.setattr(projection, "wgrad", lambda *args: results.append(args[4]) or wgrad(*args))
     launch_cache.entries.clear()
     banded = run(moe_gg.moe_experts, inputs, backend="triton")["w_up"]
-    assert [part.shape[1 if transposed else 2] for part in widths[1:]] == [256, 256, 16]
+    assert [part.shape[1 if transposed else 2] for part in results[1:]] == [256, 256, 16]
     assert banded.stride() == whole.stride() and relative_error(banded, whole) < 1e-3
 
     layer = moe_gg.MoE(528, 16, 3, 2, backend="triton", device=device)

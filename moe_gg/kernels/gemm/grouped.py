@@ -90,7 +90,9 @@ def wgrad(
     dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
     if not target.kernels:
         dw = fallback.wgrad(dy, x, plan, dtype)
-        return dw if not isinstance(result, Tensor) else result.add_(dw) if adds else result.copy_(dw)
+        if not isinstance(result, Tensor):
+            return dw
+        return result.add_(dw) if adds else result.copy_(dw)
     if not isinstance(result, Tensor):
         result = x.data.new_empty(plan.groups.shape[0], dy.values.shape[1], x.values.shape[1], dtype=dtype)
     label(gemm=choice.name)

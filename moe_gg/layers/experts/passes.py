@@ -153,7 +153,8 @@ def experts_backward(
     h_RH = h.pop() if isinstance(h, Handover) else h
     (E, _, h_width), R = up.weight.shape, (x_TD if h_RH is None else h_RH).shape[0]
     run = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds)
-    run, dgrad = projection.with_alignment(run, up, down), run.recipe.dgrad
+    run = projection.with_alignment(run, up, down)
+    dgrad = run.recipe.dgrad
     dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
 
     label("down dgrad")

@@ -149,9 +149,10 @@ def derivative_casts(up: Wanted, down: Wanted, run: Run) -> Casts:
 
 def with_alignment(run: Run, *projections: Projection | None) -> Run:
     """Return the run, with a plan that says how far the casts for wgrad pad each group."""
+    if (casts := run.recipe.wgrad) is None:
+        return run
     widths = [width for each in projections if each for width in each.weight.shape[1:]]
-    casts, rows = run.recipe.wgrad, run.num_rows // run.plan.groups.shape[0]
-    compact = casts is not None and compacts_columns(casts, widths, rows, run.target)
+    compact = compacts_columns(casts, widths, run.num_rows // run.plan.groups.shape[0], run.target)
     return run._replace(plan=run.plan._replace(alignment=COMPACT_ROWS)) if compact else run
 
 
