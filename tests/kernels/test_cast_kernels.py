@@ -110,7 +110,7 @@ def test_grouped_columns_in_square_blocks(width, device):
 
 @pytest.mark.slow_except("fp8-True")
 @pytest.mark.parametrize("gather", [False, True])
-@pytest.mark.parametrize("name", ["fp8", "fp8_128x128"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_128x128", "fp8_rowwise", "fp8_tensorwise"])
 def test_compact_columns_hold_the_padded_ones_bytes(name, gather, device):
     ids = torch.arange(6, device=device).repeat_interleave(
         torch.tensor([17, 0, 1, 143, 16, 31], device=device)
@@ -125,7 +125,8 @@ def test_compact_columns_hold_the_padded_ones_bytes(name, gather, device):
         start, count = (first // 16 + group) * 16, round_up(end - first, 16)
         got, want = compact.data[start:][:count], padded.data[128 * tile :][:count]
         assert torch.equal(got.float(), want.float())
-        assert torch.equal(compact.scale[tile:end_tile], padded.scale[tile:end_tile])
+        scales = slice(tile, end_tile) if compact.format.span else group
+        assert torch.equal(compact.scale[scales], padded.scale[scales])
 
 
 @pytest.mark.slow_except("fp8")

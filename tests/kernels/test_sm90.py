@@ -70,7 +70,13 @@ def test_no_race_shows_in_many_steps(inputs, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "D", "F", "bias"),
-    [("fp8", 1280, 768, False), ("fp8", 656, 272, True), ("mxfp8", 768, 384, False)],
+    [
+        ("fp8", 1280, 768, False),
+        ("fp8", 656, 272, True),
+        ("mxfp8", 768, 384, False),
+        ("fp8_rowwise", 656, 272, False),
+        ("fp8_tensorwise", 768, 384, False),
+    ],
 )
 @pytest.mark.parametrize("threshold", ["CAST_FROM_ROWS", "COMPACT_BELOW_ROWS"])
 def test_the_same_bits_on_either_side_of_a_threshold(

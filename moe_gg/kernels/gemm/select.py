@@ -194,7 +194,7 @@ def compacts_columns(gemm: Product, widths: list[int], rows_per_group: int, targ
     A Hadamard transform would spread a group's values into the padding that is left out.
     """
     casts = gemm.left, gemm.right
-    simple = all(cast.format.span == 128 and not (cast.hadamard or cast.headroom) for cast in casts)
+    simple = not any(cast.hadamard or cast.headroom for cast in casts)
     if not (target.kernels and simple) or rows_per_group >= COMPACT_BELOW_ROWS:
         return False
     aligned = math.gcd(*widths) % 16 == 0
