@@ -47,6 +47,15 @@ def split_dot(a, b, acc):
 
 
 @triton.jit
+def product_at(vectors, index):
+    """Multiplies together the element at `index` of each of the vectors."""
+    product = tl.load(vectors[0] + index)
+    for i in tl.static_range(1, len(vectors)):
+        product *= tl.load(vectors[i] + index)
+    return product
+
+
+@triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Round fp32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:  # the interpreter truncates

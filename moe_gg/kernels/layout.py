@@ -1,4 +1,4 @@
-"""Copying a stack of matrices into other strides, and another dtype, with both sides in whole cache lines."""
+"""Filling a tensor, and copying a stack of matrices into other strides and another dtype by cache lines."""
 
 import math
 
@@ -54,3 +54,19 @@ def copy(source: Tensor, out: Tensor) -> Tensor:
     sides = source, source.stride(), tuple(source.shape), out, out.stride(), tuple(out.shape)
     launch(_copy, grid, out.device, *sides, *tile)
     return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _fill(out_ptr, count, VALUE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, VALUE, at < count)
+
+
+def fill(out: Tensor, value: float) -> Tensor:
+    """Fills a contiguous tensor. Torch's `fill_` would keep the whole pass out of the launch cache."""
+    launch(_fill, (cdiv(out.numel(), _TILE_ELEMENTS),), out.device, out, out.numel(), value, _TILE_ELEMENTS)
+    return out
+
+
+def fill_torch(out: Tensor, value: float) -> Tensor:
+    return out.fill_(value)

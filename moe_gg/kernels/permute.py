@@ -100,21 +100,26 @@ def zero_tail_torch(y: Tensor, plan: Plan) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["R"])
-def _sum_by_slot(parts_ptr, rows_ptr, out_ptr, R, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _sum_by_slot(
+    parts_ptr, extra_ptr, rows_ptr, out_ptr, R, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     slots = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows, columns = tl.load(rows_ptr + slots, slots < R, -1)[:, None], tl.arange(0, COLUMNS)[None, :]
     parts = tl.load(parts_ptr + rows.to(tl.int64) * width + columns, (rows >= 0) & (columns < width), 0.0)
+    if extra_ptr is not None:
+        parts += tl.load(extra_ptr + rows + columns, (rows >= 0) & (columns == 0), 0.0)
     tl.store(out_ptr + slots, narrow(tl.sum(parts, 1), out_ptr.dtype.element_ty), slots < R)
 
 
-def sum_by_slot(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sums each slot's row of the contiguous `parts`. A skipped slot gives 0."""
+def sum_by_slot(parts: Tensor, extra: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Sums each slot's row of `parts` and of the column `extra`, both contiguous. A skipped slot gives 0."""
     out, columns = parts.new_empty(rows.shape[0], dtype=dtype), power_of_two(parts.shape[1])
     block = max(1, min(_TILE_ELEMENTS // columns, 256))
     sizes = rows.shape[0], parts.shape[1], block, columns
-    launch(_sum_by_slot, (cdiv(rows.shape[0], block),), out.device, parts, rows, out, *sizes)
+    launch(_sum_by_slot, (cdiv(rows.shape[0], block),), out.device, parts, extra, rows, out, *sizes)
     return out
 
 
-def sum_by_slot_torch(parts: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    return combine_torch(parts.sum(1, keepdim=True), rows[:, None])[:, 0].to(dtype)
+def sum_by_slot_torch(parts: Tensor, extra: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    sums = parts.sum(1, keepdim=True)
+    return combine_torch(sums if extra is None else sums + extra, rows[:, None])[:, 0].to(dtype)

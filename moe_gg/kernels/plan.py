@@ -93,11 +93,13 @@ def _larger(a, b):
 
 @triton.jit(do_not_specialize=["G", "M", "num_tiles"])
 def _plan_groups(
-    bounds_ptr, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, LAYOUT: tl.constexpr
+    bounds_ptr, stride, groups_ptr, tiles_ptr, G, M, num_tiles, BINS: tl.constexpr, LAYOUT: tl.constexpr
 ):
     """Plans from clamped bounds, so kernels that run before the host sees the assertion stay in bounds."""
     g = tl.arange(0, BINS)
-    given = tl.load(bounds_ptr + g, g < G, 0)
+    given = tl.load(bounds_ptr + g.to(tl.int64) * stride, g < G, 0)
+    if LAYOUT == "tiled":
+        given *= _TILE
     ends = tl.minimum(tl.maximum(given, 0), M).to(tl.int32)
     if LAYOUT != "padded":
         ends = tl.associative_scan(ends, 0, _larger)
@@ -153,7 +155,7 @@ def _empty(like: Tensor, num_groups: int, num_rows: int, num_slots: int | None =
 def _plan_bounds(bounds: Tensor, limit: int, num_rows: int, layout: str) -> Plan:
     G = bounds.shape[0]
     groups, tiles = _empty(bounds, 1 if layout == "merged" else G, num_rows)[:2]
-    args = bounds.contiguous(), groups, tiles, G, limit, tiles.shape[0]
+    args = bounds, bounds.stride(0), groups, tiles, G, limit, tiles.shape[0]
     grid, bins = (min(cdiv(tiles.shape[0], 32), 128),), max(32, power_of_two(G))
     launch(_plan_groups, grid, bounds.device, *args, BINS=bins, LAYOUT=layout, **ASSERTING)
     return Plan(groups, tiles)
@@ -170,6 +172,15 @@ def plan_groups(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:
 def plan_padded(valid_rows: Tensor, rows_per_group: int) -> Plan:
     """Plans groups that start every `rows_per_group` rows. Only the GEMM kernels can skip the gaps."""
     return _plan_bounds(valid_rows, rows_per_group, rows_per_group * len(valid_rows), "padded")
+
+
+def plan_tiled(plan: Plan, num_rows: int) -> Plan:
+    """Plans the same groups, with each one's rows padded to whole tiles."""
+    return _plan_bounds(plan.end_tiles, num_rows, num_rows, "tiled")
+
+
+def plan_tiled_torch(plan: Plan, num_rows: int) -> Plan:
+    return plan_groups_torch(plan.end_tiles * TILE_ROWS, num_rows)
 
 
 def plan_groups_torch(ends: Tensor, num_rows: int, merged: bool = False) -> Plan:

@@ -72,7 +72,7 @@ def case_rows(capability):
     y = torch.empty(T * K, D, dtype=torch.bfloat16)
     plan.plan_routes(IDS, E)
     permute.zero_tail(y, PLAN)
-    permute.sum_by_slot(P, PLAN.rows, torch.float32)
+    permute.sum_by_slot(P, P, PLAN.rows, torch.float32)
     a = finish(y, PLAN, Epilogue(y.dtype, activation=SWIGLU), target()).a
     finish(a, PLAN, Epilogue(y.dtype, activation=SWIGLU, h=y, p=P), target())
     permute.combine(y, PLAN.rows.view(T, K), P)

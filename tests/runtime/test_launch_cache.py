@@ -12,6 +12,7 @@ from support import relative_error
 import moe_gg
 from moe_gg.kernels.router import logits
 from moe_gg.layers.experts import functions
+from moe_gg.recipe import PRESETS
 from moe_gg.runtime import launch_cache, triton_private
 from moe_gg.runtime.launch import launch, launch_if
 from moe_gg.runtime.op import Op
@@ -267,14 +268,18 @@ def test_a_copy_is_noticed_in_inference_mode():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
-def test_cached_passes_give_the_same_bits(recipe):
-    inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128) for _ in range(3)]
-    cached = [run(moe_gg.moe_experts, each, recipe=recipe) for each in inputs][-1]
-    if recipe != "mxfp8":  # whose emulation runs torch kernels in backward
-        assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 3
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_cached_passes_give_the_same_bits(recipe, bias):
+    def step(inputs):
+        torch.manual_seed(0)  # for stochastic rounding
+        return run(moe_gg.moe_experts, inputs, recipe=recipe)
+
+    inputs = [experts_inputs("cuda", torch.bfloat16, T=300, D=256, F=128, bias=bias) for _ in range(3)]
+    cached = [step(each) for each in inputs][-1]
+    assert [each.complete for each in launch_cache.entries.values() if each] == [True] * 3
     launch_cache.entries.clear()
-    direct = run(moe_gg.moe_experts, inputs[-1], recipe=recipe)
+    direct = step(inputs[-1])
     assert all(torch.equal(cached[name], direct[name]) for name in direct)
 
 
@@ -297,7 +302,7 @@ def test_a_layer_is_cached_but_for_a_large_routers_gradients(small, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_rowwise", "mxfp8", "mxfp4", "nvfp4"])
 def test_cached_casts_give_the_same_bits(format):
     for x in torch.randn(3, 200, 160, device="cuda", dtype=torch.bfloat16):
         cached = moe_gg.quantize_both(x, format)

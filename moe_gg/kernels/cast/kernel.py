@@ -332,6 +332,23 @@ def cast_tiles(
         )
 
 
+@triton.jit(do_not_specialize=["peaks", "scales", "groups"])
+def initialise(
+    peaks_ptr, scale_ptr, global_ptr, peaks, scales, groups, HEADROOM: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Zeroes a cast's peaks, and writes the scales that no tile will, such as an empty group's.
+
+    Torch's `fill_` would keep the whole pass out of the launch cache.
+    """
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if peaks_ptr is not None:
+        tl.store(peaks_ptr + at, 0, at < peaks)
+    if scale_ptr is not None:
+        tl.store(scale_ptr + at, rounding.SMALLEST_SCALE, at < scales)
+    if global_ptr is not None:
+        tl.store(global_ptr + at, 4 / 3 if HEADROOM else rounding.SMALLEST_GLOBAL_SCALE, at < groups)
+
+
 @triton.jit(do_not_specialize=["height"])
 def zero_from(x_ptr, strides, start_ptr, unit, height, width, SIDE: tl.constexpr):
     """Zeroes the rows of `x` from row `unit * start` on, where `start` is read from the device."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from moe_gg.formats import ELEMENTS, Format, Quantized, as_bytes, is_transposed, round_up, sign_offset
 from moe_gg.kernels.cast import fallback
 from moe_gg.kernels.cast.fallback import quantized, require_seed
-from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, zero_from
+from moe_gg.kernels.cast.kernel import Destination, Spec, Tile, cast_tiles, initialise, zero_from
 from moe_gg.kernels.cast.pairs import CONVERSION
 from moe_gg.kernels.plan import TILE_ROWS, Plan
 from moe_gg.recipe import Cast
@@ -182,16 +182,14 @@ def _allocate(
             scale = x.new_empty(*stack, down, across, dtype=dtype)
         scale_strides = strides(scale)
         if not format.span:
-            scale.fill_(fallback.SMALLEST_SCALE)  # no tile visits an empty group
             scale_strides = (0 if layout == "rows" else down, 1, 0)
 
     global_scale = peaks = None
     if cast.headroom or format.scale_rule == "nvfp4":
-        initial = 4 / 3 if cast.headroom else fallback.SMALLEST_GLOBAL_SCALE
-        global_scale = x.new_full((groups,), initial, dtype=torch.float32)
+        global_scale = x.new_empty(groups, dtype=torch.float32)
     peaks_stride = 1 if spec.peaks == "group" else count if spec.peaks and layout != "rows" else 0
     if spec.peaks:
-        peaks = x.new_zeros(groups * peaks_stride or count, dtype=torch.int32)
+        peaks = x.new_empty(groups * peaks_stride or count, dtype=torch.int32)
     written = data, strides(data), scale, scale_strides, global_scale
     destination = Destination(*written, peaks, peaks_stride, length, count * several, alignment)
     if scale is not None:
@@ -216,6 +214,11 @@ def choose_tile(rows: Spec | None, columns: Spec | None) -> Tile:
 
 def _run(x: Tensor, plan: Plan | None, tokens: Tensor | None, seed: Tensor | None, *outputs: Output) -> None:
     """Casts grouped rows or a stack of weights, after a pass that measures the maxima that scales need."""
+    for spec, to, _ in outputs:
+        if spec and to and (spec.peaks or to.global_scale is not None):
+            buffers = to.peaks, None if spec.span else to.scale, to.global_scale
+            counts = [0 if t is None else t.numel() for t in buffers]
+            launch(initialise, (cdiv(max(counts), 1024),), x.device, *buffers, *counts, spec.headroom, 1024)
     if is_transposed(x):  # weights are read as they lie in memory, so rows and columns change places
         x, outputs = x.mT, outputs[::-1]
     if plan is not None and x.ndim == 2:

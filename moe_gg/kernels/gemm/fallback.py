@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,9 @@ from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from moe_gg.formats import Quantized, pieces, stored_values
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
-from moe_gg.kernels.gemm.operands import Operand, channel_factors, factor_of
+from moe_gg.kernels.gemm.operands import Operand, channel_factors, group_factors
 from moe_gg.kernels.language import wide
-from moe_gg.kernels.plan import TILE_ROWS, Plan, pad_to_tiles, plan_groups_torch, row_groups
+from moe_gg.kernels.plan import Plan, pad_to_tiles, plan_tiled_torch, row_groups
 from moe_gg.runtime.op import Op
 from moe_gg.runtime.target import Target, grouped_mm_waits
 from moe_gg.runtime.torch_private import force_strides, grouped_mm, grouped_mm_op
@@ -130,8 +131,8 @@ def _decoded(
 ) -> tuple[Tensor, Tensor | Quantized, Tensor | None]:
     """Returns the operands of `_grouped_rows`, and the factor left for its result: [G, N] or [G, 1]."""
     x, weight = a.data, w.values if w.is_stored else w.data
-    by_group, by_channel = factor_of(a, w), channel_factors(w)
-    factor = None if by_group is None else by_group[:, None]
+    by_group, by_channel = group_factors(a, w), channel_factors(w)
+    factor = None if by_group is None else reduce(torch.mul, by_group)[:, None]
     if not (a.is_stored or w.is_stored):
         return x, weight, factor
     dtype = _exact_dtype(out_dtype, a, w)
@@ -174,10 +175,10 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dtype: torch.dtype) -> Tensor:
         both = dy.values, x.values
         casts = (stored_values(t) if isinstance(t, Quantized) else pad_to_tiles(t, plan) for t in both)
         left, right = (t.to(_exact_dtype(dtype, dy, x)) for t in casts)
-        plan = plan_groups_torch(plan.end_tiles * TILE_ROWS, left.shape[0])
+        plan = plan_tiled_torch(plan, left.shape[0])
     if left.is_cpu and dtype.itemsize > left.itemsize:  # a GPU's grouped GEMM rounds its sums to bf16
         left, right = left.to(dtype), right.to(dtype)
     dw = _grouped_wgrad(left, right, _ends(plan))
-    if (factor := factor_of(dy, x)) is not None:
-        dw = dw * factor[:, None, None]
+    if (factors := group_factors(dy, x)) is not None:
+        dw = dw * reduce(torch.mul, factors)[:, None, None]
     return torch.where((plan.ends > plan.groups[:, 0])[:, None, None], dw, 0).to(dtype)

@@ -13,7 +13,7 @@ from moe_gg.kernels.gemm import fallback
 from moe_gg.kernels.gemm.operands import Operand, Problem, describe
 from moe_gg.kernels.gemm.select import FALLBACK, Choice, casts_first, select
 from moe_gg.kernels.permute import gather_rows, gather_rows_torch
-from moe_gg.kernels.plan import TILE_ROWS, Plan, plan_groups, plan_groups_torch
+from moe_gg.kernels.plan import Plan, plan_tiled, plan_tiled_torch
 from moe_gg.recipe import Cast
 from moe_gg.runtime.launch import compiling_only, label
 from moe_gg.runtime.target import Target
@@ -86,7 +86,7 @@ def wgrad(
         kinds = describe(dy, True, False), describe(x, True, True)
         choice = select(Problem(True, *kinds, dtype), target)
     if isinstance(dy.values, Quantized) and not stored:  # decoded columns are padded to whole tiles
-        plan = target.pick(plan_groups, plan_groups_torch)(plan.end_tiles * TILE_ROWS, dy.data.shape[0])
+        plan = target.pick(plan_tiled, plan_tiled_torch)(plan, dy.data.shape[0])
     dy, x = _readable(dy, choice, plan, target), _readable(x, choice, plan, target)
     if not target.kernels:
         dw = fallback.wgrad(dy, x, plan, dtype)

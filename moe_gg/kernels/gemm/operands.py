@@ -31,12 +31,11 @@ class Operand(NamedTuple):
         return self.values.shape[0] if self.tokens is None else self.tokens.shape[0]
 
 
-def factor_of(*operands: Operand) -> Tensor | None:
-    """Multiplies the operands' per-group global scales. Returns None if neither has any."""
+def group_factors(*operands: Operand) -> tuple[Tensor, ...] | None:
+    """Returns the operands' global scales that have one value for each group, or None if there are none."""
     casts = [each.values for each in operands if isinstance(each.values, Quantized)]
     factors = [cast.global_scale for cast in casts if cast.global_scale is not None]
-    factors = [factor for factor in factors if factor.ndim == 1]
-    return factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
+    return tuple(factor for factor in factors if factor.ndim == 1) or None
 
 
 def channel_factors(w: Operand) -> Tensor | None:

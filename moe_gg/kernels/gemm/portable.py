@@ -12,12 +12,13 @@ from torch import Tensor
 from moe_gg.formats import is_transposed
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
-from moe_gg.kernels.gemm.operands import Operand, factor_of, fits_tma
+from moe_gg.kernels.gemm.operands import Operand, fits_tma, group_factors
 from moe_gg.kernels.language import (
     Tiling,
     add_update,
     contract_sources,
     narrow,
+    product_at,
     store_or_add,
     tile_coordinates,
 )
@@ -131,7 +132,7 @@ def weight_source(w, strides, group, n, channels, real, TURNED: tl.constexpr):
 
 @triton.jit
 def _gemm_kernel(
-    a, a_strides, tokens_ptr, w, w_strides, scale_ptr, update, tiles_ptr, row_tiles_ptr, K, io,
+    a, a_strides, tokens_ptr, w, w_strides, factors, update, tiles_ptr, row_tiles_ptr, K, io,
     RANK: tl.constexpr, EPILOGUE: tl.constexpr, ACT: tl.constexpr, PAIRED: tl.constexpr, TURNED: tl.constexpr,
     FLAT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -146,8 +147,8 @@ def _gemm_kernel(
         right = weight_source(w, w_strides, group, n, channels, real, TURNED)
         acc = contract_sources(left, right, K, BLOCK_M, BLOCK_N, BLOCK_K, NONEMPTY=FLAT)
         rows = first + tl.arange(0, BLOCK_M)
-        if scale_ptr is not None:
-            acc *= tl.load(scale_ptr + group)
+        if factors is not None:
+            acc *= product_at(factors, group)
         if update is not None:
             own, channels = rows[:, None], group.to(tl.int64) * N + channels
             acc = add_update(acc, update.u, own, own < end, update.b, channels, real, RANK)
@@ -169,7 +170,8 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     apart = work.paired and work.activation is not None and not work.activation.interleaved
     boxes = weight_boxes(weight, apart, tiles, target)
     rows = described(x, tiles.m, tiles.k) if boxes and a.tokens is None and _by_tma(x, target) else x
-    operands = rows, x.stride(), a.tokens, boxes or weight, weight.stride(), factor_of(a, w), epilogue.update
+    factors = group_factors(a, w)
+    operands = rows, x.stride(), a.tokens, boxes or weight, weight.stride(), factors, epilogue.update
     finishing = work.io, epilogue.rank, work.function, work.activation, work.paired
     arguments = *operands, plan.tiles, plan.end_tiles[-1], K, *finishing, is_transposed(weight)
     count, persists = plan.tiles.shape[0] * cdiv(N, tiles.n), boxes is not None
@@ -191,7 +193,7 @@ def _group_rows(t, strides, first, end, column, columns, width):
 
 @triton.jit(do_not_specialize=["G"])
 def _wgrad_kernel(
-    dy, dy_strides, x, x_strides, scale_ptr, groups_ptr, dw, dw_strides, G, N, K, ADDS: tl.constexpr,
+    dy, dy_strides, x, x_strides, factors, groups_ptr, dw, dw_strides, G, N, K, ADDS: tl.constexpr,
     FLAT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BLOCK_N // 2
@@ -206,8 +208,8 @@ def _wgrad_kernel(
         right = _group_rows(x, x_strides, first, end, n * BLOCK_N, columns, K)
         length = tl.maximum(end - first, 1) if FLAT else end - first  # an empty group reads zeros
         acc = contract_sources(left, right, length, BLOCK_M, BLOCK_N, BLOCK_K, NONEMPTY=FLAT)
-        if scale_ptr is not None:
-            acc *= tl.load(scale_ptr + group)
+        if factors is not None:
+            acc *= product_at(factors, group)
         halves = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
         for half in tl.static_range(2):
             column = n * BLOCK_N + half * HALF
@@ -228,7 +230,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
         left = ragged_tma.create_ragged_descriptor(left, [tiles.k, tiles.m])
         right = ragged_tma.create_ragged_descriptor(right, [tiles.k, tiles.n])
     out = described(dw, 1, tiles.m, tiles.n // 2) if by_tma and not adds and _by_tma(dw, target) else dw
-    operands = left, strides[0], right, strides[1], factor_of(dy, x)
+    operands = left, strides[0], right, strides[1], group_factors(dy, x)
     arguments = *operands, plan.groups, out, dw.stride()[:2], G, N, K, adds
     count = G * cdiv(N, tiles.m) * cdiv(K, tiles.n)
     _launch(_wgrad_kernel, count, by_tma, tiles, dw.device, target, *arguments, by_tma)

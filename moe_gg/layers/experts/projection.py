@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_gg.formats import Quantized, round_up
-from moe_gg.kernels import permute
+from moe_gg.kernels import layout, permute
 from moe_gg.kernels.cast.fallback import along_last_axis, cast_rows_torch, cast_weight_torch
 from moe_gg.kernels.cast.launcher import cast_rows, cast_weight
 from moe_gg.kernels.epilogue.request import Casts, Epilogue
@@ -189,7 +189,8 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
     if wanted.bias is None:
         return None
     if p is None or run.plan.slots is None:
-        column = dy.data.new_ones(dy.height, 1, dtype=run.dtype)
+        fill = run.target.pick(layout.fill, layout.fill_torch)
+        column = fill(dy.data.new_empty(dy.height, 1, dtype=run.dtype), 1.0)
     else:
         gather = run.target.pick(permute.gather_rows, permute.gather_rows_torch)
         column = gather(p.reshape(-1, 1).to(run.dtype), run.plan.slots, run.plan)
@@ -198,7 +199,9 @@ def bias_gradient(dy: Operand, p: Tensor | None, wanted: Wanted, run: Run) -> Te
 
 def router_gradient(parts: Tensor, dy: Operand, bias: Tensor | None, dtype: torch.dtype, run: Run) -> Tensor:
     """Return `dp = <da, a> + <dy, bias>` by slot, given the first term in `parts` by row."""
+    second = None
     if bias is not None:
         row = Operand(bias[:, None].to(run.dtype))
-        parts = torch.cat([parts, gemm(dy, row, run.plan, Epilogue(parts.dtype), run.target).y], 1)
-    return run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)(parts, run.plan.rows, dtype)
+        second = gemm(dy, row, run.plan, Epilogue(parts.dtype), run.target).y
+    sum_by_slot = run.target.pick(permute.sum_by_slot, permute.sum_by_slot_torch)
+    return sum_by_slot(parts, second, run.plan.rows, dtype)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moe_gg.formats import is_transposed
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
-from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.gemm.operands import Operand, group_factors
 from moe_gg.kernels.gemm.sm90 import multicast, outbox, pipeline, update
 from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finishing_warps, new_staging
 from moe_gg.kernels.gemm.sm90.gather import copy_layout, gather, source_of
@@ -30,6 +30,7 @@ from moe_gg.kernels.gemm.sm90.schedule import (
     run_scheduler,
     wgrad_schedule,
 )
+from moe_gg.kernels.language import product_at
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.launch import power_of_two
 from moe_gg.runtime.target import Target
@@ -66,7 +67,7 @@ def _load(ring, mail, pair, a, source, b, u, u_b, width, MORE: gl.constexpr, APA
         for k in range(job.start, job.stop, _K):
             if a is None and RAGGED:  # asked for before this step's gather, or they would wait behind it
                 i = gl.arange(0, _K, TOKENS)
-                upcoming = gl.load(source.tokens + k + _K + i, i < job.stop - k - _K, job.last)
+                upcoming = gl.load(source.tokens + k + _K + i, i < job.stop - k - _K, job.last_token)
             landed = ring.full.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
             mbarrier.expect(landed, 2 * _K * (2 * HALF + (0 if a is None else ROWS)))
@@ -139,7 +140,7 @@ def _stage(staging, count, value, bias, job, width, GROUP: gl.constexpr, PAIRED:
 
 @gluon.jit
 def _multiply(
-    ring, staging, mail, pair, scale, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
+    ring, staging, mail, pair, factors, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
     N: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr, GRADIENT: gl.constexpr, LAST: gl.constexpr,
 ):  # fmt: skip
     """Runs a multiplying warp group. In wgrad, which has a GRADIENT, `staging` is the group's outbox."""
@@ -154,8 +155,8 @@ def _multiply(
                 value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N, LAST)
             else:
                 value, stage, phase = _contract(ring, link, stage, phase, steps, GROUP, N, 2 * HALF)
-            if scale is not None:
-                value *= gl.load(scale + job.group, steps > 0, 0.0)
+            if factors is not None:
+                value *= gl.where(steps > 0, product_at(factors, job.group), 0.0)
             if MORE:
                 sums, stage, phase = update.add((value,), ring, link, stage, phase, u, MORE, GROUP)
                 value = sums[0]
@@ -183,7 +184,7 @@ def _new_ring(b, pair, A_ROWS: gl.constexpr, COPIERS: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["pair"])
 def _gemm_kernel(
-    w, a, source, schedule, scale, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
+    w, a, source, schedule, factors, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
     ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, LAST: gl.constexpr, pair,
 ):  # fmt: skip
     """A LoRA's update, u times u_b, takes MORE extra steps of the main loop."""
@@ -194,9 +195,9 @@ def _gemm_kernel(
     staging, mail = new_staging(w.dtype, 1), mailbox(4, GATHERED)
     gl.warp_specialize(
         [
-            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
+            (_multiply, (ring, staging, mail, pair, factors, u, bias, io.width,
                          MORE, FIRST, N, PAIRED, ACT, None, LAST)),
-            (_multiply, (ring, staging, mail, pair, scale, u, bias, io.width,
+            (_multiply, (ring, staging, mail, pair, factors, u, bias, io.width,
                          MORE, SECOND, N, PAIRED, ACT, None, LAST)),
             (run_scheduler, (schedule, mail, pair, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
@@ -209,16 +210,16 @@ def _gemm_kernel(
 
 
 @gluon.jit(do_not_specialize=["pair"])
-def _wgrad_kernel(b, a, source, schedule, scale, dw, HOW: gl.constexpr, width, LAST: gl.constexpr, pair):
+def _wgrad_kernel(b, a, source, schedule, factors, dw, HOW: gl.constexpr, width, LAST: gl.constexpr, pair):
     GATHERED: gl.constexpr = a is None
     SEND: gl.constexpr = outbox.send_gradient
     ring, spare = _new_ring(b, pair, _K, 64 if GATHERED else 0)
     upper, lower, mail = outbox.new_outbox(b.dtype), outbox.new_outbox(b.dtype), mailbox(5, GATHERED)
     gl.warp_specialize(
         [
-            (_multiply, (ring, upper, mail, pair, scale, None, None, width,
+            (_multiply, (ring, upper, mail, pair, factors, None, None, width,
                          0, FIRST, 256, False, None, HOW, LAST)),
-            (_multiply, (ring, lower, mail, pair, scale, None, None, width,
+            (_multiply, (ring, lower, mail, pair, factors, None, None, width,
                          0, SECOND, 256, False, None, HOW, LAST)),
             (_load, (ring, mail, pair, a, source, b, None, None, 0, 0, False)),
             (run_scheduler, (schedule, mail, pair, SEND, (upper, dw, FIRST, HOW))),
@@ -243,7 +244,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     b = pipeline.describe(weight.mT, 64, 128) if is_transposed(weight) else pipeline.describe(weight, 128, 64)
     operands = b, pipeline.describe(x, 128, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
-    arguments = *operands, schedule, factor_of(a, w), *update.describe(epilogue.update), *finishing, last
+    arguments = *operands, schedule, group_factors(a, w), *update.describe(epilogue.update), *finishing, last
     multicast.launch_persistent(_gemm_kernel, tiles, target, arguments, maxnreg=168 if warps == 2 else 128)
     return work.outputs
 
@@ -257,5 +258,5 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     boxes = pipeline.describe_ragged(a.data, 64, 128) if a.tokens is None else None
     operands = pipeline.describe_ragged(b.data, 64, 128), boxes, source_of(a.data, a.tokens)
     results = outbox.describe_gradient(dw, swapped), outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds)
-    arguments = *operands, schedule, factor_of(dy, x), *results, width, _last_columns(width)
+    arguments = *operands, schedule, group_factors(dy, x), *results, width, _last_columns(width)
     multicast.launch_persistent(_wgrad_kernel, tiles, target, arguments, maxnreg=168)

@@ -200,7 +200,7 @@ def wgrad(dy: Operand, x: Operand, plan: Plan, dw: Tensor, adds: bool, target: T
     else:
         boxes = (a.scale, 1, 128), (b.scale, 1, 256)
         kind, scales = "column", [pipeline.describe(*box, swizzled=False) for box in boxes]
-    operands = [pipeline.describe_ragged_rows(t.data.mT, 128, 128) for t in (b, a)]
+    operands = [pipeline.describe_ragged_columns(t.data.mT, 128, 128) for t in (b, a)]
     how = outbox.Gradient(outbox.DTYPES[dw.dtype], swapped, adds, stacked=kind == "column")
     arguments = *operands, outbox.describe_gradient(dw, swapped), schedule, *scales, b.shape[1], kind, how
     multicast.launch_persistent(_fp8_wgrad_kernel, tiles, target, arguments, maxnreg=168)

@@ -45,7 +45,7 @@ def row_scales_at(scales, group, rows, end):
 def _box(b, job, k, column, B_SCALES: gl.constexpr):
     """Returns the TMA coordinates of 128 rows of b: a cast of columns, or weights as they are described."""
     if len(b.block_type.shape) == 4:
-        return pipeline.ragged_rows(column, job.stop - k, job.last)
+        return pipeline.ragged_columns(column, job.stop - k, job.data_stop)
     elif len(b.block_type.shape) == 5:
         return job.group, 0, k // 4, 0, column
     elif B_SCALES == "crosswise" and b.dtype.is_fp8():

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moe_gg.formats import Quantized
 from moe_gg.kernels.epilogue.request import Epilogue, Outputs
 from moe_gg.kernels.epilogue.tiles import tile_work
-from moe_gg.kernels.gemm.operands import Operand, factor_of
+from moe_gg.kernels.gemm.operands import Operand, group_factors
 from moe_gg.kernels.gemm.scales import LONGEST_SPAN, scales_by_block
 from moe_gg.kernels.gemm.sm90 import exchanged, multicast, pipeline, update
 from moe_gg.kernels.gemm.sm90.bf16_epilogue import finish, finishing_warps, new_staging
@@ -22,6 +22,7 @@ from moe_gg.kernels.gemm.sm90.multicast import Ring
 from moe_gg.kernels.gemm.sm90.packed_decode import STEP, decoded
 from moe_gg.kernels.gemm.sm90.pipeline import FIRST, HALF, ROWS, SECOND, SMEM_16BIT, STAGES
 from moe_gg.kernels.gemm.sm90.schedule import first_tokens, gemm_schedule, mailbox, receive, run_scheduler
+from moe_gg.kernels.language import product_at
 from moe_gg.kernels.plan import Plan
 from moe_gg.runtime.launch import launch
 from moe_gg.runtime.target import Target
@@ -82,7 +83,7 @@ def _load(
 
 @gluon.jit
 def _contract(
-    ring, scale_stages, stage, phase, job, factor, u, MORE: gl.constexpr, GROUP: gl.constexpr,
+    ring, scale_stages, stage, phase, job, factors, u, MORE: gl.constexpr, GROUP: gl.constexpr,
     ELEMENT: gl.constexpr, CROSSWISE: gl.constexpr, HEIGHT: gl.constexpr,
 ):  # fmt: skip
     """Sums a warp group's half of a tile of at most HEIGHT rows, with the LoRA's update."""
@@ -95,7 +96,7 @@ def _contract(
             acc = exchanged.multiply(acc, weights, ring.b.index(_STEPS * stage + step))
         multicast.release(ring, (), stage)
         stage, phase = pipeline.advance(stage, phase)
-    acc *= gl.load(factor + job.group)
+    acc *= product_at(factors, job.group)
     sums, stage, phase = exchanged.add_update((acc,), ring, (), stage, phase, u, MORE, GROUP)
     return exchanged.by_channel(sums[0]), stage, phase
 
@@ -127,7 +128,7 @@ def _stage(staging, phases, value, bias, job, width, GROUP: gl.constexpr, PAIRED
 
 @gluon.jit
 def _multiply(
-    ring, scale_stages, staging, mail, factor, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
+    ring, scale_stages, staging, mail, factors, u, bias, width, MORE: gl.constexpr, GROUP: gl.constexpr,
     ELEMENT: gl.constexpr, CROSSWISE: gl.constexpr, PAIRED: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     """Runs a multiplying warp group."""
@@ -138,7 +139,7 @@ def _multiply(
         for i in gl.static_range(3):
             if level == i:
                 value, stage, phase = _contract(
-                    ring, scale_stages, stage, phase, job, factor, u, MORE, GROUP, ELEMENT, CROSSWISE,
+                    ring, scale_stages, stage, phase, job, factors, u, MORE, GROUP, ELEMENT, CROSSWISE,
                     _CHUNK << i,
                 )  # fmt: skip
                 phases = _stage(staging, phases, value, bias, job, width, GROUP, PAIRED, ACT)
@@ -148,7 +149,7 @@ def _multiply(
 
 @gluon.jit
 def _packed_gemm_kernel(
-    w, scales, a, source, schedule, factor, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
+    w, scales, a, source, schedule, factors, u, u_b, MORE: gl.constexpr, bias, io, EPILOGUE: gl.constexpr,
     ACT: gl.constexpr, PAIRED: gl.constexpr, WARPS: gl.constexpr, ELEMENT: gl.constexpr,
 ):  # fmt: skip
     CROSSWISE: gl.constexpr = len(w.block_type.shape) == 3
@@ -163,9 +164,9 @@ def _packed_gemm_kernel(
     ring, staging, mail = Ring(codes, rows, full, free), new_staging(gl.bfloat16, 2), mailbox(4, a is None)
     gl.warp_specialize(
         [
-            (_multiply, (ring, scale_stages, staging, mail, factor, u, bias, io.width,
+            (_multiply, (ring, scale_stages, staging, mail, factors, u, bias, io.width,
                          MORE, FIRST, ELEMENT, CROSSWISE, PAIRED, ACT)),
-            (_multiply, (ring, scale_stages, staging, mail, factor, u, bias, io.width,
+            (_multiply, (ring, scale_stages, staging, mail, factors, u, bias, io.width,
                          MORE, SECOND, ELEMENT, CROSSWISE, PAIRED, ACT)),
             (run_scheduler, (schedule, mail, None, gl.constexpr(finish),
                              (staging, io, EPILOGUE, PAIRED, ACT))),
@@ -184,9 +185,8 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     work, warps = tile_work(x, a.height, N, plan, epilogue, HALF.value), finishing_warps(epilogue, K)
     schedule, tiles = gemm_schedule(plan, N, K, a.tokens)
     stored = weight if weight.axis == -1 else weight.mT
-    by_block, factor = scales_by_block(stored, plan, target)
-    if (of_rows := factor_of(a)) is not None:
-        factor = factor * of_rows
+    by_block, common = scales_by_block(stored, plan, target)
+    factors = common, *(group_factors(a) or ())
     if weight.axis == -1:
         codes = pipeline.describe(stored.data.unflatten(1, (-1, 4)).transpose(1, 2), 4, 32, 64)
     else:
@@ -195,7 +195,7 @@ def gemm(a: Operand, w: Operand, plan: Plan, epilogue: Epilogue, target: Target)
     scales = pipeline.describe(by_block, blocks, 128, swizzled=False)
     rows = pipeline.describe(x, _CHUNK.value, 64) if a.tokens is None else None, source_of(x, a.tokens)
     finishing = work.io.bias, work.io._replace(bias=None), work.function, work.activation, work.paired, warps
-    operands = codes, scales, *rows, schedule, factor, *update.describe(epilogue.update)
+    operands = codes, scales, *rows, schedule, factors, *update.describe(epilogue.update)
     grid, registers = (min(target.sms, tiles.most),), 168 if warps == 2 else 128
     launch(
         _packed_gemm_kernel, grid, x.device, *operands, *finishing, weight.format.element, maxnreg=registers

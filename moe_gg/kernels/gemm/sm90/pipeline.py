@@ -146,13 +146,13 @@ def ragged(row, end, column):
     return _EDGE, end, _EDGE - (end - row), column
 
 
-def describe_ragged_rows(t: Tensor, *box: int) -> Descriptor:
-    """Does `describe_ragged` along the rows of a matrix of bytes, where the edge moves by 16 at a time."""
+def describe_ragged_columns(t: Tensor, *box: int) -> Descriptor:
+    """Like `describe_ragged` for a matrix of bytes, but the edge can follow any 16th column."""
     extents = 2**31 - 2**16, 2**31 - 2**16, t.shape[0], 2**30
     return _descriptor(t, extents, (2**34 - 16, 16, t.stride(0), 1), (1, 1, *box))
 
 
 @gluon.jit
-def ragged_rows(row, remaining, end):
+def ragged_columns(row, remaining, end):
     """Returns the coordinates of the box that starts `remaining` bytes before the edge `end`."""
     return _EDGE, end // 16 + (_EDGE - _EDGE // 16), row, _EDGE - remaining

@@ -42,7 +42,8 @@ class Job(NamedTuple):
     start: gl.tensor  # of the contraction
     stop: gl.tensor
     shared: gl.tensor  # whether the other block of a pair has the same group and n
-    last: gl.tensor  # in a wgrad, the last token that it gathers, or where `stop` lies in its casts' data
+    last_token: gl.tensor  # that a wgrad gathers
+    data_stop: gl.tensor  # where `stop` lies in the data of a wgrad's casts
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
@@ -80,11 +81,16 @@ def _survey(schedule):
 
 @gluon.jit
 def _in_bands(tile, row_tiles, column_tiles):
-    """Walk a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2."""
+    """Walks a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2.
+
+    It goes down one column of tiles and up the next. A pair of blocks keeps to the pace of the slower, and
+    this way a group's last, partly filled tiles can share a pair.
+    """
     band = 2 * gl.cdiv(row_tiles, 2 * gl.cdiv(row_tiles, _TALLEST_BAND))
     first = tile // (band * column_tiles) * band
     height, within = gl.minimum(row_tiles - first, band), tile - first * column_tiles
-    return (first + within % height) * ROWS, within // height
+    down, n = within % height, within // height
+    return (first + gl.where(n % 2 == 0, down, height - 1 - down)) * ROWS, n
 
 
 @gluon.jit
@@ -143,21 +149,21 @@ def first_tokens(mail, turn):
 @gluon.jit
 def _write_job(schedule, mail, link, tile, turn, count, first_group):
     group, row, end, n, start, stop = _locate(schedule, gl.minimum(tile, count - 1), first_group)
-    shared, last = 1, 0
+    shared, last_token, data_stop = 1, 0, 0
     if len(link) > 0:  # one tile too many is the last one again, with no rows
         other = _locate(schedule, gl.minimum(tile ^ 1, count - 1), first_group)
         shared, row = ((other[0] == group) & (other[3] == n)).to(gl.int32), gl.where(tile < count, row, end)
     if schedule.alignment is not None:
         bounds, compact = schedule.groups + 4 * group, schedule.alignment < ROWS
         place, length = compact_place(group, gl.load(bounds), gl.load(bounds + 1))
-        stop, last = gl.where(compact, start + length, stop), gl.where(compact, place + length, stop)
+        stop, data_stop = gl.where(compact, start + length, stop), gl.where(compact, place + length, stop)
     if schedule.tokens is not None:
         first, limit = (row, end) if schedule.height is None else (start, stop)
         if schedule.height is not None:
-            last = gl.load(schedule.tokens + stop - 1, stop > start, 0)
+            last_token = gl.load(schedule.tokens + stop - 1, stop > start, 0)
         rows = first + gl.arange(0, ROWS, by_thread(gl.num_warps()))
-        first_tokens(mail, turn).store(gl.load(schedule.tokens + rows, rows < limit, last))
-    _write(mail, turn, (group, row, end, n, start, stop, shared, last))
+        first_tokens(mail, turn).store(gl.load(schedule.tokens + rows, rows < limit, last_token))
+    _write(mail, turn, (group, row, end, n, start, stop, shared, last_token, data_stop))
 
 
 @gluon.jit
