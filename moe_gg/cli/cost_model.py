@@ -9,12 +9,13 @@ from typing import NamedTuple
 from moe_gg.cli.shapes import Shape
 from moe_gg.formats import Format
 from moe_gg.kernels.gemm.operands import Route, route
-from moe_gg.kernels.gemm.select import CAST_FROM_ROWS
-from moe_gg.recipe import OPERANDS, Product, Recipe, as_fp8
+from moe_gg.kernels.gemm.select import CAST_FROM_ROWS, COPY_FROM_WIDTH
+from moe_gg.recipe import OPERANDS, Cast, Product, Recipe, as_fp8
 
 _LEAST_US = 2.0  # no kernel is faster
 # Stochastic rounding or a Hadamard transform: about 30 instructions an element, at an H100's 26e12 a second.
 _ARITHMETIC_US = 30 / 26e6
+_REWRITING_US = 20 / 26e6  # more for such a cast, if it rewrites MX as fp8
 _RESULTS = {"forward": "dy", "dgrad": "x", "wgrad": "dw"}  # what each GEMM's result is shaped like
 MOST_TOKENS = 2**17  # per expert, in the search for a break-even point
 
@@ -105,15 +106,40 @@ def _casts_in_loop(setup: Setup, weight: Format | None, rows: float) -> bool:
     return square and not setup.gpu.fp4 and setup.accumulate == 1 and rows < CAST_FROM_ROWS
 
 
-def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **repeats: int) -> Times:
-    """Times the three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands.
+class _Source(NamedTuple):
+    """Where an operand comes from, which decides what its casts read and write."""
 
-    `repeats` names the operand that is gathered from tokens: its cast reads a token once for so many rows.
-    """
+    activation: bool = False  # whether the activation or its derivative makes it
+    repeats: int = 1  # the rows that each token is gathered into
+    narrow: bool = False  # whether its GEMM gathers tokens that were cast once
+
+
+def _cast_us(
+    setup: Setup, cast: Cast, size: float, storage: Format | None, source: _Source, first: bool
+) -> float:
+    """Times one cast of `size` elements, which may be the `first` of an operand other than the weight."""
+    format, arithmetic = cast.format, cast.stochastic or cast.hadamard
+    # A scale over a whole row, column or expert needs a pass for the maximum.
+    reads = 2 if not format.span or format.spans_group else 1
+    by_tile = reads == 1 and storage is not None and not arithmetic
+    if first and (setup.fused or source.activation and by_tile):
+        reads -= 1
+    elif first and source.activation and not format.span:  # the activation is then a kernel of its own
+        reads += 1
+    writes = 1 if source.narrow and by_tile else source.repeats
+    nbytes = size / source.repeats * (2 * reads + writes * _element_bytes(storage))
+    least = size * (_ARITHMETIC_US + _REWRITING_US * bool(cast.via)) if arithmetic else 0
+    return max(setup.gpu.kernel_us(nbytes), reads * _LEAST_US, least)
+
+
+def _linear(
+    setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: int, **sources: _Source
+) -> Times:
+    """Times the three GEMMs of [rows, k] by [groups, n, k], and the casts of their operands."""
     gpu, size = setup.gpu, _sizes(rows, k, n, groups, min(groups, rows))
     steps = [(getattr(recipe, name), OPERANDS[name], size[result]) for name, result in _RESULTS.items()]
     gemms = casts = 0.0
-    in_registers = {"x", "dy"} if setup.fused else set()
+    uncast = {"x", "dy"}
     for gemm, operands, written in steps:
         wanted = (gemm.left.format, gemm.right.format) if gemm else (None, None)
         stored = (None, None) if gemm and gpu.emulates(gemm) else wanted
@@ -127,17 +153,11 @@ def _linear(setup: Setup, recipe: Recipe, rows: float, k: int, n: int, groups: i
         for name, cast, storage in zip(operands, (gemm.left, gemm.right), stored, strict=True):
             if name == "w" and in_loop:
                 continue
-            format = cast.format
-            # A scale over a whole expert, or down a column of its tokens, needs a pass for the maximum.
-            across_tokens = format.block == "row" and "w" not in operands
-            passes = 2 if across_tokens or format.spans_group else 1
-            reads = passes - (name in in_registers)
-            in_registers.discard(name)
-            nbytes = size[name] * (2 * reads / repeats.get(name, 1) + _element_bytes(storage))
-            us = max(gpu.kernel_us(nbytes), reads * _LEAST_US)
-            if cast.stochastic or cast.hadamard:
-                us = max(us, size[name] * _ARITHMETIC_US)
+            source = sources.get(name, _Source())
+            source = source._replace(narrow=source.narrow and "w" in operands)  # wgrad does not gather
+            us = _cast_us(setup, cast, size[name], storage, source, name in uncast)
             casts += us / setup.accumulate if name == "w" else us
+            uncast.discard(name)
     return Times(gemms, casts)
 
 
@@ -154,9 +174,10 @@ def predict(setup: Setup, recipe: Recipe, shape: Shape | Dense, per_expert: floa
         return _linear(setup, recipe, per_expert or shape.tokens, shape.dim, shape.out_dim, 1)
     groups = shape.experts // setup.ranks
     rows = per_expert * groups if per_expert else shape.rows
-    tokens = rows / shape.top_k
-    up = _linear(setup, recipe, rows, shape.dim, 2 * shape.hidden_dim, groups, x=shape.top_k)
-    down = _linear(setup, recipe, rows, shape.hidden_dim, shape.dim, groups, dy=shape.top_k)
+    tokens, made = rows / shape.top_k, _Source(activation=True)
+    gathered = _Source(repeats=shape.top_k, narrow=2 * shape.hidden_dim < COPY_FROM_WIDTH)
+    up = _linear(setup, recipe, rows, shape.dim, 2 * shape.hidden_dim, groups, x=gathered, dy=made)
+    down = _linear(setup, recipe, rows, shape.hidden_dim, shape.dim, groups, x=made, dy=gathered)
     combine = 2 * setup.gpu.kernel_us(2 * (rows + tokens) * shape.dim)
     sent = 2 * tokens * shape.dim * remote_ranks(shape.experts, shape.top_k, setup.ranks)
     all_to_all = 4 * sent / setup.link / 1e3  # out and back, in forward and in backward

@@ -45,26 +45,28 @@ def test_mx_runs_at_the_fp8_rate_on_hopper():
     assert mxfp8 == fp8 and mxfp4.gemms == pytest.approx((bf16.gemms + 2 * fp8.gemms) / 3)
 
 
-# The recipes that an H100 runs faster than bf16, and those that it runs slower.
+# Each recipe's speed-up over bf16, measured on an H100.
+RECIPES = "fp8", "fp8_rowwise", "fp8_tensorwise", "mxfp8", "mxfp4", "nvfp4"
 MEASURED = {
-    "qwen3": ("fp8 mxfp8", "mxfp4 nvfp4"),
-    "olmoe": ("fp8", ""),
-    "dsv3": ("fp8 fp8_rowwise fp8_tensorwise mxfp8 mxfp4", "nvfp4"),
-    "mixtral": ("fp8 fp8_rowwise fp8_tensorwise", ""),
-    "gpt-oss": ("fp8", ""),
-    "small": ("", "fp8"),
-    "4096,2048,768,128,8": ("", "fp8"),
-    "4096,2880,2880,32,4": ("", "fp8"),
-    "16384,2048,512,256,8": ("", "fp8"),
-    "16384,2816,704,128,8": ("fp8", ""),
+    "fine": (1.03, 0.73, 0.76, 1.01, 0.68, 0.47),
+    "qwen3": (1.10, 0.83, 0.85, 1.07, 0.82, 0.57),
+    "olmoe": (1.26, 0.98, 0.99, 1.19, 0.90, 0.66),
+    "dsv3": (1.36, 1.15, 1.16, 1.31, 1.04, 0.78),
+    "mixtral": (1.38, 1.15, 1.14, 1.30, 1.06, 0.80),
+    "gpt-oss": (1.22, 1.06, 1.08, 1.17, 0.99, 0.74),
+    "small": (0.94, 0.45, 0.46, 0.94, 0.58, 0.34),
+    "4096,2048,768,128,8": (0.95, 0.57, 0.58, 0.94, 0.68, 0.42),
+    "4096,2880,2880,32,4": (0.99, 0.78, 0.78, 0.96, 0.84, 0.57),
+    "16384,2048,512,256,8": (0.95, 0.67, 0.68, 0.92, 0.71, 0.46),
+    "16384,2816,704,128,8": (1.07, 0.87, 0.89, 1.04, 0.85, 0.59),
 }
 
 
 @pytest.mark.parametrize("shape", MEASURED)
 def test_predicts_the_measured_side_of_bf16(shape):
-    faster, slower = (names.split() for names in MEASURED[shape])
-    gains = {name: speed_up(Setup(H100), Recipe.load(name), parse_shape(shape)) for name in faster + slower}
-    assert [name for name, gain in gains.items() if gain > 1] == faster
+    for name, measured in zip(RECIPES, MEASURED[shape], strict=True):
+        gain = speed_up(Setup(H100), Recipe.load(name), parse_shape(shape))
+        assert (gain > 1) == (measured > 1) or (round(gain, 2) == 1 and abs(measured - 1) < 0.035), name
 
 
 @pytest.mark.parametrize(("name", "fp8"), [("mxfp8", 0), ("mxfp4", 0), ("nvfp4", H100.fp8)])
