@@ -95,7 +95,13 @@ def test_the_same_bits_on_either_side_of_a_threshold(
 
 @pytest.mark.parametrize(
     ("recipe", "T", "D", "F", "E", "K"),
-    [("fp8", 512, 2048, 768, 128, 8), ("bf16", 4096, 4096, 2048, 16, 4), ("bf16", 4096, 4096, 2048, 16, 2)],
+    [
+        ("fp8", 512, 2048, 768, 128, 8),
+        ("fp8_rowwise", 512, 2048, 768, 128, 8),
+        ("bf16", 4096, 4096, 2048, 16, 4),
+        ("bf16", 4096, 4096, 2048, 16, 2),
+        ("bf16", 8192, 4096, 2048, 8, 2),
+    ],
 )
 def test_the_peak_is_below_that_of_dh_and_a_copy_of_x(recipe, T, D, F, E, K):
     """Any grouped GEMM without a gather holds those beside the results and the weights' gradients."""

@@ -263,3 +263,22 @@ def test_a_gradient_made_in_bands_is_the_same_and_adds_in_place(
     if transposed:
         layer.experts.gate_up_proj.data = layer.experts.gate_up_proj.mT.contiguous().mT
     assert_same_sums(layer, [inputs["x"], inputs["x"].flip(1)])
+
+
+@pytest.mark.slow_except("bf16")
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_with_few_tokens_the_down_gradient_comes_last_and_is_the_same(recipe, device, monkeypatch):
+    inputs, widths, wgrad = (
+        experts_inputs(device, torch.bfloat16, T=5, D=384, F=256, E=3),
+        [],
+        projection.wgrad,
+    )
+    monkeypatch.setattr(
+        projection, "wgrad", lambda *args: widths.append(args[0].values.shape[1]) or wgrad(*args)
+    )
+    last = run(moe_gg.moe_experts, inputs, recipe=recipe, backend="triton")
+    monkeypatch.setattr(projection, "can_wait", lambda *_: False)
+    launch_cache.entries.clear()
+    first = run(moe_gg.moe_experts, inputs, recipe=recipe, backend="triton")
+    assert widths == [512, 384, 384, 512] and last["w_down"].any()
+    assert all(torch.equal(last[name], first[name]) for name in first)

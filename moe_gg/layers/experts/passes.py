@@ -155,7 +155,7 @@ def experts_backward(
     run = start(settings, restore_plan(plan, E, R, p_TK), R, h_width, seeds)
     run = projection.with_alignment(run, up, down)
     dgrad = run.recipe.dgrad
-    dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = None
+    dx_TD = dp_TK = dw_up = dw_down = dbias_down = da_down = db_down = dh_casts = waiting = None
 
     label("down dgrad")
     dh = dy = by_expert(dout, dgrad, run, for_wgrad=bool(needs.down.weight))
@@ -184,7 +184,10 @@ def experts_backward(
         da_down = lora.a_gradient(Operand(pa_RF), update, down.lora, run) if needs.down.a else None
         if needs.down.weight:
             pa_RF = projection.cast_input(Operand(pa_cast or pa_RF), run)
-            dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, down_sum, run)
+            if down_sum is None and projection.can_wait(dy_columns, pa_RF, x_TD, needs.down, run):
+                waiting = dy_columns, pa_RF
+            else:
+                dw_down = projection.weight_gradient(dy_columns, pa_RF, needs.down, down_sum, run)
         del pa_RF, pa_cast, dy_columns
     del dy
     dbias_up = projection.bias_gradient(dh, None, needs.up, run)
@@ -206,7 +209,11 @@ def experts_backward(
     x = Operand(x_TD.to(run.dtype), run.plan.tokens) if needs.up.a else None
     da_up = x and lora.a_gradient(x, update, up.lora, run)
     if needs.up.weight:
-        dw_up = projection.up_weight_gradient(dh_columns, x_TD, needs.up, up_sum, run)
+        dw_up = projection.up_weight_gradient(dh_columns, x_TD, needs.up, up_sum, run, is_last=not waiting)
+    del dh_columns, x
+    if waiting:
+        label("down wgrad")
+        dw_down = projection.weight_gradient(*waiting, needs.down, None, run)
     return Leaves(
         x=dx_TD, p=dp_TK, up_weight=dw_up, up_bias=dbias_up, up_a=da_up, up_b=db_up,
         down_weight=dw_down, down_bias=dbias_down, down_a=da_down, down_b=db_down,

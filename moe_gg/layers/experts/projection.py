@@ -165,16 +165,23 @@ def weight_gradient(
     return None if into is not None else dw.mT if wanted.transposed else dw
 
 
-def up_weight_gradient(
-    dh: Operand, x_TD: Tensor, wanted: Wanted, into: Tensor | None, run: Run
-) -> Tensor | None:
-    """Do `weight_gradient` for the tokens. If they are copied into expert order, that goes by bands.
+def can_wait(dy: Operand, a: Operand, x_TD: Tensor, wanted: Wanted, run: Run) -> bool:
+    """Whether the down projection's wgrad is to come last: its operands and dx take less room than dw."""
+    assert wanted.weight is not None
+    dw_bytes = run.plan.groups.shape[0] * dy.values.shape[1] * a.values.shape[1] * wanted.weight.itemsize
+    return run.target.kernels and dy.data.nbytes + a.data.nbytes + x_TD.nbytes < dw_bytes
 
-    This GEMM sets the peak memory. A band and dx together are smaller than a whole copy would be.
+
+def up_weight_gradient(
+    dh: Operand, x_TD: Tensor, wanted: Wanted, into: Tensor | None, run: Run, is_last: bool
+) -> Tensor | None:
+    """Do `weight_gradient` for the tokens. The last GEMM sets the peak memory, so it copies them by bands.
+
+    A band and dx together are smaller than a whole copy in expert order would be.
     """
     casts, (T, D), E = run.recipe.wgrad, x_TD.shape, run.plan.groups.shape[0]
     copies = run.plan.tokens is not None and copies_first(casts, run.h_width)
-    if not (copies and run.target.kernels) or D % 16:  # a band of dw must be aligned if its operands are
+    if not (is_last and copies and run.target.kernels) or D % 16:  # a band of dw must stay aligned
         return weight_gradient(dh, cast_input(by_expert(x_TD, casts, run), run), wanted, into, run)
     shape, axis = ((E, D, run.h_width), 1) if wanted.transposed else ((E, run.h_width, D), 2)
     dw = x_TD.new_empty(shape, dtype=wanted.weight) if into is None else into

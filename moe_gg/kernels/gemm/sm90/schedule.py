@@ -83,14 +83,14 @@ def _survey(schedule):
 def _in_bands(tile, row_tiles, column_tiles):
     """Walks a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2.
 
-    It goes down one column of tiles and up the next. A pair of blocks keeps to the pace of the slower, and
-    this way a group's last, partly filled tiles can share a pair.
+    In a band of odd height, every second column starts with its last tile. Two partly filled tiles then
+    share a pair of blocks, which keeps to the pace of its slower one.
     """
     band = 2 * gl.cdiv(row_tiles, 2 * gl.cdiv(row_tiles, _TALLEST_BAND))
     first = tile // (band * column_tiles) * band
     height, within = gl.minimum(row_tiles - first, band), tile - first * column_tiles
-    down, n = within % height, within // height
-    return (first + gl.where(n % 2 == 0, down, height - 1 - down)) * ROWS, n
+    n = within // height
+    return (first + (within - n * height % 2) % height) * ROWS, n
 
 
 @gluon.jit
