@@ -235,7 +235,7 @@ def test_the_layers_own_launches_are_named_by_their_step_and_kernel(recipe, devi
     trace = [("a torch kernel", 1.0), *((launch.name, 1.0) for launch in ours)]
     other, *kernels = name_steps(trace, ours, inputs.shape, 2, Ceilings(600, 1200, 3), recipe == "fp8")
     named = [kernel.step.split(": ") for kernel in kernels]
-    gemms = ["up", "down", "down dgrad", "up dgrad", "up wgrad", "down wgrad"]  # as few tokens order them
+    gemms = ["up", "down", "down dgrad", "down wgrad", "up dgrad", "up wgrad"]
     assert [step for step, *chosen in named if chosen] == gemms and ["combine"] in named
     assert other.floor_ms is None and all(kernel.floor_ms for kernel in kernels)
 

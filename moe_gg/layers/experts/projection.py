@@ -166,10 +166,14 @@ def weight_gradient(
 
 
 def can_wait(dy: Operand, a: Operand, x_TD: Tensor, wanted: Wanted, run: Run) -> bool:
-    """Whether the down projection's wgrad is to come last: its operands and dx take less room than dw."""
+    """Whether the down projection's wgrad is to come last, after the up projection's two GEMMs.
+
+    That lowers the peak memory if its operands and dx together are smaller than its result, and if `a` and dx
+    together are smaller than dh, which a gate makes twice as large as `a`.
+    """
     assert wanted.weight is not None
     dw_bytes = run.plan.groups.shape[0] * dy.values.shape[1] * a.values.shape[1] * wanted.weight.itemsize
-    return run.target.kernels and dy.data.nbytes + a.data.nbytes + x_TD.nbytes < dw_bytes
+    return run.target.kernels and x_TD.nbytes < min(dw_bytes - dy.data.nbytes - a.data.nbytes, a.data.nbytes)
 
 
 def up_weight_gradient(

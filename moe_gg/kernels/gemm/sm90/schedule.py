@@ -83,14 +83,12 @@ def _survey(schedule):
 def _in_bands(tile, row_tiles, column_tiles):
     """Walks a group in bands of about 16 row tiles, so that the tiles in flight form a square in L2.
 
-    In a band of odd height, every second column starts with its last tile. Two partly filled tiles then
-    share a pair of blocks, which keeps to the pace of its slower one.
+    On an H100, pairing up the partly filled tiles gains 1% at 256 rows a group, and loses 1% on wide experts.
     """
     band = 2 * gl.cdiv(row_tiles, 2 * gl.cdiv(row_tiles, _TALLEST_BAND))
     first = tile // (band * column_tiles) * band
     height, within = gl.minimum(row_tiles - first, band), tile - first * column_tiles
-    n = within // height
-    return (first + (within - n * height % 2) % height) * ROWS, n
+    return (first + within % height) * ROWS, within // height
 
 
 @gluon.jit
