@@ -268,11 +268,8 @@ def test_a_gradient_made_in_bands_is_the_same_and_adds_in_place(
 @pytest.mark.slow_except("bf16")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_with_few_tokens_the_down_gradient_comes_last_and_is_the_same(recipe, device, monkeypatch):
-    inputs, widths, wgrad = (
-        experts_inputs(device, torch.bfloat16, T=5, D=384, F=256, E=3),
-        [],
-        projection.wgrad,
-    )
+    inputs = experts_inputs(device, torch.bfloat16, T=5, D=384, F=256, E=3)
+    widths, wgrad = [], projection.wgrad
     monkeypatch.setattr(
         projection, "wgrad", lambda *args: widths.append(args[0].values.shape[1]) or wgrad(*args)
     )

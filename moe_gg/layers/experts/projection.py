@@ -171,9 +171,11 @@ def can_wait(dy: Operand, a: Operand, x_TD: Tensor, wanted: Wanted, run: Run) ->
     That lowers the peak memory if its operands and dx together are smaller than its result, and if `a` and dx
     together are smaller than dh, which a gate makes twice as large as `a`.
     """
+    if not run.target.kernels:
+        return False
     assert wanted.weight is not None
     dw_bytes = run.plan.groups.shape[0] * dy.values.shape[1] * a.values.shape[1] * wanted.weight.itemsize
-    return run.target.kernels and x_TD.nbytes < min(dw_bytes - dy.data.nbytes - a.data.nbytes, a.data.nbytes)
+    return dy.data.nbytes + a.data.nbytes + x_TD.nbytes < dw_bytes and x_TD.nbytes < a.data.nbytes
 
 
 def up_weight_gradient(

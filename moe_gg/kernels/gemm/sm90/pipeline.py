@@ -131,14 +131,18 @@ def describe(t: Tensor, *box: int, swizzled: bool = True) -> Descriptor:
     return _descriptor(t, t.shape, t.stride(), (1,) * (t.ndim - len(box)) + box, swizzled)
 
 
-def describe_ragged(t: Tensor, *box: int) -> Descriptor:
-    """Like `describe` for a matrix, but `ragged` can put the edge after any row.
+def _sliding(t: Tensor, shape: tuple[int, int], step: int, box: tuple[int, ...]) -> Descriptor:
+    """Describes a matrix whose `shape` declares one axis 2^30 long. Two more axes slide it along that one.
 
-    The rows are declared 2^30 long, and two more axes slide the matrix along them: a step on the second is
-    one row, and 2^30 steps on the first wrap around 2^64 to go 2^30 rows back.
+    A step on the second is `step` elements, and 2^30 steps on the first wrap around 2^64 to undo as many.
     """
-    stride, extents = t.stride(0), (2**31 - 2**16, 2**31 - 2**16, 2**30, t.shape[1])
-    return _descriptor(t, extents, (2**34 - stride, stride, stride, 1), (1, 1, *box))
+    extents = 2**31 - 2**16, 2**31 - 2**16, *shape
+    return _descriptor(t, extents, (2**34 - step, step, t.stride(0), 1), (1, 1, *box))
+
+
+def describe_ragged(t: Tensor, *box: int) -> Descriptor:
+    """Like `describe` for a matrix, but `ragged` can put the edge after any row."""
+    return _sliding(t, (2**30, t.shape[1]), t.stride(0), box)
 
 
 @gluon.jit
@@ -148,8 +152,7 @@ def ragged(row, end, column):
 
 def describe_ragged_columns(t: Tensor, *box: int) -> Descriptor:
     """Like `describe_ragged` for a matrix of bytes, but the edge can follow any 16th column."""
-    extents = 2**31 - 2**16, 2**31 - 2**16, t.shape[0], 2**30
-    return _descriptor(t, extents, (2**34 - 16, 16, t.stride(0), 1), (1, 1, *box))
+    return _sliding(t, (t.shape[0], 2**30), 16, box)
 
 
 @gluon.jit
